@@ -1,0 +1,1 @@
+"""Find leaks around the ONNX Runtime C API."""

@@ -1,0 +1,1 @@
+"""Snapshots to findings. Pure: nothing here touches a process or a runtime."""

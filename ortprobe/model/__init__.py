@@ -1,0 +1,1 @@
+"""Plain data: what was measured, what was found, and the errors."""
