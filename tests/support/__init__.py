@@ -1,0 +1,1 @@
+"""Helpers shared by the tests: compiling fixtures, fetching binaries, building models, running commands."""
