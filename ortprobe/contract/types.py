@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+ALLOCATOR_BLOCK = "allocator-block"
+
 Direction = Literal["in", "out", "inout"]
 
 Ownership = Literal[
@@ -38,14 +40,28 @@ class Parameter:
     length: str | None = None
     optional: bool = False
 
+    @property
+    def base(self) -> str:
+        """The type under all pointers and qualifiers, such as "OrtValue"; a function pointer is its own."""
+        if "(" in self.ctype:
+            return self.ctype
+        return self.ctype.removeprefix("const ").partition("*")[0]
+
+    @property
+    def depth(self) -> int:
+        """How many pointers lead to `base`."""
+        return 0 if "(" in self.ctype else self.ctype.count("*")
+
 
 @dataclass(frozen=True)
 class Rule:
     """What one call does with one pointer. `parameter` is a name, or "return".
 
     `resource` is the handle's C type, or "allocator-block". `count` names the parameter that holds an
-    array's length (by value or, for an out-parameter, behind the pointer). `holder` names the parameter
-    whose object keeps a "kept" pointer. `even_on_failure` marks a handle that a failing call hands out too.
+    array's length (by value or, for an out-parameter, behind the pointer); a buffer, and an array that is
+    released as one object, have none. `holder` names the parameter whose object keeps a "kept" pointer; on
+    other rules, the one whose object goes on using the memory behind the pointer, though not the handle.
+    `even_on_failure` marks a handle that a failing call hands out too.
     """
 
     parameter: str

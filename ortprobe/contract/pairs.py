@@ -1,0 +1,166 @@
+"""Reads `[[pair]]` tables: the create and destroy functions of libraries other than ORT."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from typing import Any
+
+from ortprobe.contract.files import cdefs_directory
+from ortprobe.contract.types import ALLOCATOR_BLOCK, Location, Pair
+from ortprobe.model.errors import UsageError
+from ortprobe.model.tomlfile import read_toml
+
+MAX_ARGUMENT = 13  # the last argument that the tracer forwards
+
+_KEYS = ("resource", "create", "handle", "destroy", "destroy_handle", "success", "size", "bits", "counted")
+_SUCCESS = ("zero", "pointer", "always")
+_RESERVED = (ALLOCATOR_BLOCK, "heap", "arena", "mapping", "fd", "thread", "library")
+_SYMBOL = re.compile(r"[A-Za-z_][A-Za-z0-9_$.]*")
+_ARGUMENT = re.compile(r"(\*?)arg([0-9]{1,2})")
+_EXAMPLE = 'write [[pair]] tables with keys such as resource = "foo_t", create = "foo_new", handle = "*arg0"'
+
+
+@functools.cache
+def vendor_pairs() -> tuple[Pair, ...]:
+    """The built-in pairs: CUDA, cuBLAS, cuDNN, TensorRT and their kin."""
+    return read_pairs(cdefs_directory() / "vendor-pairs.toml")
+
+
+def read_pairs(path: str | os.PathLike[str]) -> tuple[Pair, ...]:
+    """The pairs of one TOML file, in the format that cdefs/vendor-pairs.toml describes."""
+    document = read_toml(path)
+    try:
+        _check_keys(document, ("pair",))
+    except UsageError as error:
+        raise UsageError(f"{path}: {error.problem}", _EXAMPLE) from None
+    entries = document.get("pair")
+    if not entries or not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
+        raise UsageError(f"{path} has no [[pair]] tables", _EXAMPLE)
+
+    pairs: list[Pair] = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            pair = _pair(entry)
+            for earlier in pairs:
+                _check_agreement(earlier, pair)
+        except UsageError as error:
+            raise UsageError(f"{path}: pair {number}: {error.problem}", error.remedy) from None
+        pairs.append(pair)
+    return tuple(pairs)
+
+
+def _pair(entry: dict[str, Any]) -> Pair:
+    _check_keys(entry, _KEYS)
+    for key in ("resource", "create", "handle"):
+        if key not in entry:
+            raise UsageError(f"{key} is missing", "every pair needs resource, create and handle")
+
+    resource = entry["resource"]
+    if not isinstance(resource, str) or not resource.strip() or not resource.isprintable():
+        raise _bad("resource", resource, 'the name of the type to report, such as "foo_t"')
+    if resource in _RESERVED:
+        raise _bad("resource", resource, "a name that ortprobe does not use for a resource of its own")
+    bits = entry.get("bits", 64)
+    if type(bits) is not int or bits not in (32, 64):
+        raise _bad("bits", bits, "32 for a handle that is an int, or 64")
+    counted = entry.get("counted", False)
+    if not isinstance(counted, bool):
+        raise _bad("counted", counted, "true or false")
+
+    create = _symbol("create", entry["create"])
+    handle = _location("handle", entry["handle"], bits)
+    destroy = _destroyers(entry, create)
+    return Pair(
+        resource,
+        create,
+        handle,
+        destroy,
+        _location("destroy_handle", entry.get("destroy_handle", "arg0"), bits) if destroy else None,
+        _success(entry, handle),
+        _size(entry.get("size"), handle),
+        counted,
+    )
+
+
+def _check_keys(table: dict[str, Any], known: tuple[str, ...]) -> None:
+    for key in table:
+        if key not in known:
+            import difflib
+
+            guess = "".join(f"did you mean {close}? " for close in difflib.get_close_matches(key, known, 1))
+            raise UsageError(f"unknown key {key!r}", f"{guess}the keys are {', '.join(known)}")
+
+
+def _bad(key: str, value: object, expected: str) -> UsageError:
+    return UsageError(f"{key} cannot be {value!r}", f"use {expected}")
+
+
+def _symbol(key: str, value: object) -> str:
+    if isinstance(value, str) and _SYMBOL.fullmatch(value):
+        return value
+    raise _bad(
+        key, value, "the function's name as `nm -D` shows it, mangled if it is C++ and without @version"
+    )
+
+
+def _location(key: str, value: object, bits: int) -> Location:
+    if value == "return" and key == "handle":
+        return Location(None, bits=bits)
+    argument = _ARGUMENT.fullmatch(value) if isinstance(value, str) else None
+    if argument and int(argument[2]) <= MAX_ARGUMENT:
+        return Location(int(argument[2]), bool(argument[1]), bits)
+    choices = f'"arg0" to "arg{MAX_ARGUMENT}", with * in front where the argument points to the handle'
+    raise _bad(key, value, f'"return", or {choices}' if key == "handle" else choices)
+
+
+def _destroyers(entry: dict[str, Any], create: str) -> tuple[str, ...]:
+    if "destroy" not in entry:
+        raise UsageError(
+            "destroy is missing",
+            "name the function that undoes it, or write destroy = [] for an object that ends with `delete`",
+        )
+    names = entry["destroy"] if isinstance(entry["destroy"], list) else [entry["destroy"]]
+    destroy = tuple(dict.fromkeys(_symbol("destroy", name) for name in names))
+    if create in destroy:
+        raise _bad("destroy", create, "a function other than create")
+    if not destroy and "destroy_handle" in entry:
+        raise UsageError("destroy_handle has no destroy function", "name one, or remove destroy_handle")
+    return destroy
+
+
+def _success(entry: dict[str, Any], handle: Location) -> Any:
+    returned = handle.index is None
+    if returned and handle.bits == 32 and entry.get("success") != "always":
+        raise UsageError("a returned 32-bit handle cannot also tell of failure", 'add success = "always"')
+    success = entry.get("success", "pointer" if returned else "zero")
+    if success not in _SUCCESS:
+        raise _bad("success", success, '"zero" (it returns 0), "pointer" (it returns an address) or "always"')
+    if returned and success == "zero":
+        raise _bad("success", success, '"pointer" or "always" where the handle is the return value')
+    return success
+
+
+def _size(value: object, handle: Location) -> int | None:
+    if value is None:
+        return None
+    argument = _ARGUMENT.fullmatch(value) if isinstance(value, str) else None
+    if argument and not argument[1] and handle.index != int(argument[2]) <= MAX_ARGUMENT:
+        return int(argument[2])
+    raise _bad("size", value, f'the argument that holds the byte count, from "arg0" to "arg{MAX_ARGUMENT}"')
+
+
+def _check_agreement(earlier: Pair, pair: Pair) -> None:
+    """One function has one hook, so two pairs must not give it two meanings."""
+    if pair.create == earlier.create:
+        raise UsageError(f"{pair.create} is the create function of an earlier pair", "keep one of the two")
+    if pair.create in earlier.destroy or earlier.create in pair.destroy:
+        both = pair.create if pair.create in earlier.destroy else earlier.create
+        raise UsageError(f"{both} is named both as create and as destroy", "give it one role")
+    shared = [name for name in pair.destroy if name in earlier.destroy]
+    if shared and (pair.resource, pair.destroy_handle) != (earlier.resource, earlier.destroy_handle):
+        raise UsageError(
+            f"{shared[0]} also destroys {earlier.resource}, in an earlier pair",
+            "give pairs that share a destroy function the same resource, destroy_handle and bits",
+        )
