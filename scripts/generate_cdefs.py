@@ -151,7 +151,7 @@ def compile_for_cffi(declarations: str) -> str:
     """The source of an out-of-line ABI module, which loads without parsing any C."""
     builder = cffi.FFI()
     builder.cdef(declarations)
-    builder.set_source("ort_ffi", None)  # type: ignore[arg-type]
+    builder.set_source("ort_ffi", None)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         builder.emit_python_code(f"{folder}/ort_ffi.py")
         return f"# {NOTICE}\n# ruff: noqa\n# fmt: off\n" + Path(folder, "ort_ffi.py").read_text()

@@ -1,0 +1,1 @@
+"""Finds and opens an ONNX Runtime library, and makes its C API convenient to call."""
