@@ -47,3 +47,6 @@ class LeakError(AssertionError):
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self.report = report
+
+    def __str__(self) -> str:
+        return str(self.report)

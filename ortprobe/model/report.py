@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
+from ortprobe.model import wording
 from ortprobe.model.errors import LeakError
 
 Kind = Literal[
@@ -22,6 +24,8 @@ Kind = Literal[
 ]
 Verdict = Literal["failed", "inconclusive", "clean", "skipped"]
 Phase = Literal["set-up", "warm-up", "run", "teardown", "exit"]
+FailOn = Literal["growth", "leak"]
+Standing = Literal["new", "worse", "known"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,9 @@ class Frame:
     file: str | None = None
     line: int | None = None
     offset: int | None = None
+
+    def __str__(self) -> str:
+        return wording.frame_text(self)
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class Finding:
 
     For misuse, `stack` is the offending call, `misused_by` names it, and `other_stack` shows where the
     resource was `other_action` ("created", "first released", "borrowed", "allocated", "still needed").
+    `baseline` is set where a baseline decided whether the finding fails.
     """
 
     kind: Kind
@@ -69,6 +77,11 @@ class Finding:
     misused_by: str | None = None
     other_action: str | None = None
     other_stack: tuple[Frame, ...] = ()
+    suppression_reason: str | None = None
+    baseline: Standing | None = None
+
+    def __str__(self) -> str:
+        return wording.finding_text(self)
 
 
 @dataclass(frozen=True)
@@ -132,8 +145,13 @@ class Result:
 
 @dataclass(frozen=True)
 class Report:
+    """Everything that one command or call found. `error` says why the whole cannot be called clean."""
+
+    schema: ClassVar[int] = 1
+
     results: list[Result]
     notes: list[str] = field(default_factory=list)
+    error: str | None = None
 
     @property
     def findings(self) -> list[Finding]:
@@ -145,10 +163,39 @@ class Report:
         verdicts = {result.verdict for result in self.results}
         if "failed" in verdicts:
             return "failed"
-        return "clean" if verdicts - {"skipped"} == {"clean"} else "inconclusive"
+        return "clean" if verdicts - {"skipped"} == {"clean"} and self.error is None else "inconclusive"
 
     def assert_clean(self) -> None:
         """Raise `LeakError` if the report failed or is inconclusive."""
         __tracebackhide__ = True
         if self.verdict != "clean":
             raise LeakError(self)
+
+    def __str__(self) -> str:
+        return wording.report_text(self)
+
+    # The codec builds the classes above, so it is imported when it is needed.
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as the JSON format's objects and lists."""
+        from ortprobe.model import codec
+
+        return codec.encode(self)
+
+    def to_json(self) -> str:
+        from ortprobe.model import codec
+
+        return codec.dumps(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as JSON. An earlier file stays whole until the new one is complete."""
+        from ortprobe.model.files import write_file
+
+        write_file(path, self.to_json())
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Report:
+        """Read a saved report. Raises `UsageError` for anything else."""
+        from ortprobe.model import codec
+
+        return codec.load(path)

@@ -1,0 +1,31 @@
+"""`ortprobe report`: show or convert a saved report."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from ortprobe.analysis.policy import rejudge
+from ortprobe.cli.outputs import Outputs, add_output_arguments
+from ortprobe.model.report import Report
+
+
+def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = subparsers.add_parser(
+        "report",
+        help="show a saved report, or convert it to another format",
+        description="Show a report saved with --json, or convert it. The verdict and the exit status are "
+        "the saved ones, unless --suppress, --baseline or --fail-on changes them.",
+    )
+    parser.add_argument("file", metavar="FILE.json", help="a report saved with --json; - is standard input")
+    add_output_arguments(parser, None)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    path = "/dev/stdin" if args.file == "-" else args.file
+    report = Report.load(path)
+    outputs = Outputs(args, sys.stdout, saved=path)
+    return outputs.publish(
+        rejudge(report, suppressions=outputs.suppressions, fail_on=args.fail_on, baseline=outputs.baseline)
+    )

@@ -1,0 +1,111 @@
+"""What every format says first: findings in order with repeats folded, and one-line verdicts."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from ortprobe.analysis.identity import identity
+from ortprobe.model import wording
+from ortprobe.model.report import Finding, Report, Result
+from ortprobe.model.text import plural, printable, signal_name
+from ortprobe.render.builds import Builds
+
+_MOST_NAMES = 8
+
+
+@dataclass
+class Group:
+    """One finding, and the same one in other results. The largest is first and stands for all."""
+
+    members: list[tuple[Finding, Result]] = field(default_factory=list)
+
+    @property
+    def finding(self) -> Finding:
+        return self.members[0][0]
+
+    @property
+    def result(self) -> Result:
+        return self.members[0][1]
+
+    def where(self, builds: Builds, *, every: bool = False) -> str:
+        names = [builds.name(result) for _, result in self.members]
+        if any(wording.headline(other) != wording.headline(self.finding) for other, _ in self.members):
+            names[0] += " (the figures above)"
+        if len(names) > _MOST_NAMES and not every:
+            names[_MOST_NAMES - 1 :] = [f"and {len(names) - _MOST_NAMES + 1:,} more"]
+        return "seen in " + ", ".join(names)
+
+
+def groups(report: Report) -> list[Group]:
+    """Failing first, then largest first. Two findings of one result are two causes, and stay apart."""
+    pairs = [(finding, result) for result in report.results for finding in result.findings]
+    found: dict[object, Group] = defaultdict(Group)
+    repeats: Counter[object] = Counter()
+    for finding, result in sorted(pairs, key=lambda pair: wording.importance(pair[0])):
+        # Below the native code, each probe has its own Python lines.
+        native = tuple(takewhile(lambda frame: not wording.is_python(frame), finding.stack))
+        key = (
+            identity(finding),
+            native or finding.stack[:1],
+            (finding.kind, finding.owner, finding.held_until, finding.detail, result.signal),
+            wording.standing(finding),
+        )
+        repeats[key, id(result)] += 1
+        found[key, repeats[key, id(result)]].members.append((finding, result))
+    return list(found.values())
+
+
+def _excused(findings: list[Finding]) -> list[str]:
+    standings = Counter(
+        "suppressed" if f.suppressed else "in the baseline" if f.baseline else f"{f.kind}, not failing"
+        for f in findings
+        if not f.fails and (f.suppressed or f.kind != "retained")
+    )
+    return [f"{count:,} {standing}" for standing, count in standings.items()]
+
+
+def summary(result: Result) -> str:
+    """What follows a result's verdict on its line."""
+    failing = sorted((finding for finding in result.findings if finding.fails), key=wording.importance)
+    parts = []
+    if failing:
+        first = failing[0]
+        more = f" and {len(failing) - 1:,} more" if len(failing) > 1 else ""
+        parts.append(f"{first.kind}: {wording.headline(first, result.signal)}{more}")
+    elif result.iterations and result.verdict == "clean":
+        parts.append(plural(result.iterations, "iteration"))
+    if result.signal and not any(finding.kind == "crash" for finding in failing):
+        name = signal_name(result.signal)
+        parts += [] if name in (result.error or "") else [f"ended by {name}"]
+    return "; ".join([*parts, *_excused(result.findings)])
+
+
+def versions(report: Report) -> str:
+    """Such as "ONNX Runtime 1.14.0, 1.15.1", or nothing where no runtime was seen."""
+    seen = list(Builds(report).labels.values()) or list(
+        dict.fromkeys(printable(runtime.version) for result in report.results for runtime in result.runtimes)
+    )
+    return f"ONNX Runtime {', '.join(seen)}" if seen else ""
+
+
+def conclusion(report: Report, found: list[Group]) -> str:
+    """What follows the report's verdict on the closing line."""
+    verdicts = Counter(result.verdict for result in report.results)
+    parts = []
+    if failing := sum(group.finding.fails for group in found):
+        parts.append(plural(failing, "failing finding"))
+    if (doubt := wording.doubt(report)) is not None:
+        parts.append(printable(doubt))
+    if report.results:
+        watched = any(result.pid is not None for result in report.results)
+        nouns = ("process", "processes") if watched else ("probe", "probes")
+        tally = [
+            f"{verdicts[v]:,} {v}" for v in ("failed", "inconclusive", "clean", "skipped") if verdicts[v]
+        ]
+        parts.append(
+            plural(len(report.results), *nouns) + (f" ({', '.join(tally)})" if len(tally) > 1 else "")
+        )
+    text = "; ".join([*parts, *_excused([group.finding for group in found])])
+    return f"{text}; {runtime}" if (runtime := versions(report)) else text

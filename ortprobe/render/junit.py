@@ -1,0 +1,76 @@
+"""A report as JUnit XML: one test case per result."""
+
+from __future__ import annotations
+
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
+
+from ortprobe.model import wording
+from ortprobe.model.report import Finding, Report, Result
+from ortprobe.model.text import paragraph, printable
+from ortprobe.render import digest
+from ortprobe.render.builds import Builds
+
+# CI systems refuse large result files.
+_MOST_FINDINGS = 50
+
+
+def render(report: Report) -> str:
+    """A failed result is a failure and an inconclusive one an error, so neither shows as passed."""
+    builds = Builds(report)
+    root = Element("testsuites", name="ortprobe")
+    suite = SubElement(root, "testsuite", name="ortprobe")
+    runtimes = dict.fromkeys(runtime for result in report.results for runtime in result.runtimes)
+    if runtimes:
+        properties = SubElement(suite, "properties")
+        for runtime in runtimes:
+            value = printable(f"{runtime.version} {runtime.path}")
+            SubElement(properties, "property", name="onnxruntime", value=value)
+    for result in report.results:
+        _case(suite, result, builds.name(result))
+    if (doubt := wording.doubt(report)) is not None:
+        _case(suite, Result("ortprobe", error=doubt), "ortprobe")
+    if report.notes:
+        SubElement(suite, "system-out").text = "\n".join(_note(note) for note in report.notes)
+    totals = {
+        "tests": str(len(suite.findall("testcase"))),
+        "failures": str(len(suite.findall("testcase/failure"))),
+        "errors": str(len(suite.findall("testcase/error"))),
+        "time": f"{sum(result.seconds or 0 for result in report.results):.3f}",
+    }
+    root.attrib |= totals
+    suite.attrib |= totals | {"skipped": str(len(suite.findall("testcase/skipped")))}
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="UTF-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
+
+
+def _case(suite: Element, result: Result, name: str) -> None:
+    case = SubElement(suite, "testcase", classname="ortprobe", name=name, time=f"{result.seconds or 0:.3f}")
+    findings = sorted(result.findings, key=wording.importance)
+    reason = paragraph(wording.reason(result) or "")
+    if result.verdict == "failed":
+        failure = SubElement(case, "failure", type=findings[0].kind, message=digest.summary(result))
+        failure.text = "\n".join([_findings([f for f in findings if f.fails], result), *reason]).rstrip()
+    elif result.verdict == "inconclusive":
+        SubElement(case, "error", type="inconclusive", message=reason[0]).text = "\n".join(reason)
+    elif result.verdict == "skipped":
+        SubElement(case, "skipped", message=" ".join(reason))
+    others = [_findings([f for f in findings if not f.fails], result), *map(_note, result.notes)]
+    if any(others):
+        SubElement(case, "system-out").text = "\n".join(filter(None, others))
+
+
+def _note(note: str) -> str:
+    return "note: " + "\n  ".join(paragraph(note))
+
+
+def _findings(findings: list[Finding], result: Result) -> str:
+    texts = []
+    for finding in findings[:_MOST_FINDINGS]:
+        lines = [wording.finding_text(finding, result.signal)]
+        for heading, stack in wording.stacks(finding):
+            lines += [f"  {heading}:", *(f"    #{index} {frame}" for index, frame in enumerate(stack))]
+        texts.append("\n".join(lines))
+    if len(findings) > _MOST_FINDINGS:
+        texts.append(f"and {len(findings) - _MOST_FINDINGS:,} more")
+    return "\n\n".join(texts)

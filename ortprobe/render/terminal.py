@@ -1,0 +1,238 @@
+"""A report as lines for a terminal: verdicts, findings, then the closing verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from ortprobe.model import wording
+from ortprobe.model.report import Finding, Report, Result
+from ortprobe.model.text import paragraph, plural, printable, size
+from ortprobe.render import digest
+from ortprobe.render.builds import Builds, Row
+from ortprobe.render.source import Sources
+
+_MOST_FINDINGS = 10
+_MOST_FINDINGS_VERBOSE = 100
+_MOST_INTERIM = 5
+_MOST_ROWS_PER_PROBE = 6
+_WIDEST_NAME_COLUMN = 40
+_STYLES = {
+    "failed": "bold red",
+    "inconclusive": "bold yellow",
+    "clean": "green",
+    "skipped": "dim",
+    "absent": "dim",
+    "excused": "yellow",
+    "fact": "",
+    "fix": "bold",
+    "hint": "",
+}
+
+
+def render(report: Report, *, verbose: bool, width: int | None, sources: Sources) -> list[Text]:
+    """`width` is the terminal's, or None where lines may be of any length."""
+    builds = Builds(report)
+    found = digest.groups(report)
+    watched = any(result.pid is not None for result in report.results)
+    wanted = [group for group in found if verbose or _is_shown(group.finding)]
+    shown = wanted[: _MOST_FINDINGS_VERBOSE if verbose else _MOST_FINDINGS]
+    blocks = [list(_comparison(report, builds, width, verbose)), list(_verdicts(builds))]
+    for group in shown:
+        blocks.append(list(_finding(group.finding, group.result.signal, sources, verbose)))
+        if len(report.results) > 1:
+            blocks[-1].append(Text("  " + group.where(builds, every=verbose), "dim"))
+    if len(wanted) > len(shown):
+        hint = "--json saves all" if verbose else "-v shows more, and --json saves all"
+        blocks.append([Text(f"and {plural(len(wanted) - len(shown), 'more finding')}; {hint}")])
+    if verbose:
+        blocks += [list(_counts(result, builds)) for result in report.results]
+    blocks.append(list(_notes(report, builds, verbose or watched)))
+    closing = [] if verbose else list(_hidden(report, len(found) - len(wanted), watched))
+    verdict = Text.assemble((report.verdict, _STYLES[report.verdict]), ": ", digest.conclusion(report, found))
+    blocks.append([*closing, verdict])
+    return [line for block in blocks if block for line in (Text(), *block)][1:]
+
+
+def _is_shown(finding: Finding) -> bool:
+    """What the user has excused is only counted. Growth is news even where it does not fail."""
+    return finding.fails or not (finding.suppressed or finding.baseline or finding.kind == "retained")
+
+
+def _labelled(label: str, text: str, style: str = "") -> Iterator[Text]:
+    first, *rest = paragraph(text)
+    yield Text.assemble((label, style), first)
+    yield from (Text("    " + line) for line in rest)
+
+
+def _verdicts(builds: Builds) -> Iterator[Text]:
+    results = builds.unplaced()
+    names = [builds.name(result) for result in results]
+    verdict_width = max((len(result.verdict) for result in results), default=0)
+    name_width = min(max(map(cell_len, names), default=0), _WIDEST_NAME_COLUMN)
+    for result, name in zip(results, names, strict=True):
+        reason = wording.reason(result)
+        first, *rest = [""] if reason is None else paragraph(reason)
+        summary = "; ".join(part for part in (digest.summary(result), first) if part)
+        line = Text.assemble(
+            (result.verdict, _STYLES[result.verdict]), _gap(result.verdict, verdict_width), name
+        )
+        if summary:
+            line.append(_gap(name, name_width) + summary, "dim" if result.verdict == "clean" else "")
+        yield line
+        yield from (Text("    " + text) for text in rest)
+
+
+def _gap(text: str, width: int) -> str:
+    return " " * (max(width - cell_len(text), 0) + 2)
+
+
+def _grid(rows: list[list[Text]], *, right: bool = False) -> list[Text]:
+    """Aligned columns. With `right`, all but the first are numbers."""
+    widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        line = Text()
+        for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            padding = " " * (width - cell.cell_len)
+            line += Text.assemble(padding, cell, "  ") if right and index else cell + padding + "  "
+        line.rstrip()
+        lines.append(line)
+    return lines
+
+
+def _styled(text: str, style: str) -> Text:
+    """Text whose style does not spread to what is appended to it."""
+    return Text.assemble((text, style))
+
+
+def _comparison(report: Report, builds: Builds, width: int | None, verbose: bool) -> Iterator[Text]:
+    rows = builds.table() if verbose else list(_capped(builds.table()))
+    if not rows:
+        return
+    labels = list(builds.labels.values())
+    grid = [[_styled(text, "bold") for text in ("probe", *labels, "")]]
+    for row in rows:
+        cells = [_styled(cell.text, _STYLES[cell.tone]) for cell in row.cells] or [Text() for _ in labels]
+        grid.append([Text(("" if row.is_probe else "  ") + row.label), *cells, _styled(row.course, "bold")])
+    lines = _grid(grid)
+    yield from (
+        lines if width is None or all(line.cell_len <= width for line in lines) else _narrow(grid, width)
+    )
+    reasons: dict[str, list[str]] = {}
+    for result in report.results:
+        if result.pid is None and result.runtimes and (reason := wording.reason(result)) is not None:
+            reasons.setdefault(reason, []).append(builds.name(result))
+    for reason, names in reasons.items():
+        yield from _labelled(", ".join(names) + ": ", reason, "dim")
+    yield from (Text(f"{label}: {printable(build.path)}", "dim") for build, label in builds.labels.items())
+
+
+def _capped(rows: list[Row]) -> Iterator[Row]:
+    below = 0
+    for row in rows:
+        below = 0 if row.is_probe else below + 1
+        if below <= _MOST_ROWS_PER_PROBE:
+            yield row
+        elif below == _MOST_ROWS_PER_PROBE + 1:
+            yield Row("and more: -v shows them", [], False)
+
+
+def _narrow(grid: list[list[Text]], width: int) -> Iterator[Text]:
+    """Each label on a line above its cells; where even those do not fit, a line for each build."""
+    header, *rows = grid
+    cells = _grid([[Text("  "), *row[1:-1]] for row in grid])
+    fits = all(line.cell_len <= width for line in cells)
+    if fits:
+        yield cells[0]
+    for row, line in zip(rows, cells[1:], strict=True):
+        yield Text.assemble(row[0], ", ", row[-1]) if row[-1] else row[0]
+        pairs = zip(header[1:-1], row[1:-1], strict=True)
+        yield from (
+            [line] if fits else (Text.assemble("    ", name, ": ", cell) for name, cell in pairs if cell)
+        )
+
+
+def _finding(finding: Finding, signal: int | None, sources: Sources, verbose: bool) -> Iterator[Text]:
+    title = _styled(wording.title(finding, signal), "bold")
+    title.stylize("red" if finding.fails else "yellow", 0, len(finding.kind))
+    yield title
+    for line in wording.body(finding):
+        yield Text("  " + line.text, _STYLES[line.role])
+        if code := sources.line(line.frame):
+            yield Text("    | " + code, "cyan")
+    for heading, stack in wording.stacks(finding) if verbose else ():
+        yield Text(f"  {heading}:", "dim")
+        yield from (Text(f"    #{index} {frame}", "dim") for index, frame in enumerate(stack))
+
+
+def _counts(result: Result, builds: Builds) -> Iterator[Text]:
+    if not result.counts:
+        return
+    rows = [[_styled(text, "bold") for text in (builds.name(result), "created", "released", "outstanding")]]
+    for resource, counts in sorted(result.counts.items()):
+        left = _styled(f"{counts.outstanding:,}", "yellow" if counts.outstanding else "")
+        rows.append(
+            [
+                Text("  " + printable(resource)),
+                Text(f"{counts.created:,}"),
+                Text(f"{counts.released:,}"),
+                left,
+            ]
+        )
+    yield from _grid(rows, right=True)
+
+
+def _result_notes(report: Report) -> dict[str, list[Result]]:
+    """Each note once. A skipped probe's notes are its reason, which is shown with its verdict."""
+    notes: dict[str, list[Result]] = {}
+    for result in report.results:
+        for note in [] if result.skipped and result.error is None else dict.fromkeys(result.notes):
+            notes.setdefault(note, []).append(result)
+    return notes
+
+
+def _notes(report: Report, builds: Builds, every: bool) -> Iterator[Text]:
+    for note, results in _result_notes(report).items() if every else ():
+        names = ", ".join(map(builds.name, results))
+        yield from _labelled(
+            "note: " if len(results) == len(report.results) else f"note ({names}): ", note, "bold"
+        )
+    for note in report.notes:
+        yield from _labelled("note: ", note, "bold")
+
+
+def _hidden(report: Report, findings: int, watched: bool) -> Iterator[Text]:
+    notes = 0 if watched else len(_result_notes(report))
+    parts = [
+        *([plural(findings, "finding that does not fail", "findings that do not fail")] if findings else []),
+        *([plural(notes, "note")] if notes else []),
+    ]
+    if parts:
+        yield Text(f"-v also shows {' and '.join(parts)}", "dim")
+
+
+def render_interim(
+    report: Report, before: Mapping[tuple[int | None, str], int], seconds: float
+) -> list[Text]:
+    """What running programs hold now. `before` has the last figures, by process id and type."""
+    builds = Builds(report)
+    prefix = _styled(f"ortprobe at {seconds:,.1f} s: ", "bold")
+    lines = [] if report.results else [prefix + "no process has used ONNX Runtime yet"]
+    for result in report.results:
+        held = []
+        for resource, counts in sorted(result.counts.items(), key=lambda item: -item[1].outstanding):
+            change = counts.outstanding - before.get((result.pid, resource), counts.outstanding)
+            if counts.outstanding or change:
+                held.append(
+                    f"{counts.outstanding:,} {printable(resource)}" + (f" ({change:+,})" if change else "")
+                )
+        live = f"; {size(result.timeline[-1].bytes)} live" if result.timeline else ""
+        lines.append(prefix + f"{builds.name(result)} holds {', '.join(held) or 'no handles'}{live}")
+        findings = [finding for finding in result.findings if _is_shown(finding)]
+        for finding in sorted(findings, key=wording.importance)[:_MOST_INTERIM]:
+            lines.append(Text(f"  {finding.kind}: {wording.headline(finding, result.signal)}", "yellow"))
+            lines += [Text("    " + line.text) for line in wording.body(finding) if line.role == "fact"]
+    return lines
