@@ -1,0 +1,95 @@
+"""The benchmark's command line."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ortprobe.bindings.library import find_library, open_library
+from ortprobe.model.errors import UsageError
+
+from . import detection, from_python, overhead, scale, tools
+from .bench import Bench, BenchmarkError
+
+_SECTIONS = ("overhead", "calls", "pytest", "verdict", "detection", "scale")
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m scripts.benchmark",
+        description="Measure what ortprobe costs and finds, beside the leak checkers on PATH.",
+    )
+
+    def selection(flag: str, choices: Sequence[str]) -> None:
+        parser.add_argument(flag, nargs="+", choices=choices, default=list(choices), help="default: all")
+
+    parser.add_argument(
+        "--lib", help="the ONNX Runtime library, 1.15 or later (default: as ortprobe finds it)"
+    )
+    selection("--sections", _SECTIONS)
+    selection("--tools", tools.NAMES)
+    selection("--workloads", list(overhead.WORKLOADS))
+    parser.add_argument("--faults", nargs="+", default=[], metavar="NAME", help="from faults.c; default: all")
+    parser.add_argument("--quick", action="store_true", help="few samples and small sizes: rough figures")
+    return parser.parse_args()
+
+
+def _bench(library: Path, folder: Path, quick: bool) -> Bench:
+    if quick:
+        return Bench(
+            library, folder, launches=1, turns=5, slice_seconds=0.05, blocks=[10**5], pairs=10**6, tests=50
+        )
+    return Bench(
+        library, folder, launches=5, turns=6, slice_seconds=0.2, blocks=[10**6, 10**7], pairs=10**8, tests=500
+    )
+
+
+def _machine(library: Path) -> str:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return (
+        f"ONNX Runtime {open_library(library).version}, Python {platform.python_version()}, "
+        f"{' '.join(platform.libc_ver())}, {len(os.sched_getaffinity(0))} cores of "
+        f"{model[1] if model else platform.machine()}. Load average at the start: {os.getloadavg()[0]:.1f}."
+    )
+
+
+def _run(args: argparse.Namespace, folder: Path) -> None:
+    library = find_library(args.lib).absolute()
+    os.environ["ORTPROBE_LIB"] = str(library)
+    bench = _bench(library, folder, args.quick)
+    found = {name: tools.find_tool(name) for name in args.tools}
+    installed = [tool for tool in found.values() if tool]
+    sections: dict[str, Callable[[], str]] = {
+        "overhead": lambda: overhead.section(bench, installed, args.workloads),
+        "calls": lambda: from_python.calls_section(bench),
+        "pytest": lambda: from_python.pytest_section(bench),
+        "verdict": lambda: from_python.verdict_section(bench),
+        "detection": lambda: detection.section(bench, installed, args.faults),
+        "scale": lambda: scale.section(bench, tools.ortprobe_watch()),
+    }
+    print(_machine(library))
+    if missing := [name for name, tool in found.items() if tool is None]:
+        print(f"Not installed: {', '.join(missing)}.")
+    for name in args.sections:
+        print(f"\n{sections[name]()}", flush=True)
+
+
+def main() -> None:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ.pop("DEBUGINFOD_URLS", None)  # Or the other tools would download debug files while timed.
+    args = _arguments()
+    try:
+        with tempfile.TemporaryDirectory(prefix="ortprobe-benchmark-") as folder:
+            _run(args, Path(folder))
+    except (BenchmarkError, UsageError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
