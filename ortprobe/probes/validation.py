@@ -1,0 +1,24 @@
+"""The checks of the user's files that need no runtime, so that a mistake costs no child process."""
+
+from __future__ import annotations
+
+from ortprobe.bindings.elf import check_shared_library
+from ortprobe.bindings.files import check_file, check_inputs_file, check_op_library
+from ortprobe.model.errors import UsageError
+from ortprobe.probes.settings import Settings
+
+
+def validate(settings: Settings) -> None:
+    for model in settings.models:
+        check_file(model, "model")
+    for library in settings.custom_ops:
+        check_op_library(library)
+    if settings.provider_library:
+        check_shared_library(settings.provider_library, "provider library")
+    if settings.inputs:
+        check_inputs_file(settings.inputs)
+    if not settings.models and (settings.inputs or settings.dims):
+        flag = "--inputs" if settings.inputs else "--dim"
+        raise UsageError(f"{flag} describes a model's inputs, and no model is named", "add the model's path")
+    if settings.provider_options and not (settings.provider or settings.provider_library):
+        raise UsageError("--provider-option has no provider to go to", "name one with --provider")
