@@ -18,12 +18,12 @@ class Holdings(dict[int, dict[Hashable, tuple[Any, ...]]]):
     def keep(self, holder: Any, objects: Iterable[Any], slot: Hashable = None) -> None:
         """Add to what `holder` keeps. With a `slot`, replace what was last kept under it."""
         plain = type(compiled_ffi().NULL)  # a pointer of this class owns no memory
-        owners = tuple(each for each in objects if type(each) is not plain)
+        owners = [each for each in objects if type(each) is not plain]
         if slot is None:
-            if owners:
-                self.setdefault(_address(holder), {}).update({id(each): (each,) for each in owners})
+            for each in owners:
+                self.setdefault(_address(holder), {})[id(each)] = (each,)
         elif owners:
-            self.setdefault(_address(holder), {})[slot] = owners
+            self.setdefault(_address(holder), {})[slot] = tuple(owners)
         elif self:
             self.get(_address(holder), {}).pop(slot, None)
 

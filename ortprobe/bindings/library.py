@@ -10,7 +10,7 @@ from typing import Any
 
 from ortprobe.bindings.api import Api
 from ortprobe.bindings.library_search import check_runtime, find_library
-from ortprobe.bindings.shared_ffi import compiled_ffi, shared_ffi
+from ortprobe.bindings.shared_ffi import shared_ffi
 from ortprobe.contract import functions, tables
 from ortprobe.model.errors import UsageError
 
@@ -61,7 +61,7 @@ def _load(path: Path) -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         # NODELETE: CFFI closes a library that it collects, and ORT's threads and statics do not survive that.
-        return compiled_ffi().dlopen(str(path), os.RTLD_NOW | os.RTLD_LOCAL | os.RTLD_NODELETE)
+        return shared_ffi().dlopen(str(path), os.RTLD_NOW | os.RTLD_LOCAL | os.RTLD_NODELETE)
     except OSError as error:
         reason = str(error).partition("': ")[2] or str(error)
         raise UsageError(f"cannot load {path}: {reason}", _remedy(reason)) from None

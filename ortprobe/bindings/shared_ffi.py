@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib.util
 import io
+import re
 import types
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +18,6 @@ from ortprobe.contract import cdefs_directory, declarations
 # The methods that look up a declared name.
 _BY_NAME = (
     "alignof",
-    "callback",
     "cast",
     "from_buffer",
     "getctype",
@@ -91,6 +91,12 @@ class ExtensibleFFI:
         for name in _BY_NAME:
             setattr(self, name, functools.partial(self._in_first_layer_that_knows, name))
 
+    def callback(self, cdecl: Any, *arguments: Any, **keywords: Any) -> Any:
+        """As CFFI's. `const` means nothing to CFFI, but its precompiled parser trips on "f(const T*)"."""
+        if isinstance(cdecl, str):
+            cdecl = re.sub(r"\bconst\b", " ", cdecl)
+        return self._in_first_layer_that_knows("callback", cdecl, *arguments, **keywords)
+
     def dlopen(self, name: Any, flags: int = 0) -> Any:
         """Open a library, whose attributes are the functions declared before or after this call."""
         return _SharedLibrary(self._layers, lambda layer: layer.dlopen(name, flags))
@@ -134,7 +140,7 @@ class _SharedLibrary:
         for index in reversed(range(1, len(self._layers))):
             if index not in self._views:
                 self._views[index] = self._open(self._layers[index])
-            if hasattr(self._views[index], name):
+            if name in dir(self._views[index]):
                 return self._views[index]
         return self._views[0]
 
