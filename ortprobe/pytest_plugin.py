@@ -1,1 +1,265 @@
-"""pytest plug-in."""
+"""The pytest plug-in. Every pytest run imports it, so it imports the rest of ortprobe only when asked."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Generator
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from ortprobe.analysis.suppressions import Suppression
+    from ortprobe.model.report import Report
+    from ortprobe.runtime import Runtime
+
+_MARKER = "no_ort_leaks"
+_SIGNATURE = f"{_MARKER}(repeat=None, suppress=None, fail_on='growth')"
+_PLUGIN = "ortprobe-checks"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("ortprobe", "ONNX Runtime leak checks")
+    group.addoption("--ortprobe", action="store_true", help="check every test for ONNX Runtime leaks")
+    group.addoption(
+        "--ort-lib",
+        metavar="PATH",
+        action="append",
+        default=[],
+        help="run the tests that use the `ort` fixture against this build (repeatable)",
+    )
+    group.addoption(
+        "--ort-suppress",
+        metavar="FILE",
+        action="append",
+        default=[],
+        help="a TOML file of suppressions, beside those in pyproject.toml (repeatable)",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        f"{_SIGNATURE}: fail if the test leaks ONNX Runtime handles or misuses them; "
+        "with repeat=N, run it N times after a warm-up and also fail if memory keeps growing",
+    )
+    config.pluginmanager.register(_Checks(config), _PLUGIN)
+
+
+@pytest.fixture(scope="session")
+def _ort_library(request: pytest.FixtureRequest) -> Path | None:
+    """The build behind `ort`. It is a fixture of its own so that users can override `ort`."""
+    if hasattr(request, "param"):
+        return Path(request.param)
+    checks: Any = request.config.pluginmanager.get_plugin(_PLUGIN)
+    builds: list[Path] = list(checks.builds)
+    if len(builds) > 1:
+        warnings.warn(
+            "a test that pytest cannot parametrize gets only the first --ort-lib; "
+            "name `ort` as a parameter of a plain test function",
+            pytest.PytestWarning,
+            stacklevel=1,
+        )
+    return builds[0] if builds else None
+
+
+@pytest.fixture(scope="session")
+def ort(_ort_library: Path | None) -> Runtime:
+    """The ONNX Runtime build of --ort-lib, or else the one that `ortprobe.load()` finds."""
+    from ortprobe.model.errors import UsageError
+    from ortprobe.runtime import load
+
+    try:
+        return load(_ort_library)
+    except UsageError as error:
+        problem = str(error)
+    pytest.fail(problem, pytrace=False)
+
+
+class _Checks:
+    """Measures the tests that ask for it, and adds up what they report, also from xdist's workers."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._everything: bool = config.getoption("ortprobe")
+        self._tallies: dict[str, dict[str, Any]] = {}
+        self._totals: Counter[str] = Counter()
+        self._unused: list[str] | None = None
+        self.builds: dict[Path, str] = {}
+        if self._everything or config.getoption("ort_lib") or config.getoption("ort_suppress"):
+            self._prepare()
+
+    def _prepare(self) -> None:
+        """Refuse bad options once, before any test."""
+        from ortprobe.model.errors import UsageError
+
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        try:
+            self._suppressions  # noqa: B018 - reads the files
+            self.builds = _name_builds(self._paths("ort_lib"))
+        except UsageError as error:
+            raise pytest.UsageError(str(error)) from None
+
+    def _paths(self, option: str) -> list[Path]:
+        return [self._config.invocation_params.dir / path for path in self._config.getoption(option)]
+
+    @cached_property
+    def _suppressions(self) -> list[Suppression]:
+        from ortprobe.analysis.suppressions import load_suppressions, project_suppressions
+
+        return [*load_suppressions(self._paths("ort_suppress")), *project_suppressions(self._config.rootpath)]
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if self.builds and "_ort_library" in metafunc.fixturenames:
+            ids = list(self.builds.values())
+            metafunc.parametrize("_ort_library", list(self.builds), ids=ids, indirect=True, scope="session")
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, None]:
+        marker = item.get_closest_marker(_MARKER)
+        if marker is None and not self._everything:
+            yield
+            return
+        # From inside runtest, a leak is a failure like any other to xfail, --pdb and other plug-ins.
+        runtest = item.runtest
+        vars(item)["runtest"] = lambda: self._check(item, runtest, marker)
+        yield
+        del vars(item)["runtest"]
+
+    def _check(self, item: pytest.Item, runtest: Callable[[], None], marker: pytest.Mark | None) -> None:
+        __tracebackhide__ = True
+        from ortprobe.model.errors import UsageError
+
+        try:
+            repeat, own, fail_on = _marker_options(marker)
+            suppressions = [*own, *self._suppressions]
+        except UsageError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+        try:
+            report, used = _measure(item, runtest, repeat, suppressions, fail_on)
+        except _HasOwnOutcome:
+            return
+        if marker is None and not used and report.verdict != "failed":
+            return
+
+        named = [(finding, result.name) for result in report.results for finding in result.findings]
+        hidden = [(finding, name) for finding, name in named if finding.suppressed]
+        unused = [each for each in suppressions if not any(each.matches(*pair) for pair in hidden)]
+        self._tallies[item.nodeid] = {
+            "suppressed": len(hidden),
+            "unused": [str(each) for each in self._suppressions if each in unused],
+            "unused_own": sum(each in unused for each in own),
+        }
+        # A suppression that this test did not need may serve another, so only the summary names it.
+        dataclasses.replace(report, notes=[]).assert_clean()
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        if item.nodeid not in self._tallies or call.when != "call":
+            return
+        report.ortprobe = self._tallies.pop(item.nodeid)  # xdist carries plain attributes to the controller
+        from ortprobe.model.errors import LeakError
+
+        if report.failed and call.excinfo is not None and isinstance(call.excinfo.value, LeakError):
+            report.longrepr = _plain_failure(item, str(call.excinfo.value))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        tally = getattr(report, "ortprobe", None)
+        if tally is None:
+            return
+        self._totals.update(checked=1, suppressed=tally["suppressed"], unused_own=tally["unused_own"])
+        before = tally["unused"] if self._unused is None else self._unused
+        self._unused = [each for each in dict.fromkeys(before) if each in tally["unused"]]
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if not self._totals and not self._everything:
+            return
+        from ortprobe.model.text import plural
+
+        unused = self._unused or []
+        parts = [f"{plural(self._totals['checked'], 'test')} checked for ONNX Runtime leaks"]
+        if self._totals["suppressed"]:
+            parts.append(f"{plural(self._totals['suppressed'], 'finding')} suppressed")
+        if count := len(unused) + self._totals["unused_own"]:
+            parts.append(plural(count, "unused suppression"))
+        terminalreporter.write_line(f"ortprobe: {', '.join(parts)}")
+        for suppression in unused:
+            terminalreporter.write_line(f"  unused suppression: {suppression}")
+
+
+class _HasOwnOutcome(Exception):
+    """A unittest test failed or was skipped, which its runner records instead of raising."""
+
+
+def _measure(
+    item: pytest.Item,
+    runtest: Callable[[], None],
+    repeat: int | None,
+    suppressions: list[Suppression],
+    fail_on: str,
+) -> tuple[Report, bool]:
+    """The test's report, and whether it called ONNX Runtime."""
+    __tracebackhide__ = True
+    from ortprobe.measure import probe, track
+
+    def step() -> None:
+        __tracebackhide__ = True
+        runtest()
+        if getattr(item, "_excinfo", None):
+            raise _HasOwnOutcome
+
+    if repeat is not None:
+        return probe(step, iterations=repeat, suppress=suppressions, fail_on=fail_on), True
+    with track(suppress=suppressions, fail_on=fail_on) as tracker:
+        step()
+    return tracker.report, tracker.used
+
+
+def _marker_options(marker: pytest.Mark | None) -> tuple[int | None, list[Suppression], str]:
+    from ortprobe.analysis.policy import check_fail_on
+    from ortprobe.analysis.suppressions import load_suppressions
+    from ortprobe.model.errors import UsageError
+
+    options = dict(marker.kwargs) if marker else {}
+    repeat, suppress = options.pop("repeat", None), options.pop("suppress", None)
+    fail_on = options.pop("fail_on", "growth")
+    if marker and (marker.args or options):
+        given = ", ".join([*map(repr, marker.args), *(f"{name}=" for name in options)])
+        raise UsageError(f"{_MARKER} does not take {given}", f"its keywords are {_SIGNATURE}")
+    if repeat is not None and (type(repeat) is not int or repeat < 1):
+        raise UsageError(f"{_MARKER}: repeat cannot be {repeat!r}", "give a whole number, such as repeat=20")
+    return repeat, load_suppressions(suppress), check_fail_on(fail_on)
+
+
+def _plain_failure(item: pytest.Item, text: str) -> object:
+    """The findings alone. The traceback would show only how pytest reached the end of the test."""
+    try:
+        pytest.fail(text, pytrace=False)
+    except pytest.fail.Exception:
+        plain: Any = item.repr_failure(pytest.ExceptionInfo.from_current())
+    if getattr(plain, "reprcrash", None) is not None:
+        plain.reprcrash.message = text
+    return plain
+
+
+def _name_builds(paths: list[Path]) -> dict[Path, str]:
+    """Each distinct build with its test id: the version, and the folder too where versions are equal."""
+    if not paths:
+        return {}
+    from ortprobe.runtime import load
+
+    versions = {runtime.path.resolve(): runtime.version for runtime in map(load, paths)}
+    ids = {}
+    for path, version in versions.items():
+        rivals = [other for other in versions if versions[other] == version and other != path]
+        own = [part for part in path.parts if not any(part in other.parts for other in rivals)]
+        ids[path] = f"{version}-{own[0]}" if rivals and own else version
+    return ids

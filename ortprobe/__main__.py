@@ -1,0 +1,8 @@
+"""`python -m ortprobe`."""
+
+import sys
+
+from ortprobe.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,30 @@
+"""Samples of a process that may run for months, in bounded memory."""
+
+from __future__ import annotations
+
+from ortprobe.model.report import Point
+
+_MOST_POINTS = 400  # more than a plot can show
+
+
+class Timeline:
+    """Evenly spaced points over the whole run: when it is full, every other one goes."""
+
+    def __init__(self) -> None:
+        self._kept: list[Point] = []
+        self._latest: Point | None = None
+        self._spacing = 0.0
+
+    def add(self, point: Point) -> None:
+        if self._kept and point.at - self._kept[-1].at < self._spacing:
+            self._latest = point
+            return
+        self._latest = None
+        self._kept.append(point)
+        if len(self._kept) == _MOST_POINTS:
+            self._latest = point
+            self._kept = self._kept[::2]
+            self._spacing = (point.at - self._kept[0].at) / len(self._kept)
+
+    def points(self) -> list[Point]:
+        return [*self._kept, self._latest] if self._latest else list(self._kept)

@@ -1,0 +1,83 @@
+"""A directory for ledger files that goes away however ortprobe ends."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ortprobe.model.errors import UsageError
+
+_SHARED_MEMORY = "/dev/shm"
+# Ten million live blocks take 640 MB. Containers often have a /dev/shm of only 64 MB.
+_AMPLE_BYTES = 2 << 30
+
+# Outlives a SIGKILL of ortprobe, and removes the directories once the last lease on them is closed.
+_JANITOR = """
+import os, signal, sys
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, signal.SIG_IGN)
+os.read(0, 1)
+import shutil
+for path in sys.argv[1:]:
+    shutil.rmtree(path, ignore_errors=True)
+"""
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """`ledgers` is in memory where possible. `files` is where the user keeps temporary files.
+
+    They differ because /dev/shm is often mounted noexec, and a probe may build a library in its TMPDIR.
+    If ortprobe is killed, both stay until every holder of the descriptor `lease` has ended.
+    """
+
+    ledgers: Path
+    files: Path
+    lease: int
+    janitor: int
+
+
+def _ledger_parent() -> str | None:
+    if os.environ.get("TMPDIR") or not os.access(_SHARED_MEMORY, os.W_OK | os.X_OK):
+        return None
+    return _SHARED_MEMORY if shutil.disk_usage(_SHARED_MEMORY).free >= _AMPLE_BYTES else None
+
+
+def _make(parent: str | None) -> Path:
+    try:
+        return Path(tempfile.mkdtemp(prefix="ortprobe-", dir=parent)).absolute()
+    except OSError as error:
+        raise UsageError(
+            f"cannot create a temporary directory: {error}", "set TMPDIR to a writable directory"
+        ) from None
+
+
+@contextmanager
+def workspace() -> Iterator[Workspace]:
+    directories: list[Path] = []
+    janitor = None
+    try:
+        directories.append(_make(_ledger_parent()))
+        directories.append(_make(None))
+        janitor = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _JANITOR, *directories],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        assert janitor.stdin is not None
+        yield Workspace(directories[0], directories[1], janitor.stdin.fileno(), janitor.pid)
+    finally:
+        for directory in directories:
+            shutil.rmtree(directory, ignore_errors=True)
+        if janitor is not None:
+            with janitor:
+                janitor.kill()
