@@ -91,7 +91,7 @@ def _standings(findings: list[Finding], earlier: list[Finding]) -> dict[int, Sta
     for key, causes in _causes(findings).items():
         old = old_causes.get(key, [])
         pairs = _pair(causes, old)
-        spare = [cause for index, cause in enumerate(old) if index not in pairs.values()]
+        spare = [old[index] for index in sorted(set(range(len(old))) - set(pairs.values()))]
         for index, cause in enumerate(causes):
             standing = _standing(cause, old[pairs[index]], spare) if index in pairs else "new"
             standings.update(dict.fromkeys(cause.indices, standing))
@@ -100,18 +100,27 @@ def _standings(findings: list[Finding], earlier: list[Finding]) -> dict[int, Sta
 
 def _pair(causes: list[_Cause], old: list[_Cause]) -> dict[int, int]:
     """Present causes to old ones, the most alike first."""
+    # Most stacks have not changed at all, and pairing those first keeps the rest of the work small.
+    unchanged = {
+        before.findings[0].stack: index for index, before in enumerate(old) if before.findings[0].stack
+    }
+    pairs = {
+        index: unchanged.pop(cause.findings[0].stack)
+        for index, cause in enumerate(causes)
+        if cause.findings[0].stack in unchanged
+    }
+    taken = set(pairs.values())
     candidates = [
         (_likeness(cause, before), -index, -old_index)
         for index, cause in enumerate(causes)
+        if index not in pairs
         for old_index, before in enumerate(old)
-        if same_site(cause.findings[0], before.findings[0])
+        if old_index not in taken and same_site(cause.findings[0], before.findings[0])
     ]
-    pairs: dict[int, int] = {}
-    taken = set()
     for _, index, old_index in sorted(candidates, reverse=True):
-        if -index not in pairs and old_index not in taken:
+        if -index not in pairs and -old_index not in taken:
             pairs[-index] = -old_index
-            taken.add(old_index)
+            taken.add(-old_index)
     return pairs
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -29,7 +30,12 @@ def stable_module(name: str | None) -> str | None:
 
 
 def stable_function(frame: Frame) -> str | None:
-    return frame.function and bare_function(_CLONE_SUFFIX.sub("", frame.function))
+    return frame.function and _stable_name(frame.function)
+
+
+@functools.lru_cache(maxsize=4096)
+def _stable_name(function: str) -> str:
+    return bare_function(_CLONE_SUFFIX.sub("", function))
 
 
 def shared_length(sequences: Sequence[Sequence[object]]) -> int:

@@ -201,9 +201,14 @@ def _fix(finding: Finding) -> str | None:
         return _FIXES[finding.kind]
     if finding.release_with is None or finding.kind == "retained":
         return None
+    fix = f"{'free' if finding.kind == 'mismatched-free' else 'release'} it with {finding.release_with}"
     if finding.kind == "growth":
-        return f"release it with {finding.release_with} once it is no longer needed"
-    return f"{'free' if finding.kind == 'mismatched-free' else 'release'} it with {finding.release_with}"
+        fix += " once it is no longer needed"
+    # Where the place is not a line of the owner's, the reader is unlikely to be the one who can fix it.
+    at_owners_line = any(frame.line and frame.module in (None, finding.owner) for frame in finding.stack[:1])
+    if finding.owner and finding.stack and not at_owners_line and not _owner_is_plain(finding):
+        return f"{finding.owner} should {fix}"
+    return fix
 
 
 def _verbs(finding: Finding) -> tuple[str, str]:

@@ -90,6 +90,14 @@ def versions(report: Report) -> str:
     return f"ONNX Runtime {', '.join(seen)}" if seen else ""
 
 
+def _extent(report: Report) -> str:
+    if any(result.pid is not None for result in report.results):
+        return plural(len(report.results), "process", "processes")
+    if builds := len(Builds(report).labels):
+        return f"{plural(len({result.name for result in report.results}), 'probe')} on {builds} builds"
+    return plural(len(report.results), "probe")
+
+
 def conclusion(report: Report, found: list[Group]) -> str:
     """What follows the report's verdict on the closing line."""
     verdicts = Counter(result.verdict for result in report.results)
@@ -99,13 +107,9 @@ def conclusion(report: Report, found: list[Group]) -> str:
     if (doubt := wording.doubt(report)) is not None:
         parts.append(printable(doubt))
     if report.results:
-        watched = any(result.pid is not None for result in report.results)
-        nouns = ("process", "processes") if watched else ("probe", "probes")
         tally = [
             f"{verdicts[v]:,} {v}" for v in ("failed", "inconclusive", "clean", "skipped") if verdicts[v]
         ]
-        parts.append(
-            plural(len(report.results), *nouns) + (f" ({', '.join(tally)})" if len(tally) > 1 else "")
-        )
+        parts.append(_extent(report) + (f" ({', '.join(tally)})" if len(tally) > 1 else ""))
     text = "; ".join([*parts, *_excused([group.finding for group in found])])
     return f"{text}; {runtime}" if (runtime := versions(report)) else text

@@ -16,6 +16,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 322, 20, 138
 _MOST_POINTS = 500
 _MOST_DOTS = 40
 _LETTER_WIDTH = 5.4
+_ENDINGS = ("teardown", "exit")
 _TITLES = {"handles": "Outstanding handles", "bytes": "Live bytes", "rss": "RSS, for contrast"}
 
 
@@ -37,9 +38,15 @@ def plots(timeline: list[Point], *, in_seconds: bool) -> str:
         samples = [_Sample(x, value, p) for x, p in pairs if (value := getattr(p, series)) is not None]
         if samples:
             parts = [*_bands(timeline, positions), *_x_axis(timeline, positions, in_seconds)]
-            parts += _curve(samples, series)
+            ticks, origin = _scale(samples, series)
+            parts += _curve(samples, series, ticks, origin)
+            last = samples[-1]
+            final = number(last.value) if series == "handles" else _short_size(last.value)
+            when = {"exit": "at exit", "teardown": "after teardown"}.get(last.point.phase, "at the end")
+            remark = f"{'zoomed; ' if origin else ''}{final} {when}"
             figures.append(
-                f'<figure class="{series}"><figcaption>{title}</figcaption>'
+                f'<figure class="{series}"><figcaption>{title}'
+                f' <span class="faint">{remark}</span></figcaption>'
                 f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}">'
                 f"{''.join(parts)}</svg></figure>"
             )
@@ -52,7 +59,7 @@ def _positions(timeline: list[Point]) -> list[float]:
     offsets = [0.0]
     for before, point in pairwise(timeline):
         step = max(point.at - before.at, 0)
-        is_ending = point.phase != before.phase and point.phase in ("teardown", "exit")
+        is_ending = point.phase != before.phase and point.phase in _ENDINGS
         offsets.append(
             offsets[-1] + (max(step, span * (0.13 if point.phase == "exit" else 0.26)) if is_ending else step)
         )
@@ -79,9 +86,7 @@ def _text(x: float, y: float, text: str, anchor: str) -> str:
 
 
 def _x_axis(timeline: list[Point], positions: list[float], in_seconds: bool) -> Iterator[str]:
-    working = [
-        (p.at, x) for p, x in zip(timeline, positions, strict=True) if p.phase not in ("teardown", "exit")
-    ]
+    working = [(p.at, x) for p, x in zip(timeline, positions, strict=True) if p.phase not in _ENDINGS]
     if working:
         (first, left), (last, right) = working[0], working[-1]
         for tick in _ticks(first, max(last, first + 1e-3), whole=not in_seconds):
@@ -103,7 +108,7 @@ def _ticks(low: float, high: float, *, whole: bool) -> list[float]:
 def _short_size(value: float) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if abs(value) >= scale:
-            return f"{value / scale:.5g} {unit}"
+            return f"{value / scale:.4g} {unit}"
     return f"{value:.0f} B"
 
 
@@ -111,13 +116,15 @@ def _scale(samples: list[_Sample], series: str) -> tuple[list[float], int]:
     """The ticks, and the value that they count from.
 
     A leak of kilobytes is invisible on top of a session of megabytes. Where it would be, the axis shows
-    the change since the first measured iteration, and the rest of the curve runs off the plot.
+    only the range of the measured iterations, and the rest of the curve runs off the plot.
     """
     values = [sample.value for sample in samples]
     low, high = min(0, *values), max(values)
     run = [sample.value for sample in samples if sample.point.phase == "run"]
     if series == "bytes" and run and 0 < run[-1] - run[0] <= max(run) - min(run) < (high - low) / 5:
-        return _ticks(min(run) - run[0], max(run) - run[0], whole=True), run[0]
+        floor = min(run) - (max(run) - min(run))
+        origin = min(s.value for s in samples if s.point.phase not in _ENDINGS and s.value >= floor)
+        return _ticks(0, max(run) - origin, whole=True), origin
     return _ticks(low, high, whole=True), 0
 
 
@@ -131,15 +138,13 @@ def _thinned(samples: list[_Sample]) -> list[_Sample]:
     return [samples[index] for index in sorted(keep)]
 
 
-def _curve(samples: list[_Sample], series: str) -> Iterator[str]:
-    ticks, origin = _scale(samples, series)
-
+def _curve(samples: list[_Sample], series: str, ticks: list[float], origin: int) -> Iterator[str]:
     def y(value: float) -> float:
         return _BOTTOM - (_BOTTOM - _TOP) * (value - ticks[0]) / (ticks[-1] - ticks[0])
 
     for tick in ticks:
         label = number(tick) if series == "handles" else _short_size(tick)
-        label = (f"+{label}" if tick > 0 else label if tick else _short_size(origin)) if origin else label
+        label = (f"+{label}" if tick else _short_size(origin)) if origin else label
         yield f'<line class="grid" x1="{_LEFT}" x2="{_RIGHT}" y1="{y(tick):.1f}" y2="{y(tick):.1f}"/>'
         yield _text(_LEFT - 5, y(tick) + 3, label, "end")
     samples = _thinned(samples)

@@ -75,7 +75,8 @@ def _verdicts(builds: Builds) -> Iterator[Text]:
     for result, name in zip(results, names, strict=True):
         reason = wording.reason(result)
         first, *rest = [""] if reason is None else paragraph(reason)
-        summary = "; ".join(part for part in (digest.summary(result), first) if part)
+        parts = (digest.summary(result), first)
+        summary = "; ".join(filter(None, parts if result.verdict == "failed" else parts[::-1]))
         line = Text.assemble(
             (result.verdict, _STYLES[result.verdict]), _gap(result.verdict, verdict_width), name
         )

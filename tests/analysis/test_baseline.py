@@ -1,0 +1,97 @@
+"""A baseline excuses what it already holds, through rebuilds, and nothing else."""
+
+import pytest
+from support.reports import domain_leak, double_release, heap_leak, result
+
+from ortprobe.analysis.identity import stable_module
+from ortprobe.analysis.policy import judge
+from ortprobe.model.report import Frame, Rate, Report
+
+
+def standings(before, now):
+    report = judge(now, baseline=Report(before))
+    assert all(finding.fails == (finding.baseline != "known") for finding in report.findings)
+    return [finding.baseline for finding in report.findings]
+
+
+def at(line, function="RegisterCustomOps", file="/src/ops.cc", offset=None, **changes):
+    return domain_leak(stack=(Frame("libmyops.so", function, file, line, offset),), **changes)
+
+
+ONCE = {"per_iteration": None, "count": 1, "bytes": 312}
+CASES = {
+    "unchanged": ([at(41)], [at(41)], ["known"]),
+    "another version": ([heap_leak("1.12.1", 0x100)], [heap_leak("1.14.0", 0x900)], ["known"]),
+    "lines and folders moved": ([at(41)], [at(77, file="/ci/42/ops.cc")], ["known"]),
+    "optimised": ([at(41)], [at(41, "RegisterCustomOps.isra.0")], ["known"]),
+    "stripped": ([at(41)], [at(None, None, None, 0x40)], ["known"]),
+    "more iterations": ([heap_leak()], [heap_leak(iterations=500)], ["known"]),
+    "smaller": ([heap_leak()], [heap_leak(each=64)], ["known"]),
+    "a handle's size follows the runtime": ([at(41)], [at(41, per_iteration=Rate(1, 328))], ["known"]),
+    "uneven rate": ([at(41, per_iteration=Rate(0.2))], [at(41, per_iteration=Rate(0.25))], ["known"]),
+    "misuse in a longer run": ([double_release(count=8)], [double_release(count=80)], ["known"]),
+    "loop unrolled": ([at(41, per_iteration=Rate(2))], [at(41, offset=1), at(41, offset=2)], ["known"] * 2),
+    "stripped stacks folded": (
+        [heap_leak(offset=1), heap_leak(offset=2)],
+        [heap_leak(offset=3, per_iteration=Rate(2, 16384))],
+        ["known"],
+    ),
+    "leak became growth": ([at(41)], [at(41, kind="growth")], ["known"]),
+    "growth became a leak": ([at(41, kind="growth")], [at(41)], ["worse"]),
+    "larger": ([heap_leak()], [heap_leak(each=10_000)], ["worse"]),
+    "faster": ([at(41, per_iteration=Rate(10))], [at(41, per_iteration=Rate(11))], ["worse"]),
+    "faster in a shorter run": ([heap_leak(iterations=99)], [heap_leak(each=16384)], ["worse"]),
+    "once became always": ([at(41, **ONCE)], [at(41)], ["worse"]),
+    "once became twice": ([at(41, **ONCE)], [at(41, **ONCE | {"count": 2})], ["worse"]),
+    "another function": ([at(41)], [at(41, "CreateKernel")], ["new"]),
+    "another type": ([at(41)], [at(41, resource="OrtValue")], ["new"]),
+    "another owner": ([at(41)], [at(41, owner="libother.so")], ["new"]),
+    "was only retained": ([heap_leak(kind="retained", fails=False)], [heap_leak()], ["new"]),
+    "a second in the same function": ([at(41)], [at(60), at(43)], ["new", "known"]),
+    "a small one beside a large one": (
+        [heap_leak(offset=1)],
+        [heap_leak(offset=8, each=1), heap_leak(offset=9)],
+        ["new", "known"],
+    ),
+    "a second misuse": ([double_release()], [double_release(), double_release(stack=())], ["known", "new"]),
+}
+
+
+@pytest.mark.parametrize(("before", "now", "expected"), CASES.values(), ids=CASES)
+def test_findings(before, now, expected):
+    assert standings([result("p", *before)], [result("p", *now, version="1.33.0")]) == expected
+
+
+def test_a_probe_is_compared_with_itself_wherever_its_model_lies():
+    before = [result("inference[/a/m.onnx]", at(41))]
+    assert standings(before, [result("inference[/b/c/m.onnx]", at(41)), result("session", at(41))]) == [
+        "known",
+        "new",
+    ]
+
+
+def test_a_build_is_compared_with_itself_where_the_baseline_has_it():
+    before = [result("p", heap_leak(), version="1.14.0"), result("p", version="1.15.1")]
+    now = [result("p", heap_leak(version), version=version) for version in ("1.14.0", "1.15.1")]
+    assert standings(before, now) == ["known", "new"]
+
+
+def test_a_watched_program_is_found_under_another_pid():
+    before = [result("/old/server --port 1", pid=10), result("/old/server --port 1", at(41), pid=11)]
+    now = [result("./server --port 2", at(41), pid=99), result("./client", at(41), pid=100)]
+    assert standings(before, now) == ["known", "new"]
+
+
+@pytest.mark.parametrize(
+    ("name", "stable"),
+    [
+        ("/opt/libonnxruntime.so.1.14.0", "libonnxruntime"),
+        ("_ortcustomops.cpython-38-x86_64-linux-gnu.so", "_ortcustomops"),
+        ("libgomp-a34b3233.so.1", "libgomp"),
+        ("libops-2.1.so", "libops"),
+        ("python3.11", "python"),
+        ("libops2.so", "libops2"),
+    ],
+)
+def test_file_names_lose_what_a_rebuild_changes(name, stable):
+    assert stable_module(name) == stable
