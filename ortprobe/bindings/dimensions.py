@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 from ortprobe.bindings.value_info import ValueInfo
@@ -117,6 +118,8 @@ class Dimensions:
 
 def _formula(symbol: str) -> ast.expr | None:
     """The arithmetic in a symbol such as "past_sequence_length + 1"; None for a plain name."""
+    if re.search(r"[a-z]-[a-z]", symbol, re.I):  # a hyphen, as in "batch-size"
+        return None
     try:
         node = ast.parse(symbol.strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):

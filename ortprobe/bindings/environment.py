@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ortprobe.bindings.library import Library
 
-QUIET = 4  # ORT_LOGGING_LEVEL_FATAL: errors are raised, so logging them too only hides the report
+ERRORS = 3  # ORT_LOGGING_LEVEL_ERROR: only the environment's log says why a provider did not load
 
 
-def hold_environment(library: Library, stack: ExitStack, log_level: int = QUIET) -> Any:
+def hold_environment(library: Library, stack: ExitStack, log_level: int | None = None) -> Any:
     """The `OrtEnv*`, with one more reference until `stack` closes. The first holder sets the log level."""
-    env = library.api.CreateEnv(log_level, "ortprobe")
+    env = library.api.CreateEnv(ERRORS if log_level is None else log_level, "ortprobe")
     stack.callback(library.api.ReleaseEnv, env)
     return env

@@ -18,7 +18,8 @@ from ortprobe.model.errors import UnsupportedError, UsageError
 
 _ITEMS = 2  # in a generated sequence or map
 _WORDS = ("the quick brown fox", "jumps", "over the lazy dog")
-_INDICES = re.compile(r"type|segment|ind(ex|ices)|idx|ax[ie]s|start|offset|label|target|pads|speaker|sid")
+_ONES = re.compile(r"mask|scales|^depth$")
+_INDICES = re.compile(r"type|segment|ind(ex|ices)|idx|axis|start|offset|label|target|pads|speaker|sid")
 _SAMPLE_RATE = re.compile(r"^sr$|sampl(e|ing)_?rate")
 _MAX_RANK = 32  # numpy's limit before 2.0
 
@@ -57,7 +58,7 @@ def _tensor(name: str, kind: ElementType, shape: tuple[int, ...], dimensions: Di
         return RawArray(kind.name, shape, bytes(kind.size(shape)))
     if kind is STRING:
         return np.resize(np.array(_WORDS, object), shape)
-    if "mask" in name or kind.name == "bool":
+    if _ONES.search(name) or kind.name == "bool":
         return np.ones(shape, kind.dtype)
     if kind.dtype.kind in "iu" and kind.bits > 8:
         return np.full(shape, _integers(name, shape, dimensions), kind.dtype)
@@ -72,6 +73,8 @@ def _integers(name: str, shape: tuple[int, ...], dimensions: Dimensions) -> Any:
     """Integers index, count and divide, so they must be valid rather than varied."""
     if "position" in name and shape:
         return np.arange(shape[-1]) + dimensions.past
+    if "axes" in name and shape:
+        return np.arange(shape[-1])
     if _SAMPLE_RATE.search(name):
         return 16000
     if _INDICES.search(name):

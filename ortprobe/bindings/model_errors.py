@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any
 
 from ortprobe.bindings.files import check_file, check_start
 from ortprobe.model.errors import OrtError, UnsupportedError, UsageError
@@ -18,8 +17,13 @@ _UNKNOWN_OPERATOR = re.compile(
     r"Fatal error: (?:(\S*):)?(\S+?)(?:\(-?\d+\))? is not a registered function/op"
 )
 _BUILT_IN_DOMAIN = re.compile(r"|ai\.onnx(\.ml|\.preview.*|\.training)?|com\.microsoft(\..*)?")
-_EXTERNAL_DATA = re.compile(r"external (data|initializer)|GetFileLength|file_size|open file .* failed", re.I)
-_SOURCE_LOCATION = re.compile(r"\S*/\S+\.(?:cc|h|cpp):\d+ (?:[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)? )?")
+_EXTERNAL_DATA = re.compile(r"external (data|initializer)|GetFileLength|file.size|open file .* failed", re.I)
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|\S*/\S+\.(?:cc|h|cpp):\d+ (?:[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)? )?"  # a path and a signature
+    r"|onnxruntime::[^()]*\([^()]*\)::<lambda\(\)> "
+    r"|\w+\.(?:cc|h|cpp):\d+ \w+ "  # the same in newer builds: a file name and a function name
+)
 
 
 class ModelError(UsageError, OrtError):
@@ -39,9 +43,9 @@ def model_name(model: Path | bytes) -> str:
     return f"model {model}" if isinstance(model, Path) else "the model in memory"
 
 
-def plain_message(error: OrtError) -> str:
+def plain_message(error: OrtError | str) -> str:
     """The runtime's message on one line, without the C++ file names and signatures in it."""
-    return " ".join(_SOURCE_LOCATION.sub("", error.message).split())
+    return " ".join(_NOISE.sub("", error if isinstance(error, str) else error.message).split())
 
 
 def explain(error: OrtError, model: Path | bytes, version: str) -> ModelError:
@@ -79,7 +83,7 @@ def explain(error: OrtError, model: Path | bytes, version: str) -> ModelError:
     return ModelError(refusal, "check the model with onnx.checker, and the session's options", error)
 
 
-def _check_contents(model: Any, name: str) -> None:
+def _check_contents(model: Path | bytes, name: str) -> None:
     if isinstance(model, Path):
         check_file(model, "model")
     else:

@@ -21,7 +21,7 @@ _PROVIDER = re.compile(rb'"provider"\s*:\s*"([^"]+)"')  # node names are not esc
 def providers_in_use(
     library: Library, model: Path, keywords: Keywords, run: Callable[[Session], object]
 ) -> set[str]:
-    """The providers' names, from a session of its own. Builds before 1.24 only tell in the profile of a `run`."""
+    """Their names, from a session of its own. Builds before 1.24 tell only in the profile of a `run`."""
     api = library.api
     keywords = keywords.copy()
     if library.has("Session_GetEpGraphAssignmentInfo"):

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+import re
+import tempfile
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     from ortprobe.bindings.library import Library
 
 _SUFFIX = "ExecutionProvider"
+_LOG_DECORATION = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\d \S+ \[\w:[^]]*\] ")  # colours, time and place
 
 # Providers with an options object of their own: its name in the C API, and the append function's ending.
 _WITH_OPTIONS = {
@@ -63,7 +67,7 @@ def append_provider(
             device = _plugin_device(library, stack, plugin, name)
             library.api.SessionOptionsAppendExecutionProvider_V2(options, env, [device], keys, values)
         elif name is not None and provider_key(name) != "cpu":
-            _append_built_in(library, options, name, keys, values)
+            _explaining(lambda: _append_built_in(library, options, name, keys, values))
         elif keys:
             raise UsageError(
                 f"provider option {keys[0]!r} has no provider to go to",
@@ -74,6 +78,27 @@ def append_provider(
             f"cannot start provider {name or plugin}: {plain_message(error)}",
             "check each --provider-option, and that the provider's libraries and driver are installed",
         ) from error
+
+
+def _explaining(append: Callable[[], None]) -> None:
+    """When a provider's library does not load, the cause is only logged. A second try catches the log."""
+    try:
+        return append()
+    except OrtError as error:
+        if "Failed to load shared library" not in error.message:
+            raise
+    with tempfile.TemporaryFile() as log:
+        standard_error = os.dup(2)
+        try:
+            os.dup2(log.fileno(), 2)
+            return append()
+        except OrtError as error:
+            log.seek(0)
+            cause = _LOG_DECORATION.sub("", log.read().decode(errors="replace")).strip()
+            raise OrtError(error.function, error.code, cause or error.message) from None
+        finally:
+            os.dup2(standard_error, 2)
+            os.close(standard_error)
 
 
 def _plugin_device(library: Library, stack: ExitStack, plugin: Path, name: str | None) -> Any:

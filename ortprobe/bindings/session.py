@@ -14,7 +14,7 @@ from ortprobe.bindings.custom_op import CustomOp, forget_kernel_errors, raise_ke
 from ortprobe.bindings.environment import hold_environment
 from ortprobe.bindings.inputs import example_inputs
 from ortprobe.bindings.model_errors import explain, model_name
-from ortprobe.bindings.session_options import AnyPath, Keywords, fill_options, log_level
+from ortprobe.bindings.session_options import AnyPath, Keywords, fill_options
 from ortprobe.bindings.value_info import ValueInfo, describe
 from ortprobe.bindings.values import create_feeds, read_value
 from ortprobe.model.errors import OrtError, UsageError
@@ -53,7 +53,7 @@ class Session:
         source = _source(model)
         self._name = model_name(source)
         with ExitStack() as stack:
-            env = hold_environment(library, stack, log_level(keywords))
+            env = hold_environment(library, stack, keywords.get("log_level"))
             if options is not None:
                 self._handle = self._create(stack, env, source, options)
             else:
@@ -87,7 +87,7 @@ class Session:
     def example_inputs(
         self, dims: Mapping[str, int] | None = None, file: AnyPath | None = None
     ) -> dict[str, Any]:
-        """Feeds for `run`. `dims` sizes symbolic dimensions, and an .npz `file` replaces the inputs it holds."""
+        """Feeds for `run`. `dims` sizes open dimensions; an .npz `file` replaces the inputs it holds."""
         return example_inputs(self.inputs, dims or {}, None if file is None else Path(file), self._name)
 
     def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[Any]:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from ortprobe.bindings.custom_op import CustomOp, add_custom_ops
-from ortprobe.bindings.environment import QUIET
 from ortprobe.bindings.op_libraries import register_op_library
 from ortprobe.bindings.providers import append_provider
 
@@ -35,11 +34,6 @@ class Keywords(TypedDict, total=False):
     configure: Callable[[Any], object] | None
 
 
-def log_level(keywords: Keywords) -> int:
-    level = keywords.get("log_level")
-    return QUIET if level is None else level
-
-
 def fill_options(
     library: Library, stack: ExitStack, env: Any, options: Any, keywords: Keywords
 ) -> list[CustomOp]:
@@ -48,7 +42,8 @@ def fill_options(
     `stack` gets whatever must outlive both the options and the sessions made from them.
     """
     api = library.api
-    api.SetSessionLogSeverityLevel(options, log_level(keywords))
+    level = keywords.get("log_level")  # a session's errors are raised, so by default they are not logged too
+    api.SetSessionLogSeverityLevel(options, api.ORT_LOGGING_LEVEL_FATAL if level is None else level)
     if (arena := keywords.get("arena")) is not None:
         (api.EnableCpuMemArena if arena else api.DisableCpuMemArena)(options)
     if (mem_pattern := keywords.get("mem_pattern")) is not None:

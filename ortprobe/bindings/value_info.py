@@ -64,7 +64,7 @@ def _take_type(library: Library, name: str, info: Any) -> ValueInfo:
     api = library.api
     try:
         code = api.GetOnnxTypeFromTypeInfo(info)
-        kind = KINDS[code] if code < len(KINDS) else "unknown"
+        kind: Kind = KINDS[code] if code < len(KINDS) else "unknown"
         if kind in ("tensor", "sparse"):
             tensor = api.CastTypeInfoToTensorInfo(info)
             return ValueInfo(name, kind, type_name(api.GetTensorElementType(tensor)), _shape(library, tensor))

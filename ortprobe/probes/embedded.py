@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from pathlib import Path
 
-from ortprobe.probes.onnx_format import (
+from ortprobe.probes.onnx_writer import (
     FLOAT,
     INT64,
     STRING,

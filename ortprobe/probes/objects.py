@@ -5,7 +5,6 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from ortprobe.bindings.environment import QUIET
 from ortprobe.bindings.providers import available_providers
 from ortprobe.bindings.session_options import fill_options
 from ortprobe.bindings.value_info import describe, take_string
@@ -20,7 +19,7 @@ _METADATA_TEXTS = ("ProducerName", "GraphName", "GraphDescription", "Domain", "D
 
 
 def probe_environment(ort: Runtime) -> None:
-    ort.api.ReleaseEnv(ort.api.CreateEnv(QUIET, "ortprobe"))
+    ort.api.ReleaseEnv(ort.api.CreateEnv(ort.api.ORT_LOGGING_LEVEL_ERROR, "ortprobe"))
 
 
 def probe_session_options(ort: Runtime, settings: Settings) -> Steps:

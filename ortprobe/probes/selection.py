@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from ortprobe.model.errors import UsageError
+from ortprobe.probes.onnx_reader import input_shapes
 from ortprobe.probes.settings import Settings
 
 
@@ -120,8 +121,7 @@ def _share_dims(dims: dict[str, int], models: Sequence[Path]) -> list[dict[str, 
     """Each size goes to the models that have its name. One that none has goes to all, to be refused there."""
     if not dims:
         return [{} for _ in models]
-    from ortprobe.bindings.dimensions import dimension_names
-    from ortprobe.probes.onnx_format import input_shapes
+    from ortprobe.bindings.dimensions import dimension_names  # brings numpy, which `--list` can do without
 
     names = [{each for pair in input_shapes(model) for each in dimension_names(*pair)} for model in models]
     known = set().union(*names)

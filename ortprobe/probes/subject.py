@@ -51,9 +51,9 @@ class Subject:
             if self._has_run or not self._settings.models:
                 raise
             file = self._settings.inputs
+            inputs = f"the inputs in {file}" if file else "generated inputs"
             raise UsageError(
-                f"model {self.path} does not run on {f'the inputs in {file}' if file else 'generated inputs'}: "
-                f"{plain_message(error)}",
+                f"model {self.path} does not run on {inputs}: {plain_message(error)}",
                 "set its dimensions with --dim NAME=N, or give real inputs with --inputs FILE.npz",
             ) from None
         self._has_run = True

@@ -53,6 +53,7 @@ def test_a_decoders_mask_and_positions_follow_its_cache(total, dims, past, new):
         ((), ()),
         ((None, None, None, None), (1, 3, 224, 224)),
         (("N", "unk__1", "unk__2", 3), (1, 224, 224, 3)),
+        (("batch-size", "seq-len"), (1, 8)),
         (("batch", "num_samples"), (1, 16000)),
         (("n", "m", "2*m + 1", "m/0"), (1, 3, 7, 0)),
         ((1, "__import__('os')", "2**99"), (1, 8, 8)),

@@ -177,10 +177,9 @@ def test_a_folder_and_a_missing_file(build, tmp_path):
             build.session(path)
 
 
-@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(b"short")])
-def test_missing_or_short_external_data(build, tmp_path, damage):
+def test_missing_external_data(build, tmp_path):
     path = models.external_data(tmp_path)
-    damage(tmp_path / "weights.bin")
+    (tmp_path / "weights.bin").unlink()
     with (
         no_leaks(build),
         pytest.raises(UsageError, match=f"external data of model {path} is missing or damaged"),

@@ -10,7 +10,7 @@ from ortprobe.model.errors import UnsupportedError, UsageError
 
 build = builds("1.10.0", "1.14.0", "1.20.1")
 
-NUMBERS = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "longlong", "float16", "float32", "float64"]
+NUMBERS = [np.dtype(code).name for code in "?bBhHiIlLefd"] + ["longlong"]
 GRID = np.arange(24, dtype=np.float32).reshape(4, 6)
 
 

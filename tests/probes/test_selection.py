@@ -6,8 +6,8 @@ import pytest
 from support import models
 
 from ortprobe.model.errors import UsageError
-from ortprobe.probes import Settings, catalogue, plan, validate
-from ortprobe.probes.onnx_format import input_shapes
+from ortprobe.probes import Settings, catalogue, embedded, plan, validate
+from ortprobe.probes.onnx_reader import input_shapes
 
 A, B = Path("a.onnx"), Path("b.onnx")
 
@@ -90,3 +90,19 @@ def test_files_are_checked_without_a_runtime(tmp_path):
     ]:
         with pytest.raises(UsageError, match=cause):
             validate(settings)
+
+
+def test_external_data_is_checked_without_a_runtime(tmp_path):
+    settings = Settings(models=(embedded.write_dense(tmp_path, external=True),))
+    validate(settings)
+    weights = tmp_path / "weights.bin"
+    for contents, cause in [
+        (weights.read_bytes()[:-1], "truncated"),
+        (b"version https://git-lfs", "a Git LFS"),
+    ]:
+        weights.write_bytes(contents)
+        with pytest.raises(UsageError, match=f"{weights} is {cause}"):
+            validate(settings)
+    weights.unlink()
+    with pytest.raises(UsageError, match=f"missing: there is no file {weights}"):
+        validate(settings)

@@ -1,13 +1,11 @@
-"""Just enough of ONNX's protobuf encoding to write small models and to read a model's input shapes.
+"""Just enough of ONNX's protobuf encoding to write small models.
 
 The numbers are field numbers in onnx.proto.
 """
 
 from __future__ import annotations
 
-import mmap
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 FLOAT, INT64, STRING = 1, 7, 8
 
@@ -71,21 +69,6 @@ def weight(name: str, shape: Sequence[int], data: bytes, external_file: str | No
     )
 
 
-def input_shapes(path: Path) -> list[tuple[str, Shape]]:
-    """The name and shape of each input, without reading the weights. Empty if it is not an ONNX file."""
-    try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return [
-                (_text(data, name), shape)
-                for info in _find(data, range(len(data)), 7, 11)
-                for name in _find(data, info, 1)
-                for kind in _find(data, info, 2)
-                for shape in _shapes(data, kind)
-            ]
-    except (OSError, ValueError, IndexError, RecursionError):
-        return []
-
-
 def _entry(key: str, value: str) -> bytes:
     return _field(1, key) + _field(2, value)
 
@@ -103,57 +86,3 @@ def _field(number: int, *values: int | str | bytes) -> bytes:
 
 def _varint(value: int) -> bytes:
     return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
-
-
-def _shapes(data: mmap.mmap, kind: range) -> Iterator[Shape]:
-    for shape in _find(data, kind, 1, 2):
-        yield [_axis(data, axis) for axis in _find(data, shape, 1)]
-    for container in (4, 9):  # a sequence, an optional
-        for item in _find(data, kind, container, 1):
-            yield from _shapes(data, item)
-
-
-def _axis(data: mmap.mmap, axis: range) -> int | str | None:
-    for number, value in _fields(data, axis):
-        if number == 1 and isinstance(value, int) and value < 2**63:
-            return value
-        if number == 2 and isinstance(value, range):
-            return _text(data, value) or None
-    return None
-
-
-def _text(data: mmap.mmap, span: range) -> str:
-    return data[span.start : span.stop].decode(errors="surrogateescape")
-
-
-def _find(data: mmap.mmap, span: range, *path: int) -> Iterator[range]:
-    """The places of the messages or strings reached by following field numbers."""
-    for number, value in _fields(data, span):
-        if number == path[0] and isinstance(value, range):
-            yield from _find(data, value, *path[1:]) if path[1:] else [value]
-
-
-def _fields(data: mmap.mmap, span: range) -> Iterator[tuple[int, int | range]]:
-    at = span.start
-    while at < span.stop:
-        key, at = _read_varint(data, at)
-        if key & 7 in (1, 5):
-            at += 8 if key & 7 == 1 else 4
-            continue
-        if key & 7 not in (0, 2):
-            raise ValueError("not protobuf")
-        value, at = _read_varint(data, at)
-        if key & 7 == 0:
-            yield key >> 3, value
-        else:
-            yield key >> 3, range(at, at + value)
-            at += value
-
-
-def _read_varint(data: mmap.mmap, at: int) -> tuple[int, int]:
-    value = 0
-    for index in range(10):
-        value |= (data[at + index] & 0x7F) << 7 * index
-        if data[at + index] < 0x80:
-            return value, at + index + 1
-    raise ValueError("not protobuf")
