@@ -87,7 +87,7 @@ static inline void delete_object(word self) {{ free((char*)self - OFFSET); }}
 """
 
 # Byte offsets in cudaDeviceProp: memory, shared memory, warp size, threads per block, the block and grid
-# limits, the major version, and the number of multiprocessors (which CUDA 11 and 13 keep in different places).
+# limits, the major version, and the number of multiprocessors (at one place in CUDA 11, another in 13).
 _PROPERTIES = """
     char* p = (char*)a0;
     memset(p, 0, 400);
@@ -203,3 +203,8 @@ def for_provider(provider, also=None):
     for soname, pattern in (also or {}).items():
         functions[soname] |= {name.decode() for name in re.findall(f"({pattern})\0".encode(), strings)}
     return [library(soname, names, versioned=soname in versioned) for soname, names in functions.items()]
+
+
+def linking(*libraries):
+    """Compiler flags that link `libraries`, and find them again at run time."""
+    return [flag for library in libraries for flag in (library, f"-Wl,-rpath,{library.parent}")]
