@@ -68,7 +68,8 @@ Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Suppression
 Sources: TypeAlias = Source | Iterable[Source] | None
 
 
-def _matches(key: str, pattern: str, value: object) -> bool:
+@functools.lru_cache(maxsize=4096)
+def _matches(key: str, pattern: str, value: str | int | None) -> bool:
     text = "" if value is None else str(value)
     spellings = [text]
     if key == "function":

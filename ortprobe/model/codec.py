@@ -170,7 +170,7 @@ def load(path: str | os.PathLike[str]) -> Report:
     name = os.fspath(path)
     data = _parse(name)
     schema = data.get("schema") if isinstance(data, dict) else None
-    if type(schema) is not int or schema < 1:
+    if not isinstance(schema, int | float) or isinstance(schema, bool) or not schema >= 1:
         raise UsageError(f'{name} is not an ortprobe report: it has no "schema" number', _REMEDY)
     if schema > Report.schema:
         raise UsageError(

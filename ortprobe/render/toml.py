@@ -35,15 +35,14 @@ def _narrowest(group: digest.Group, others: list[digest.Group]) -> Patterns:
     """The most durable patterns that match this finding and as few of the others as any can."""
     common = _patterns(**{key: getattr(group.finding, key) for key in _KEYS})
     rivals = [member for other in others for member in other.members]
-    rivals = [(f, result) for f, result in rivals if Suppression(common).matches(f, result.name)]
-    scored = []
+    candidates = []
     for extra in _extras(group):
         suppression = Suppression(common + extra)
         if all(suppression.matches(finding, result.name) for finding, result in group.members):
-            scored.append((sum(suppression.matches(f, result.name) for f, result in rivals), common + extra))
-            if scored[-1][0] == 0:
-                break
-    return min(scored, key=lambda pair: pair[0])[1]
+            if not any(suppression.matches(finding, result.name) for finding, result in rivals):
+                return suppression.patterns
+            candidates.append(suppression)
+    return min(candidates, key=lambda s: sum(s.matches(f, result.name) for f, result in rivals)).patterns
 
 
 def _extras(group: digest.Group) -> Iterator[Patterns]:
