@@ -74,7 +74,7 @@ class Subject:
             model = f"model {self.path}" if self._settings.models else "the embedded model"
             raise InconclusiveError(
                 f"provider {name or plugin} took no node of {model}, which fell back to the CPU; "
-                "try a model with operators that it supports"
+                "check its options and device, and that it supports the model's operators"
             )
 
 

@@ -98,7 +98,7 @@ def test_a_real_provider_that_takes_no_node_is_inconclusive(name, tmp_path):
     [
         ("cuda", ["--provider-option", "devise_id=0"], "devise_id"),
         ("cuda", ["--provider", "tensorrt"], "libonnxruntime_providers_tensorrt.so"),
-        ("openvino", ["--provider-option", "device_type=ABACUS"], "ABACUS"),
+        ("openvino", ["--provider-option", "abacus=1"], "abacus"),
         ("webgpu", ["--provider", "other"], "WebGpuExecutionProvider"),
     ],
 )
