@@ -1,2 +1,39 @@
 cmake_minimum_required(VERSION 3.18)
-project(ortprobe LANGUAGES C)
+project(ortprobe LANGUAGES C ASM)
+
+option(ORTPROBE_WERROR "Treat compiler warnings as errors" OFF)
+
+include(CheckSymbolExists)
+check_symbol_exists(__GLIBC__ features.h HAVE_GLIBC)
+set(SOURCE ${CMAKE_CURRENT_SOURCE_DIR}/ortprobe/tracer/c)
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT HAVE_GLIBC OR NOT EXISTS ${SOURCE}/${CMAKE_SYSTEM_PROCESSOR})
+  message(FATAL_ERROR "ortprobe needs Linux with glibc, on x86-64 or aarch64.")
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+file(GLOB CONTRACT CONFIGURE_DEPENDS cdefs/*.* ortprobe/contract/*.py)
+add_custom_command(
+  OUTPUT rule_numbers.h rule_tables.c
+  COMMAND ${Python_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/scripts/generate_rules.py ${CMAKE_CURRENT_BINARY_DIR}
+  DEPENDS scripts/generate_rules.py ${CONTRACT})
+
+file(GLOB SOURCES CONFIGURE_DEPENDS ${SOURCE}/*.c ${SOURCE}/${CMAKE_SYSTEM_PROCESSOR}/*.[cS])
+add_library(ortprobe SHARED ${SOURCES} rule_numbers.h rule_tables.c)
+set_target_properties(ortprobe PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
+target_include_directories(ortprobe PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_compile_definitions(ortprobe PRIVATE _GNU_SOURCE)
+# -fexceptions: C++ exceptions pass through the hooks, which must tidy up as they do.
+# -iquote: the tracer's file names must not hide the system's headers.
+target_compile_options(ortprobe PRIVATE -O2 -Wall -Wextra -fexceptions -fno-strict-aliasing "SHELL:-iquote \"${SOURCE}\""
+                                        $<$<BOOL:${ORTPROBE_WERROR}>:-Werror>)
+# nodelete: patched tables point into the tracer for as long as the process lives.
+# now: a hook must never call the loader to bind one of its own imports.
+target_link_options(ortprobe PRIVATE -Wl,-z,nodelete,-z,now,-z,defs)
+target_link_libraries(ortprobe PRIVATE ${CMAKE_DL_LIBS} pthread)
+
+include(CheckIPOSupported)
+check_ipo_supported(RESULT CAN_OPTIMISE_AT_LINK LANGUAGES C)
+set_target_properties(ortprobe PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${CAN_OPTIMISE_AT_LINK})
+
+install(TARGETS ortprobe LIBRARY DESTINATION ortprobe/tracer)
+install(DIRECTORY cdefs DESTINATION ortprobe PATTERN __pycache__ EXCLUDE)

@@ -1,0 +1,14 @@
+/* What happens around every call of a hooked API function, as its rule says. */
+#pragma once
+
+#include "rules.h"
+#include "stubs.h"
+
+void api_start(void);
+
+/* A stub's data for one function of one runtime. */
+word api_data(int function, int runtime);
+word api_dispatch(frame *f, const binding *b);
+
+/* For a function that has no rule: notes that it was called. The data is its name. */
+word api_dispatch_unknown(frame *f, const binding *b);

@@ -1,0 +1,64 @@
+/* Everything that depends on the processor. Implemented in x86_64/ and aarch64/. */
+#pragma once
+
+#define STUB_COUNT 32768
+#define STUB_SIZE 16
+#define BINDING_SIZE 32
+
+#ifndef __ASSEMBLER__
+#include <elf.h>
+
+#include "base.h"
+
+#if defined(__x86_64__)
+enum { REGISTER_ARGUMENTS = 6, RELOC_SLOT = R_X86_64_JUMP_SLOT, RELOC_GOT = R_X86_64_GLOB_DAT, RELOC_DATA = R_X86_64_64 };
+#elif defined(__aarch64__)
+enum { REGISTER_ARGUMENTS = 8, RELOC_SLOT = R_AARCH64_JUMP_SLOT, RELOC_GOT = R_AARCH64_GLOB_DAT, RELOC_DATA = R_AARCH64_ABS64 };
+#else
+#error "ortprobe runs on x86-64 and aarch64 only"
+#endif
+
+enum { MAX_ARGUMENTS = 14 };
+
+/* The frame record that a call leaves: what __builtin_frame_address(0) points at. */
+typedef struct {
+    word frame_pointer, pc;
+} caller;
+
+#define CALLER() ((const caller *)__builtin_frame_address(0))
+
+/* A call caught by a stub. The arguments that were passed on the stack follow it. */
+typedef struct {
+    word registers[REGISTER_ARGUMENTS];
+    word floats[16];
+    word scratch; /* rax or x8 */
+    word jump;    /* a handler sets this to go on there, as if the caller had called it directly */
+    caller from;
+} frame;
+
+INLINE word *argument(frame *f, int index) {
+    return index < REGISTER_ARGUMENTS ? &f->registers[index] : (word *)(f + 1) + (index - REGISTER_ARGUMENTS);
+}
+
+/* Stub i enters through the first word of binding i. */
+extern const char arch_stubs[];
+/* Calls handler(frame, binding). */
+void arch_enter_with_frame(void);
+/* Jumps to handler(first, second, third, binding). */
+void arch_enter_directly(void);
+/* Calls `function` with the frame's arguments, whatever their number and types. */
+word arch_forward(frame *f, word function);
+
+/* Return addresses from `from` outwards, up to and including the first in the tracer or in Python. */
+int arch_unwind(const caller *from, word *pcs, int room);
+void arch_forget_code(word start, word end);
+
+/* Whether an unbound import's first target can be called as a function, and binds it then. */
+bool arch_binds_when_called(word target);
+
+/* The address returned by a function that does nothing else, or 0. Nothing is executed. */
+word arch_constant_returned(word function);
+
+/* Does nothing on a real processor. */
+void arch_valgrind_request(word number, word first, word second);
+#endif

@@ -1,0 +1,95 @@
+#include "arena.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "handles.h"
+#include "late.h"
+#include "rules.h"
+#include "runtimes.h"
+#include "system.h"
+
+enum { ARENA_ALLOCATOR = 1, DEFAULT_MEMORY = 0 };
+
+/* Keeps a session from being released while it is measured. Not taken by a run that only finds its record. */
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+
+void arena_lock(void) { pthread_mutex_lock(&mutex); }
+void arena_unlock(void) { pthread_mutex_unlock(&mutex); }
+
+static word api(int runtime, int slot, word first, word second, word third) {
+    return ((word(*)(word, word, word))runtimes_function(runtime, slot))(first, second, third);
+}
+
+static bool succeeded(int runtime, word status) {
+    if (status) api(runtime, SLOT_RELEASE_STATUS, status, 0, 0);
+    return !status;
+}
+
+static u64 bytes_in_use(word session, int runtime) {
+    if (!runtimes_function(runtime, SLOT_ALLOCATOR_GET_STATS)) return 0;
+    INSIDE_TRACER;
+    word info, allocator, stats;
+    u64 bytes = 0;
+    if (!succeeded(runtime, api(runtime, SLOT_CREATE_CPU_MEMORY_INFO, ARENA_ALLOCATOR, DEFAULT_MEMORY, (word)&info))) return 0;
+    if (succeeded(runtime, api(runtime, SLOT_CREATE_ALLOCATOR, session, info, (word)&allocator))) {
+        if (succeeded(runtime, api(runtime, SLOT_ALLOCATOR_GET_STATS, allocator, (word)&stats, 0))) {
+            const char *text = (const char *)api(runtime, SLOT_GET_KEY_VALUE, stats, (word) "InUse", 0);
+            bytes = text ? strtoull(text, NULL, 10) : 0;
+            api(runtime, SLOT_RELEASE_KEY_VALUE_PAIRS, stats, 0, 0);
+        }
+        api(runtime, SLOT_RELEASE_ALLOCATOR, allocator, 0, 0);
+    }
+    api(runtime, SLOT_RELEASE_MEMORY_INFO, info, 0, 0);
+    return bytes;
+}
+
+/* A new size counts as the old one given back, which is how late.c comes to see it rising. */
+static void measure(word session, int runtime) {
+    u64 bytes = bytes_in_use(session, runtime);
+    system_record *r = table_find(system_lock(), SYSTEM, system_key(SITE_ARENA, session));
+    if (r && r->size != bytes) {
+        late_record(r->site, r->epoch - 1, r->tick, r->size);
+        r->size = bytes;
+        r->tick = LOAD(site_at(site_at(r->site)->clock)->ticks);
+    }
+    system_unlock();
+}
+
+void arena_note_run(call *c, word session, int runtime, bool has_run) {
+    u32 id = call_site(c);
+    /* A session that was not seen created might be released unseen. */
+    if (!id || !c->subject || !runtimes_function(runtime, SLOT_ALLOCATOR_GET_STATS)) return;
+    if (!has_run) {
+        handle_record *found = handles_lock(session);
+        bool first = found && !(found->traits & TRAIT_HAS_RUN);
+        if (first) found->traits |= TRAIT_HAS_RUN;
+        handles_unlock(session, true);
+        birth born = {site_for(&(site_key){.kind = SITE_ARENA, .call = id}, NULL), c->tick};
+        if (first) system_add(SITE_ARENA, session, &(system_record){.extra = (u64)runtime}, born);
+    } else if (watching && !(c->tick & (c->tick - 1))) measure(session, runtime);
+}
+
+void arena_forget(word session) {
+    arena_lock();
+    system_remove(SITE_ARENA, session);
+    arena_unlock();
+}
+
+void arena_measure_all(void) {
+    arena_lock();
+    for (word previous = 0;;) {
+        word session = 0;
+        int runtime = 0;
+        shard *s = system_lock();
+        FOR_EACH_RECORD(system_record, r, s)
+            if (system_kind(r) == SITE_ARENA && system_number(r) > previous && (!session || system_number(r) < session)) {
+                session = system_number(r);
+                runtime = (int)r->extra;
+            }
+        system_unlock();
+        if (!session) break;
+        measure(previous = session, runtime);
+    }
+    arena_unlock();
+}

@@ -1,0 +1,154 @@
+/* The tracer's entry points: for Python, which loads it, and for the loader, when it is preloaded.
+ * ortprobe/tracer/native.py declares the same functions. */
+#include <fcntl.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "allocators.h"
+#include "api.h"
+#include "arena.h"
+#include "handles.h"
+#include "heap.h"
+#include "image.h"
+#include "process.h"
+#include "python.h"
+#include "reach.h"
+#include "references.h"
+#include "scan.h"
+#include "statics.h"
+#include "system.h"
+#include "valgrind.h"
+#include "vendor.h"
+
+static char directory[PATH_MAX];
+static bool started, preloaded;
+
+/* A child must not inherit a lock that another thread holds. The shards' locks are not among these: the child
+ * starts with empty tables. Hooks pass through meanwhile, because other fork handlers run in between. */
+static void before_fork(void) {
+    self.busy++;
+    arena_lock();
+    scan_lock();
+    references_lock();
+    stubs_lock();
+    image_lock();
+    log_lock();
+}
+
+static void after_fork(void) {
+    log_unlock();
+    image_unlock();
+    stubs_unlock();
+    references_unlock();
+    scan_unlock();
+    arena_unlock();
+    self.busy--;
+}
+
+static void in_child(void) {
+    thread_restart();
+    if (store_detach()) {
+        log_adopt();
+        store_restart();
+    }
+    after_fork();
+}
+
+static void read_pairs(void) {
+    static char text[1 << 16];
+    char path[PATH_MAX + 8];
+    snprintf(path, sizeof path, "%s/pairs", directory);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0 || read(fd, text, sizeof text - 1) < 0 || !vendor_add_pairs(text)) store_mark(STATUS_UNHOOKED);
+    if (fd >= 0) close(fd);
+}
+
+static bool begin(void) {
+    if (!store_open(directory[0] ? directory : NULL)) return false;
+    threads_start();
+    valgrind_start();
+    calls_start(preloaded);
+    api_start();
+    allocators_start();
+    heap_start();
+    mappings_start();
+    descriptors_start();
+    workers_start();
+    statics_start();
+    python_start();
+    if (store_is_file()) process_start();
+    if (preloaded) read_pairs();
+    pthread_atfork(before_fork, after_fork, in_child);
+    return true;
+}
+
+static void start(const char *where, bool is_preloaded) {
+    if (started) return;
+    started = true;
+    preloaded = is_preloaded;
+    snprintf(directory, sizeof directory, "%s", where ? where : "");
+    scan_start(begin);
+}
+
+/* Every library calls this after it is relocated and before its constructors run, if some library defines it.
+ * That makes it the one place to attach that needs no wrapper around dlopen. */
+EXPORT void __gmon_start__(void) {
+    const char *where = started ? NULL : getenv("ORTPROBE_WATCH");
+    if (where) start(where, true);
+    scan_libraries();
+}
+
+static __attribute__((constructor)) void on_load(void) { __gmon_start__(); }
+
+/* `where` is the folder for a ledger file, or NULL to keep the ledger in memory. */
+EXPORT void *ortprobe_attach(const char *where) {
+    start(where, false);
+    return scan_begin_now() ? ledger : NULL;
+}
+
+EXPORT size_t ortprobe_header_size(void) { return sizeof *ledger; }
+
+EXPORT bool ortprobe_add_pairs(const char *text) {
+    scan_lock();
+    self.busy++;
+    bool ok = vendor_add_pairs(text);
+    self.busy--;
+    scan_unlock();
+    scan_again();
+    return ok;
+}
+
+EXPORT void ortprobe_scan(void) { scan_libraries(); }
+
+EXPORT void ortprobe_set_place_finder(place_finder finder) { STORE(find_place, finder); }
+
+EXPORT u32 ortprobe_text(const char *text) {
+    INSIDE_TRACER;
+    return log_text(text);
+}
+
+EXPORT void ortprobe_hook_method(word definition) { python_hook_method(definition); }
+
+EXPORT u32 ortprobe_next_epoch(void) { return ADD(ledger->epoch, 1); }
+
+/* Brings up to date what the hooks cannot follow by themselves. */
+EXPORT void ortprobe_refresh(void) {
+    if (!recording()) return;
+    descriptors_verify();
+    arena_measure_all();
+}
+
+/* `table` is 0 for blocks, 1 for handles and 2 for the rest. Returns how many records there are. */
+EXPORT size_t ortprobe_copy(int table, void *out, size_t room) {
+    INSIDE_TRACER;
+    if (table == 0) return table_copy(ledger->blocks, SHARDS, sizeof(block_record), out, room);
+    if (table == 1) return table_copy(ledger->handles, SHARDS, HANDLE, out, room);
+    return table_copy(&ledger->system, 1, SYSTEM, out, room);
+}
+
+EXPORT bool ortprobe_reach(const u64 *keys, const u64 *sizes, u8 *reached, size_t count) {
+    return reach_search(keys, sizes, reached, count);
+}

@@ -1,0 +1,47 @@
+/* Small things that every file of the tracer uses. */
+#pragma once
+
+#include <sched.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef uintptr_t word;
+typedef uint8_t u8;
+typedef uint16_t u16;
+typedef uint32_t u32;
+typedef uint64_t u64;
+
+#define EXPORT __attribute__((visibility("default")))
+#define INLINE static inline __attribute__((always_inline))
+#define COLD __attribute__((cold, noinline))
+#define UNUSED __attribute__((unused))
+/* Runs when the variable's scope ends, also when a C++ exception passes through. */
+#define ON_LEAVING(function) __attribute__((cleanup(function)))
+#define LIKELY(x) __builtin_expect(!!(x), 1)
+#define UNLIKELY(x) __builtin_expect(!!(x), 0)
+#define LENGTH(array) (sizeof(array) / sizeof *(array))
+
+/* For a word that is read without a lock and means something by itself. */
+#define LOAD(x) __atomic_load_n(&(x), __ATOMIC_RELAXED)
+#define STORE(x, value) __atomic_store_n(&(x), (value), __ATOMIC_RELAXED)
+#define ADD(x, value) __atomic_add_fetch(&(x), (value), __ATOMIC_RELAXED)
+/* For a word that announces other memory as ready. */
+#define OBSERVE(x) __atomic_load_n(&(x), __ATOMIC_ACQUIRE)
+#define PUBLISH(x, value) __atomic_store_n(&(x), (value), __ATOMIC_RELEASE)
+
+INLINE u64 mix(u64 hash, u64 value) {
+    unsigned __int128 product = (unsigned __int128)(hash ^ value) * 0x9e3779b97f4a7c15u;
+    return (u64)product ^ (u64)(product >> 64);
+}
+
+/* Held for nanoseconds, so a waiter only gives way to a holder that has lost its processor. */
+typedef u32 spinlock;
+
+INLINE void spin_lock(spinlock *lock) {
+    while (UNLIKELY(__atomic_exchange_n(lock, 1, __ATOMIC_ACQUIRE)))
+        for (int tries = 0; LOAD(*lock); tries++)
+            if (tries > 200) sched_yield();
+}
+
+INLINE void spin_unlock(spinlock *lock) { PUBLISH(*lock, 0); }

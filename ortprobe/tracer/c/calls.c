@@ -1,0 +1,108 @@
+#include "calls.h"
+
+#include <signal.h>
+
+#include "modules.h"
+#include "process.h"
+#include "scan.h"
+#include "valgrind.h"
+
+/* Beyond this many calls a thread adds its ticks in batches, so that threads do not fight over a clock. */
+enum { EXACT_TICKS = 1 << 14, TICK_BATCH = 128 };
+
+place_finder find_place;
+bool watching;
+
+static u32 exit_text;
+/* A birth in one word, so that a site never comes with another call's tick. */
+static u64 shared_call;
+
+void calls_start(bool is_watching) {
+    watching = is_watching;
+    exit_text = log_text("exit");
+    ledger->any_call = site_for(&(site_key){.kind = SITE_CALL}, NULL);
+}
+
+u32 calls_tick(u32 id) {
+    u32 *ticks = &site_at(id)->ticks, now = LOAD(*ticks);
+    if (now < EXACT_TICKS || !self.slot) return ADD(*ticks, 1);
+    pending_ticks *pending = &self.slot->pending[id % LENGTH(self.slot->pending)];
+    if (UNLIKELY(pending->site != id || pending->ticks == TICK_BATCH)) {
+        u32 owed = pending->ticks;
+        pending->ticks = 0;
+        if (owed) ADD(site_at(pending->site)->ticks, owed);
+        pending->site = id;
+    }
+    pending->ticks++;
+    return now;
+}
+
+static COLD void ask_python(call *c, place_finder finder) {
+    u32 place = finder();
+    /* Python ran its Ctrl-C handler inside the callback, where the exception would be lost. */
+    if (place == PLACE_INTERRUPTED) raise(SIGINT);
+    c->place = place & (PLACE_INTERRUPTED - 1);
+    if (place & PLACE_HELPER) c->traits |= TRAIT_HELPER;
+}
+
+void call_enter(call *c, bool from_python) {
+    place_finder finder = LOAD(find_place);
+    if (finder && (from_python || module_flags_at(c->from->pc) & MODULE_FFI)) ask_python(c, finder);
+    if (UNLIKELY(!self.enrolled)) thread_enrol();
+    if (UNLIKELY(self.loaded)) scan_libraries();
+    c->outer = self.call;
+    c->entered = true;
+    self.call = c;
+    if (c->outer) return;
+    if (self.slot) STORE(self.slot->function, c->function);
+    if (UNLIKELY(valgrind_listens)) valgrind_enter(c->function);
+    u32 calls = calls_tick(ledger->any_call);
+    if (watching && UNLIKELY(!LOAD(ledger->samples[31 - __builtin_clz(calls | 1)].calls))) process_sample_now(calls);
+}
+
+void call_leave(call *c) {
+    if (!c->entered) return;
+    if (UNLIKELY(self.loaded)) scan_libraries();
+    self.call = c->outer;
+    if (c->outer) return;
+    if (self.slot) STORE(self.slot->function, 0);
+    if (UNLIKELY(valgrind_listens)) valgrind_leave();
+}
+
+birth calls_outside(void) {
+    u64 shared = self.pooled ? OBSERVE(shared_call) : 0;
+    return shared ? (birth){(u32)(shared >> 32), (u32)shared} : (birth){0, LOAD(site_at(ledger->any_call)->ticks)};
+}
+
+u32 call_make_site(call *c) {
+    birth outer = {0};
+    if (c->outer) {
+        outer.site = call_site(c->outer);
+        outer.tick = c->outer->tick;
+    } else if (self.pooled && !c->shares) outer = calls_outside();
+    site_key key = {.kind = SITE_CALL, .traits = c->traits, .function = c->function, .runtime = c->runtime,
+                    .call = outer.site, .subject = c->subject, .place = c->place};
+    c->site = site_for(&key, c->from);
+    c->tick = outer.site || !c->site ? outer.tick : calls_tick(c->site);
+    return c->site;
+}
+
+void call_share(call *c) {
+    c->shares = true;
+    u32 id = call_site(c);
+    if (!c->outer) PUBLISH(shared_call, (u64)id << 32 | c->tick);
+}
+
+u32 call_occasion(void) {
+    if (LOAD(ledger->status) & STATUS_EXITING) return exit_text;
+    call *c = self.call;
+    while (c && c->outer) c = c->outer;
+    return c ? c->function : 0;
+}
+
+void calls_note_exit(void) { store_mark(STATUS_EXITING); }
+
+void calls_note_unmodelled(u32 function) {
+    STORE(ledger->unmodelled, function);
+    ADD(ledger->unmodelled_calls, 1);
+}

@@ -1,0 +1,71 @@
+/* The API calls in progress, and the clocks that date what they make.
+ *
+ * Each outermost call site has a clock that counts its calls. A resource's tick says which repetition made
+ * it, which is how growth is judged in a program that knows nothing of iterations. */
+#pragma once
+
+#include "sites.h"
+#include "thread.h"
+
+typedef struct call {
+    struct call *outer;
+    const caller *from;
+    u32 function, runtime, subject, place;
+    u32 site; /* 0 until something needs it: most calls make nothing */
+    u32 tick;
+    u16 traits;
+    bool entered;
+    bool shares;      /* ORT's threads may work for it */
+    bool made_inside; /* a nested call made a handle */
+} call;
+
+/* When and where a resource was made. */
+typedef struct {
+    u32 site, tick;
+} birth;
+
+/* Returns a text, plus PLACE_HELPER for ortprobe's own helpers; or PLACE_INTERRUPTED. */
+typedef u32 (*place_finder)(void);
+enum { PLACE_HELPER = 1 << 30, PLACE_INTERRUPTED = 1 << 29 };
+extern place_finder find_place;
+
+void calls_start(bool watching);
+
+/* The caller fills in `from`, `function` and `runtime`, and declares the call with ON_LEAVING(call_leave). */
+void call_enter(call *c, bool from_python);
+void call_leave(call *c);
+/* Lets ORT's threads book their work to this call. */
+void call_share(call *c);
+
+/* Adds one to a site's ticks, and returns about how many it has. */
+u32 calls_tick(u32 id);
+
+u32 call_make_site(call *c);
+INLINE u32 call_site(call *c) { return c->site ? c->site : call_make_site(c); }
+
+birth calls_outside(void);
+/* The call that this thread works for: its own, or on ORT's threads the latest one shared. */
+INLINE birth call_current(void) {
+    call *c = self.call;
+    if (!c) return calls_outside();
+    u32 id = call_site(c);
+    return (birth){id, c->tick};
+}
+
+/* A text naming what is in progress: the outermost call, "exit", or 0. */
+u32 call_occasion(void);
+void calls_note_exit(void);
+void calls_note_unmodelled(u32 function);
+
+/* The site of a resource other than a handle, made at `from` in the current call. */
+INLINE birth birth_here(u8 kind, u32 function, u16 traits, const caller *from) {
+    birth now = call_current();
+    if (UNLIKELY(self.initialising)) traits |= TRAIT_ONCE;
+    now.site = site_for(&(site_key){.kind = kind, .traits = traits, .function = function, .call = now.site}, from);
+    return now;
+}
+
+/* Whether this thread's memory is ORT's business, whichever library asks for it. */
+INLINE bool working_for_runtime(void) { return self.call || self.pooled; }
+
+extern bool watching;

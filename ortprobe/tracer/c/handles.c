@@ -1,0 +1,238 @@
+#include "handles.h"
+
+#include "allocators.h"
+#include "heap.h"
+#include "late.h"
+#include "modules.h"
+#include "order.h"
+#include "references.h"
+#include "rules.h"
+
+/* A shard keeps about this many records of ended handles before it drops them rather than grow. */
+enum { ENDED_PER_SHARD = 512 };
+/* A heap block this much larger than the request is an arena's region, not the block itself. */
+enum { PADDING = 4096, LONGEST_NAME = 65536 };
+
+u32 handles_serial(handle_record *record) {
+    static u32 last;
+    while (!record->serial) record->serial = ADD(last, 1) & ((1 << 30) - 1);
+    return record->serial;
+}
+
+birth handles_birth(birth of_call, u8 type) {
+    if (!of_call.site) return of_call;
+    u32 *last = &site_at(of_call.site)->last_handle_site, id = OBSERVE(*last);
+    if (!id || key_of(id)->type != type) {
+        id = site_for(&(site_key){.kind = SITE_HANDLE, .type = type, .call = of_call.site}, NULL);
+        PUBLISH(*last, id);
+    }
+    return (birth){id, of_call.tick};
+}
+
+static bool worth_keeping(const void *record) {
+    const handle_record *r = record;
+    return handle_is_held(r) || r->flags & HANDLE_STATIC || (r->flags & HANDLE_NEEDED && !(r->flags & HANDLE_FREED));
+}
+
+void handles_store(u64 key, handle_record record, bool counts_as_created) {
+    shard *s = shard_for(ledger->handles, key);
+    if (UNLIKELY(table_is_crowded(s) && s->count > 2 * s->weight + ENDED_PER_SHARD)) table_resize(s, HANDLE, worth_keeping);
+    handle_record *slot = table_prepare(s, HANDLE, key);
+    if (UNLIKELY(!slot)) return;
+    STORE(s->weight, s->weight + (record.state == HANDLE_LIVE) - (slot->key && slot->state == HANDLE_LIVE));
+    if (counts_as_created) calls_tick(record.site);
+    record.key = slot->key;
+    *slot = record;
+    table_commit(s, slot, key);
+}
+
+void handles_erase(u64 key, handle_record *record) {
+    shard *s = shard_for(ledger->handles, key);
+    STORE(s->weight, s->weight - (record->state == HANDLE_LIVE));
+    table_remove(s, HANDLE, record);
+}
+
+/* With the lock held: the caller no longer has to release it. */
+INLINE void retire(word address, handle_record *record, u8 state, u32 by) {
+    shard *s = shard_for(ledger->handles, address);
+    STORE(s->weight, s->weight - 1);
+    record->ended_by = by;
+    record->state = state;
+    record->needs = 0;
+}
+
+/* After the lock is dropped, with the record as it was. */
+INLINE void note_end(const handle_record *was) {
+    late_note(was->site, was->epoch, was->tick, was->traits & TRAIT_DEFERRED ? 0 : was->size);
+    if (UNLIKELY(was->needs)) order_drop(was);
+}
+
+/* An arena that died with leaked blocks in it has given their addresses to another. They are still leaks. */
+static COLD void keep_as_orphan(handle_record record) {
+    static u64 last;
+    u64 key = KEY_ORPHAN | ADD(last, 1);
+    handles_lock(key);
+    handles_store(key, record, false);
+    handles_unlock(key, true);
+}
+
+void handles_create(birth of_call, u8 type, u64 key, u64 size, u16 traits, bool maybe_seen) {
+    birth born = handles_birth(of_call, type);
+    if (UNLIKELY(!born.site)) return;
+    bool is_block = type == TYPE_ALLOCATOR_BLOCK;
+    u64 block_size = 0, largest = !is_block ? UINT64_MAX : size ? size + PADDING : LONGEST_NAME;
+    bool backed = key < KEY_VENDOR && heap_mark(key, largest, &block_size);
+    handle_record *found = handles_lock(key), old = {0};
+    if (found && found->state == HANDLE_LIVE) old = *found;
+    /* A nested call reported it first, and its stack is the more telling. */
+    bool same = maybe_seen && old.type == type;
+    if (!same)
+        handles_store(key, (handle_record){.size = is_block && !size ? block_size : size, .traits = traits, .site = born.site,
+                                           .epoch = LOAD(ledger->epoch), .tick = born.tick, .type = type,
+                                           .state = HANDLE_LIVE, .flags = backed ? HANDLE_BACKED : 0}, true);
+    handles_unlock(key, true);
+    if (LIKELY(same || !old.type)) return;
+    if (old.type == TYPE_ALLOCATOR_BLOCK && !(old.flags & HANDLE_BACKED)) keep_as_orphan(old);
+    else note_end(&old);
+}
+
+void handles_borrow(call *c, u8 type, word address, bool is_static) {
+    birth born = handles_birth((birth){call_site(c), 0}, type);
+    u64 size;
+    u8 flags = (heap_mark(address, UINT64_MAX, &size) ? HANDLE_BACKED : 0) | (is_static ? HANDLE_STATIC : 0);
+    handle_record *found = handles_lock(address);
+    bool news = born.site && !handle_is_held(found) && !(found && found->state == HANDLE_GIVEN) &&
+                !(found && found->state == HANDLE_BORROWED && found->site == born.site && found->flags == flags);
+    if (news) handles_store(address, (handle_record){.site = born.site, .type = type, .state = HANDLE_BORROWED, .flags = flags}, false);
+    handles_unlock(address, news);
+}
+
+void handles_give(call *c, word address) {
+    u32 by = call_site(c);
+    handle_record *found = handles_lock(address), was = {0};
+    if (found && found->state == HANDLE_LIVE) {
+        was = *found;
+        /* ORT will hand a block back to its allocator, which is then no second release. */
+        if (was.type == TYPE_ALLOCATOR_BLOCK) handles_erase(address, found);
+        else retire(address, found, HANDLE_GIVEN, by);
+    }
+    handles_unlock(address, true);
+    if (was.needs) order_drop(&was);
+}
+
+void handles_return(word address) {
+    handle_record *found = handles_lock(address);
+    if (found && found->state == HANDLE_LIVE) found->flags |= HANDLE_RETURNED;
+    handles_unlock(address, false);
+}
+
+void handles_end(u64 key) {
+    handle_record *found = handles_lock(key), was = {0};
+    if (found) {
+        was = *found;
+        handles_erase(key, found);
+    }
+    handles_unlock(key, true);
+    if (was.state == HANDLE_LIVE) note_end(&was);
+}
+
+/* Its block was freed, and nothing lives there now. If something does, the record has no more to say. */
+static bool certainly_gone(word address, const handle_record *r) {
+    if (r->state != HANDLE_RELEASED || !(r->flags & HANDLE_FREED)) return false;
+    if (!heap_contains(address)) return true;
+    handle_record *found = handles_lock(address);
+    if (found && found->state == HANDLE_RELEASED) handles_erase(address, found);
+    handles_unlock(address, true);
+    return false;
+}
+
+/* Programs make allocators of their own, in memory that is not recorded. */
+static bool may_be_programs_own(u8 type, word address) {
+    return type == TYPE_ALLOCATOR && !allocators_is_runtimes(address);
+}
+
+static COLD bool judge_release(call *c, u8 type, word address, const handle_record *r) {
+    u8 kind = 0;
+    u32 other = r->site;
+    if (handle_is_held(r)) {
+        if (r->flags & HANDLE_BACKED || !heap_has_stranger(address)) kind = SITE_WRONG_RELEASE;
+    } else if (r->type != type) return true;
+    else if (r->state == HANDLE_BORROWED) {
+        if (r->flags & HANDLE_BACKED || !heap_has_stranger(address)) kind = SITE_BORROWED_RELEASE;
+    } else if (r->state == HANDLE_GIVEN ? r->flags & HANDLE_BACKED : certainly_gone(address, r)) {
+        kind = SITE_DOUBLE_RELEASE;
+        other = r->ended_by;
+    }
+    if (!kind) return true;
+    site_misuse(kind, r->type, r->site, call_site(c), other, 0);
+    handle_record *found = handles_lock(address);
+    if (found && kind == SITE_WRONG_RELEASE) found->flags |= HANDLE_EXCUSED;
+    handles_unlock(address, false);
+    return false;
+}
+
+bool handles_release(call *c, u8 type, word address, bool may_accuse) {
+    u32 by = c ? call_site(c) : 0;
+    handle_record *found = handles_lock(address);
+    if (!found) {
+        handles_unlock(address, false);
+        return true;
+    }
+    handle_record was = *found;
+    bool fits = was.type == type && was.state == HANDLE_LIVE;
+    if (LIKELY(fits)) retire(address, found, HANDLE_RELEASED, by);
+    handles_unlock(address, fits);
+    if (LIKELY(fits)) {
+        if (UNLIKELY(was.needs)) order_check(c, &was, true);
+        note_end(&was);
+        return true;
+    }
+    if (was.type != type || was.state != HANDLE_SHARED) return !may_accuse || judge_release(c, type, address, &was);
+    references_drop(c, address);
+    return true;
+}
+
+const checked_handle *handles_use(call *c, u8 type, word address, checked_handle *room) {
+    shard *s = shard_for(ledger->handles, address);
+    /* Handles that many threads share, such as an allocator or a session, are checked without the lock. */
+    checked_handle *memo = self.scratch ? &self.scratch->checked[(address >> 4) % LENGTH(self.scratch->checked)] : room;
+    if (memo != room && memo->key == ~address && memo->version == LOAD(s->version) && memo->type == type)
+        return memo->origin ? memo : NULL;
+    handle_record *found = handles_lock(address), r = found && found->type == type ? *found : (handle_record){0};
+    u32 version = s->version;
+    handles_unlock(address, false);
+    if (UNLIKELY(r.state == HANDLE_RELEASED)) {
+        if (!may_be_programs_own(type, address) && certainly_gone(address, &r))
+            site_misuse(SITE_USE_AFTER_RELEASE, type, r.site, call_site(c), r.ended_by, 0);
+        return NULL;
+    }
+    if (UNLIKELY(r.needs)) {
+        order_check(c, &r, false);
+        memo = room;
+    }
+    u32 origin = handle_is_held(&r) ? site_at(key_of(r.site)->call)->origin : 0;
+    *memo = (checked_handle){~address, version, origin, r.traits, type, r.flags & HANDLE_BACKED};
+    return origin ? memo : NULL;
+}
+
+void handles_block_freed(word address, word pc) {
+    handle_record *found = handles_lock(address);
+    if (!found || !(found->flags & HANDLE_BACKED) || found->state == HANDLE_SHARED) {
+        handles_unlock(address, false);
+        return;
+    }
+    handle_record was = *found;
+    bool live = was.state == HANDLE_LIVE;
+    found->flags &= (u8)~HANDLE_BACKED;
+    if (was.state == HANDLE_BORROWED) handles_erase(address, found);
+    /* An allocator's block that ORT frees by itself went down with its arena: the caller still never freed it. */
+    else if (live && was.type == TYPE_ALLOCATOR_BLOCK && (!pc || module_flags_at(pc) & MODULE_RUNTIME)) live = false;
+    else {
+        if (live) retire(address, found, HANDLE_RELEASED, was.ended_by = self.call ? self.call->site : 0);
+        found->state = HANDLE_RELEASED;
+        found->flags |= HANDLE_FREED;
+    }
+    handles_unlock(address, true);
+    if (UNLIKELY(live)) note_end(&was);
+    if (UNLIKELY(was.flags & HANDLE_NEEDED)) order_break(was.serial, was.ended_by);
+}

@@ -1,0 +1,32 @@
+#include "late.h"
+
+static void begin_batch(late_batch *batch, u32 now) {
+    u16 rises = batch->bytes > batch->earlier_bytes && batch->rises < UINT16_MAX ? batch->rises + 1 : 0;
+    u16 batches = batch->batches + (batch->batches < UINT16_MAX);
+    *batch = (late_batch){.earlier_bytes = batch->bytes, .rises = rises, .batches = batches};
+    STORE(batch->at, now);
+}
+
+void late_record(u32 id, u32 epoch, u32 tick, u64 bytes) {
+    site *s = site_at(id);
+    u32 now = LOAD(site_at(s->clock)->ticks);
+    if (tick > now) tick = now;
+    prompt_batch *prompt = self.scratch ? &self.scratch->prompt[id % LENGTH(self.scratch->prompt)] : NULL;
+    bool joins = prompt && prompt->site == id && prompt->at == now;
+    if (now - tick <= 1 + now / 64 && epoch == LOAD(ledger->epoch) && (LOAD(s->late.at) != now || !LOAD(s->late.count))) {
+        /* Not late, and the site is not written to, so threads do not meet here. It is set aside in case it
+         * turns out to be the newest of a pile that is being released from the top. */
+        if (prompt) *prompt = (prompt_batch){id, now, joins ? prompt->count + 1 : 1, bytes + (joins ? prompt->bytes : 0)};
+        return;
+    }
+    u32 occasion = call_occasion();
+    spin_lock(&s->late_lock);
+    late_batch *batch = &s->late;
+    if (batch->at != now || !batch->count) begin_batch(batch, now);
+    STORE(batch->count, batch->count + 1 + (joins ? prompt->count : 0));
+    batch->bytes += bytes + (joins ? prompt->bytes : 0);
+    batch->births |= (u64)1 << (tick ? ((u64)tick * 64 - 1) / now : 0) | (u64)joins << 63;
+    batch->freed_by = occasion;
+    spin_unlock(&s->late_lock);
+    if (joins) prompt->site = 0;
+}

@@ -1,0 +1,22 @@
+/* The ledger's log: each distinct text, module and site is stored once and named by an id.
+ * Every function returns 0 when the ledger is full. */
+#pragma once
+
+#include "store.h"
+
+/* `prepare` fills in the state of a new entry before anyone else can see it. */
+u32 log_intern(u16 type, u16 state_size, const void *key, u32 key_size, void (*prepare)(u32 id, void *context),
+               void *context);
+u32 log_text(const char *text);
+u32 log_module(const char *path, u32 flags);
+
+/* The index of a handle type, which is added if it is new. */
+u8 log_type(const char *resource, const char *release);
+
+/* Around fork(). In the child, log_adopt() takes over what the parent added while the ledger was shared. */
+void log_lock(void);
+void log_unlock(void);
+void log_adopt(void);
+
+INLINE site *site_at(u32 id) { return entry_at(id); }
+INLINE const site_key *key_of(u32 id) { return (const site_key *)(site_at(id) + 1); }

@@ -1,0 +1,10 @@
+/* The life of the process as a whole: its exit, a crash, and its total memory. */
+#pragma once
+
+#include "base.h"
+
+/* For a ledger that another process will read. */
+void process_start(void);
+
+/* Takes one sample for each doubling of the number of calls. */
+void process_sample_now(u32 calls);

@@ -1,0 +1,17 @@
+/* Keeps up with the loader: finds runtimes and patches libraries as they come, and forgets those that go. */
+#pragma once
+
+#include "base.h"
+
+/* `begin` is called once, when the first runtime is found or at scan_begin_now(), and makes the ledger.
+ * Until then nothing in the process is changed. */
+void scan_start(bool (*begin)(void));
+bool scan_begin_now(void);
+
+/* Cheap when nothing has changed. Waits for a dlopen in another thread to finish. */
+void scan_libraries(void);
+/* The same after new hooks were added. */
+void scan_again(void);
+
+void scan_lock(void);
+void scan_unlock(void);

@@ -1,0 +1,54 @@
+/* What the tracer knows about the current thread. */
+#pragma once
+
+#include "arch.h"
+#include "store.h"
+
+struct call;
+
+/* Resources given back so soon that they are not late by themselves: see late.c. */
+typedef struct {
+    u32 site, at, count;
+    u64 bytes;
+} prompt_batch;
+
+/* A handle that was found in order, good for as long as its shard has not changed. */
+typedef struct {
+    u64 key;
+    u32 version, origin;
+    u16 traits;
+    u8 type;
+    bool may_be_needed;
+} checked_handle;
+
+/* Caches that belong to one thread at a time, and so need no lock. */
+typedef struct {
+    prompt_batch prompt[64];
+    checked_handle checked[16];
+} thread_scratch;
+
+typedef struct {
+    struct call *call;  /* the innermost API call in progress */
+    thread_slot *slot;  /* NULL before the first API call, and beyond MAX_THREADS */
+    thread_scratch *scratch;
+    word freeing;       /* the block that `operator delete` is passing on to `free` */
+    u8 busy;            /* inside the tracer: hooks pass through */
+    u8 initialising;    /* how many statics it is initialising */
+    bool allocating;    /* inside `operator new`, whose `malloc` is the same block */
+    bool pooled;        /* started by ORT */
+    bool in_vendor_call;
+    bool loaded;        /* has called dlopen since its last scan */
+    bool enrolled;
+} thread_state;
+
+/* Initial-exec: the general model can allocate on first use, inside the malloc hook. */
+extern __thread thread_state self __attribute__((tls_model("initial-exec")));
+
+INLINE bool recording(void) { return LIKELY(LOAD(gate.open) && !self.busy); }
+
+INLINE void leave_tracer(UNUSED const u8 *mark) { self.busy--; }
+#define INSIDE_TRACER ON_LEAVING(leave_tracer) UNUSED const u8 inside_tracer = ++self.busy
+
+void threads_start(void);
+void thread_enrol(void);
+void thread_restart(void);
