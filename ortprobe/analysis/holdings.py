@@ -1,0 +1,58 @@
+"""One group of resources with the verdict on it, before groups are folded into causes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ortprobe.model.report import Rate
+from ortprobe.model.snapshot import Amount, Call, Module, Site
+
+
+@dataclass(frozen=True, eq=False)
+class Holding:
+    """`kind` is None for memory that is no finding by itself, though a leaked handle may be what keeps it.
+
+    `rate` is set if the group keeps growing, and `steady` if it does so evenly. `given_back`: it is gone by
+    now, so no leaked handle can have kept it.
+    """
+
+    site: Site
+    kind: Literal["leak", "growth"] | None
+    amount: Amount
+    rate: Rate | None = None
+    steady: bool = False
+    held_until: str | None = None
+    given_back: bool = False
+    returned: bool = False
+    detail: str | None = None
+
+    @property
+    def outermost(self) -> Call | None:
+        return self.site.call.outermost if self.site.call else None
+
+    @property
+    def chain(self) -> list[Call]:
+        return self.site.call.chain if self.site.call else []
+
+    @property
+    def owner(self) -> Module | None:
+        if self.returned:
+            return next((call.runtime for call in self.chain if call.runtime), None)
+        return owner_of(self.site)
+
+
+def owner_of(site: Site) -> Module | None:
+    """The innermost code that is not a C or C++ runtime. For Python code, its file."""
+    for module, _ in site.native:
+        if not module.system:
+            return module
+    for call in site.call.chain if site.call else []:
+        if call.runtime and not (site.is_handle and call is site.call):
+            return call.runtime
+        for module, _ in call.native:
+            if not module.system:
+                return module
+        if call.python and call.python[0].file:
+            return Module(call.python[0].file, python=True)
+    return None

@@ -1,0 +1,115 @@
+"""Verdicts on a window, and on a step that was repeated under ortprobe's control."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+
+from ortprobe.analysis.causes import fold
+from ortprobe.analysis.holdings import Holding
+from ortprobe.analysis.trend import Series, Trend, trend
+from ortprobe.model.report import Rate
+from ortprobe.model.snapshot import Amount, Group, Key, Recording, Snapshot
+
+Groups = Callable[[Key], Group]
+
+
+def _holding(key: Key, group: Group, snapshot: Snapshot) -> Holding:
+    kind = "leak" if group.site.is_handle else None
+    detail = snapshot.details.get(key)
+    return Holding(group.site, kind, snapshot.amount(key), returned=group.returned, detail=detail)  # type: ignore[arg-type]
+
+
+def in_window(made: Snapshot, groups: Groups) -> list[Holding]:
+    """Handles are leaks. One pass cannot tell leaked memory from a cache."""
+    return [_holding(key, groups(key), made) for key in made.amounts]
+
+
+def _trends(recording: Recording) -> dict[Key, tuple[Rate, bool]]:
+    """The rate of each group that keeps growing, and whether it is steady."""
+    trends = {key: trend(series, lost=key in recording.lost) for key, series in recording.series.items()}
+    stride = recording.stride
+    return {
+        key: (Rate(found.rate.count / stride, (found.rate.bytes or 0) / stride), found.steady)
+        for key, found in trends.items()
+        if found.rate
+    }
+
+
+def while_running(recording: Recording, groups: Groups) -> list[Holding]:
+    """What the iterations added, where the process goes on and nothing is known of its end."""
+    rising, holdings = _trends(recording), []
+    for key in recording.last.amounts:
+        before, after = recording.first.amount(key), recording.last.amount(key)
+        added = Amount(max(after.number - before.number, 0), max(after.bytes - before.bytes, 0))
+        if not any(added):
+            continue
+        group, (rate, steady) = groups(key), rising.get(key, (None, False))
+        if group.site.is_handle and not added.number:
+            continue
+        amount = Amount(max(added.number, 1), added.bytes)
+        detail = recording.last.details.get(key)
+        if group.site.is_handle:
+            holdings.append(Holding(group.site, "leak", amount, rate, steady, returned=group.returned))
+        else:
+            holdings.append(
+                Holding(group.site, "growth" if rate else None, amount, rate, steady, detail=detail)
+            )
+    return holdings
+
+
+def held_until(group: Group) -> str | None:
+    """A handle that the caller released outside any other call was held until that release."""
+    return group.batch.freed_by if group.batch else None
+
+
+def after_exit(
+    recording: Recording, left: Snapshot, left_from_run: Snapshot, groups: Groups
+) -> list[Holding]:
+    """`left` has survived the exit handlers; `left_from_run` is the part of it made after warm-up."""
+    rising, holdings = _trends(recording), []
+    for key in sorted(left.amounts.keys() | rising.keys() | recording.torn_down.amounts.keys()):
+        group, (rate, steady) = groups(key), rising.get(key, (None, False))
+        site, detail = group.site, left.details.get(key) or recording.last.details.get(key)
+        grown = sum(recording.last.amount(key)) - sum(recording.first.amount(key))
+        stays = key in left.amounts and (site.is_handle or 2 * sum(left_from_run.amount(key)) >= grown)
+        if stays and (site.is_handle or (rate and site.resource != "arena")):
+            holding = Holding(
+                site, "leak", left.amount(key), rate, steady, None, False, group.returned, detail
+            )
+        elif rate:
+            until = held_until(group) or ("exit" if key in recording.torn_down.amounts else "teardown")
+            piled = recording.last.amount(key)
+            holding = Holding(site, "growth", piled, rate, steady, until, not stays, group.returned, detail)
+        elif site.is_handle:
+            continue
+        else:
+            gone = key not in left.amounts
+            amount = (recording.torn_down if gone else left).amount(key)
+            holding = Holding(site, None, amount, given_back=gone, detail=detail)
+        holdings.append(holding)
+    return holdings
+
+
+def unsettled(series: Mapping[Key, Series], samples: int) -> dict[Key, Trend]:
+    trends = {key: trend(values) for key, values in series.items()}
+    return {key: found for key, found in trends.items() if not found.settled(samples)}
+
+
+def doubtful(rising: Mapping[Key, Trend], now: Snapshot, lost: Collection[Key], groups: Groups) -> set[Key]:
+    """The groups on which more iterations could change the verdict.
+
+    Heap and arena that grow evenly may be a cache that will fill, unless they are lost or a handle keeps them.
+    """
+    keys: dict[Holding, Key] = {}
+    for key, found in rising.items():
+        site = groups(key).site
+        kind = "leak" if site.is_handle or key in lost else "growth"
+        keys[Holding(site, kind, now.amount(key), found.rate or Rate(0), found.steady)] = key  # type: ignore[arg-type]
+    causes, _ = fold(keys)
+    return {
+        keys[holding]
+        for cause in causes
+        if not cause.head.steady
+        or (cause.head.kind == "growth" and cause.head.site.resource in ("heap", "arena"))
+        for holding in (cause.head, *cause.parts)
+    }

@@ -1,0 +1,65 @@
+"""Whether a series keeps growing. Counts are exact, so there is no tolerance in bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from ortprobe.model.report import Rate
+
+# Flat for this many iterations is clean. It still shows a leak on every eighth.
+QUIET = 8
+# Fewer rises than this are a few one-off steps, however they are spaced.
+_RISES = 4
+# Containers grow by a factor of 1.5 or 2.
+_GEOMETRIC = 1.3
+
+Series = Sequence[tuple[int, int]]
+"""Number and bytes, at evenly spaced samples."""
+
+
+@dataclass(frozen=True)
+class Trend:
+    """`rises` are the samples at which the series reached a level that it never fell below again.
+
+    `sustained`: such rises go on through the later half, evenly or in ever larger steps.
+    `steady`: they do so evenly. `rate` is per sample.
+    """
+
+    rises: tuple[int, ...]
+    sustained: bool
+    steady: bool
+    rate: Rate | None
+
+    def settled(self, samples: int) -> bool:
+        """Whether it has been flat for so long that not even a doubling container would still grow."""
+        if not self.rises:
+            return samples >= QUIET
+        last = self.rises[-1]
+        return samples - last >= (QUIET if len(self.rises) == 1 else max(QUIET, 1.5 * (last + 2)))
+
+
+def _floor(values: Sequence[int]) -> list[int]:
+    return list(accumulate(reversed(values), min))[::-1]
+
+
+def trend(series: Series, *, lost: bool = False) -> Trend:
+    """`lost`: nothing points to what was added, so it cannot be a cache and two rises are proof enough."""
+    samples = len(series) - 1
+    levels = _floor([number + size for number, size in series])
+    rises = tuple(i for i in range(1, samples + 1) if levels[i] > levels[i - 1])
+    quarters = {(4 * i - 1) // samples for i in rises}
+    steady = len(rises) >= max(min(_RISES, samples), 3) and {2, 3} <= quarters
+    steps = [levels[i] - levels[i - 1] for i in rises[-3:]]
+    doubling = len(rises) >= _RISES and all(b >= _GEOMETRIC * a for a, b in pairwise(steps))
+    late = len(rises) >= 2 and rises[-1] > 0.45 * samples
+    if not (steady or (late and (doubling or lost))):
+        return Trend(rises, sustained=False, steady=False, rate=None)
+    # From rise to rise, so that a period that does not divide the run does not blur the rate.
+    last = rises[-1]
+    first = max((i for i in rises[:-1] if i <= samples / 2), default=rises[0])
+    number, size = (
+        (floor[last] - floor[first]) / (last - first) for floor in map(_floor, zip(*series, strict=True))
+    )
+    return Trend(rises, sustained=True, steady=steady or lost, rate=Rate(number, size))

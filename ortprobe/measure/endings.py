@@ -1,0 +1,144 @@
+"""Judges the ledger of another process, in the light of how that process ended."""
+
+from __future__ import annotations
+
+import signal
+from dataclasses import dataclass, replace
+
+from ortprobe.analysis import repeated, watched
+from ortprobe.analysis.findings import crash_finding, explains_crash
+from ortprobe.analysis.holdings import Holding
+from ortprobe.analysis.notes import application_notes
+from ortprobe.measure.repeat import recording_notes
+from ortprobe.measure.scope import Scope, name_addresses
+from ortprobe.model.report import Finding, Point, Result
+from ortprobe.model.snapshot import Recording, Snapshot
+from ortprobe.tracer import LedgerFile
+
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP}
+
+
+@dataclass(frozen=True)
+class Ending:
+    """`error` is the runner's own reason why the result is inconclusive, such as a time-out."""
+
+    exit_code: int | None = None
+    signal: int | None = None
+    error: str | None = None
+
+
+def _signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+
+
+def _crash(scope: Scope, ledger: LedgerFile, ending: Ending) -> list[Finding]:
+    during = ledger.call_in_progress()
+    if ending.signal not in _FAULTS or explains_crash(scope.misuses(), during):
+        return []
+    return [crash_finding(ledger.crash_site(), during, _signal_name(ending.signal or 0), name_addresses)]
+
+
+def _why_inconclusive(ledger: LedgerFile, ending: Ending) -> str | None:
+    during = None if ledger.finished else ledger.call_in_progress()
+    where = f" during {during}" if during else ""
+    if ending.error:
+        first, newline, rest = ending.error.partition("\n")
+        return first + where + newline + rest
+    if ending.signal:
+        return f"the process was killed by {_signal_name(ending.signal)}{where}"
+    return f"the process exited with status {ending.exit_code}{where}" if ending.exit_code else None
+
+
+def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, ending: Ending) -> Result:
+    """For a probe's process, once it has ended. Without a `recording` the probe did not get to its end."""
+    ledger = ledger.reopened()
+    with ledger.reading():
+        scope, left, error = (
+            Scope(ledger, from_start=True),
+            ledger.snapshot(),
+            _why_inconclusive(ledger, ending),
+        )
+        holdings: list[Holding] = []
+        if recording and ledger.finished and not ending.signal:
+            holdings = repeated.after_exit(recording, left, ledger.snapshot(recording.epoch), ledger.group)
+        elif recording:
+            # Whatever the exit handlers would have released is no leak, but it has piled up all the same.
+            piled = repeated.while_running(recording, ledger.group)
+            holdings = [replace(holding, kind="growth") for holding in piled if holding.rate]
+            error = error or "the process ended without running its exit handlers"
+        findings = _crash(scope, ledger, ending) + scope.findings(holdings, retained=True)
+        if not recording:
+            error = error or "the probe did not run to its end"
+        elif not ledger.used:
+            error = error or "the probe never called ONNX Runtime"
+        growing = {finding.resource or "" for finding in findings if finding.kind != "retained"}
+        last = Point(recording.timeline[-1].at + 1, "exit", left.handles, left.bytes) if recording else None
+        return scope.result(
+            name,
+            findings,
+            scope.outstanding(left),
+            error=error,
+            iterations=recording.iterations if recording else None,
+            notes=recording_notes(recording, growing) if recording else [],
+            exit_code=ending.exit_code,
+            signal=ending.signal,
+            timeline=[*recording.timeline, last] if recording and last else [],
+        )
+
+
+def _watched_holdings(ledger: LedgerFile, left: Snapshot, *, finished: bool) -> list[Holding]:
+    groups = {key: ledger.group(key) for key in sorted({*left.amounts, *ledger.keys_with_batches()})}
+    repeated_keys = [key for key in left.amounts if groups[key].calls >= 3]
+    births = ledger.births(
+        [key for key in repeated_keys if left.amount(key).number >= 3 or groups[key].batch]
+    )
+    calls = ledger.exact_calls(list(groups))
+    found = (
+        watched.holding(
+            group, left.amount(key), births.get(key, []), calls[key], left.details.get(key), finished=finished
+        )
+        for key, group in groups.items()
+    )
+    holdings = [holding for holding in found if holding]
+    return watched.spare_living_sessions(holdings)
+
+
+def _listed(outstanding: dict[str, int]) -> str:
+    return ", ".join(
+        f"{number} {name}" for name, number in sorted(outstanding.items(), key=lambda item: -item[1])
+    )
+
+
+def judge_watched(ledger: LedgerFile, ending: Ending | None, *, running: bool = False) -> Result:
+    """For a watched process. `ending` is None if it was not ours to wait for, or has replaced its image."""
+    ledger = ledger.reopened()
+    with ledger.reading():
+        fault = int(ledger.header["crash_signal"])
+        ending = ending or Ending(signal=fault if fault and not running else None)
+        scope, left = Scope(ledger, from_start=True), ledger.snapshot()
+        finished = ledger.finished and not ending.signal and not running
+        holdings = _watched_holdings(ledger, left, finished=finished)
+        findings = _crash(scope, ledger, ending) + scope.findings(holdings, retained=finished)
+        outstanding, error = scope.outstanding(left), _why_inconclusive(ledger, ending)
+        notes = application_notes(ledger.header["samples"].tolist())
+        if outstanding and not finished:
+            notes.append(f"outstanding {'now' if running else 'at the end'}: {_listed(outstanding)}")
+        if running:
+            error = error or "the process is still running"
+        elif not finished and (
+            outstanding or any(holding.kind and not holding.given_back for holding in holdings)
+        ):
+            error = (
+                error
+                or "the process ended without running its exit handlers, which might have released what is left"
+            )
+        return scope.result(
+            ledger.command,
+            findings,
+            outstanding,
+            error=error,
+            notes=notes,
+            exit_code=ending.exit_code,
+            signal=ending.signal,
+            pid=ledger.pid,
+        )

@@ -1,0 +1,209 @@
+"""`probe`: repeats a step until the answer is exact."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ortprobe.analysis import repeated
+from ortprobe.analysis.notes import process_notes
+from ortprobe.analysis.trend import QUIET, trend
+from ortprobe.measure.scope import Policy, Scope
+from ortprobe.model.errors import UsageError
+from ortprobe.model.report import Phase, Point, Report
+from ortprobe.model.snapshot import Key, Recording, Snapshot, Totals
+from ortprobe.tracer import attach
+
+Step = Callable[[], object]
+
+# The first run of a session plans its memory, and the second allocates by that plan.
+_WARMUP = 2
+_MOST_SAMPLES = 256
+# At these iterations a doubtful run stops, if it has taken this many seconds. By 80, a cache of up to 60
+# entries has shown that it is bounded; the earlier stops are for steps that take most of a second.
+_CHECKPOINTS = {QUIET: 60.0, 16: 40.0, 32: 25.0, 80: 1.0, 160: 1.0, _MOST_SAMPLES: 0.0}
+# Running longer must not take the machine down.
+_MOST_GROWTH = 2 << 30
+# The fewest in which growth can be told from a one-off.
+_FEWEST_FOR_MEMORY = 3
+
+
+class _Sampler:
+    def __init__(self) -> None:
+        self.tracer = attach()
+        self.steps = 0
+        self.timeline: list[Point] = []
+        self.totals: list[Totals] = []
+        self.series: dict[Key, list[tuple[int, int]]] = {}
+        self.samples = 0
+        self._latest = Snapshot({})
+        self._process = psutil.Process()
+
+    def _totals(self) -> Totals:
+        memory = self._process.memory_info()
+        return Totals(
+            memory.rss, memory.rss - memory.shared, self._process.num_fds(), self._process.num_threads()
+        )
+
+    def mark(self, phase: Phase) -> None:
+        """A point for the plot alone."""
+        totals = self._totals()
+        self.totals = self.totals or [totals]
+        self.timeline.append(Point(self.steps, phase, *self.tracer.totals(), totals.rss))
+
+    def look(self, phase: Phase) -> Snapshot:
+        # Python's reference cycles can hold ORT's memory.
+        gc.collect()
+        self.tracer.scan()
+        self.tracer.refresh()
+        snapshot, totals = self.tracer.snapshot(), self._totals()
+        self.totals.append(totals)
+        self.timeline.append(Point(self.steps, phase, snapshot.handles, snapshot.bytes, totals.rss))
+        self.tracer.next_epoch()
+        return snapshot
+
+    def begin_series(self, snapshot: Snapshot) -> None:
+        self._latest = snapshot
+
+    def sample(self) -> Snapshot:
+        now, before = self.look("run"), self._latest.amounts
+        self.samples += 1
+        for key, _ in now.amounts.items() ^ before.items():
+            self.series.setdefault(key, [before.get(key, (0, 0))] * self.samples)
+        for key, values in self.series.items():
+            values.append(now.amounts.get(key, (0, 0)))
+        self._latest = now
+        return now
+
+    def lost(self, keys: set[Key], epoch: int) -> set[Key]:
+        heap = [key for key in keys if self.tracer.group(key).site.resource == "heap"]
+        return self.tracer.lost(heap, epoch) if heap else set()
+
+
+def _until_exact(sampler: _Sampler, step: Step, first: Snapshot, epoch: int) -> tuple[Snapshot, set[Key]]:
+    started, lost = time.monotonic(), set[Key]()
+    while True:
+        step()
+        sampler.steps += 1
+        now = sampler.sample()
+        if sampler.samples < QUIET:
+            continue
+        rising = repeated.unsettled(sampler.series, sampler.samples)
+        if not rising or now.bytes - first.bytes > _MOST_GROWTH or sampler.tracer.full:
+            return now, lost
+        if sampler.samples not in _CHECKPOINTS:
+            continue
+        doubtful = repeated.doubtful(rising, now, lost, sampler.tracer.group)
+        lost |= sampler.lost({key for key in doubtful if rising[key].steady}, epoch)
+        out_of_time = time.monotonic() - started >= _CHECKPOINTS[sampler.samples]
+        if out_of_time or not repeated.doubtful(rising, now, lost, sampler.tracer.group):
+            return now, lost
+
+
+def _exactly(sampler: _Sampler, step: Step, iterations: int, epoch: int) -> tuple[Snapshot, set[Key]]:
+    stride = -(-iterations // _MOST_SAMPLES)
+    for remaining in range(iterations - 1, -1, -1):
+        step()
+        sampler.steps += 1
+        if remaining % stride == 0 and iterations - remaining < stride:
+            sampler.begin_series(sampler.look("run"))
+        elif remaining % stride == 0:
+            now = sampler.sample()
+    trends = {key: trend(values) for key, values in sampler.series.items()}
+    return now, sampler.lost(
+        {key for key, t in trends.items() if len(t.rises) >= 2 and not t.sustained}, epoch
+    )
+
+
+def _check_number(name: str, value: object, least: int) -> None:
+    if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < least):  # type: ignore[operator]
+        raise UsageError(f"{name} is {value!r}", f"give a whole number of at least {least}, or leave it out")
+
+
+def record(
+    probe: AbstractContextManager[Step], iterations: int | None = None, warmup: int | None = None
+) -> Recording:
+    """Entering `probe` sets up and gives the step; leaving it tears down."""
+    _check_number("iterations", iterations, 1)
+    _check_number("warmup", warmup, 0)
+    sampler = _Sampler()
+    sampler.mark("set-up")
+    with probe as step:
+        sampler.mark("set-up")
+        for _ in range(_WARMUP if warmup is None else warmup):
+            if sampler.steps:
+                sampler.mark("warm-up")
+            step()
+            sampler.steps += 1
+        first, warmed = sampler.look("warm-up"), sampler.steps
+        sampler.begin_series(first)
+        epoch = sampler.tracer.next_epoch()
+        if iterations is None:
+            last, lost = _until_exact(sampler, step, first, epoch)
+        else:
+            last, lost = _exactly(sampler, step, iterations, epoch)
+        done = sampler.steps - warmed
+        del step
+    sampler.steps += 1
+    torn_down = sampler.look("teardown")
+    stride = -(-done // _MOST_SAMPLES)
+    return Recording(
+        done,
+        stride,
+        epoch,
+        sampler.series,
+        first,
+        last,
+        torn_down,
+        frozenset(lost),
+        sampler.totals,
+        sampler.timeline,
+    )
+
+
+def recording_notes(recording: Recording, resources: set[str]) -> list[str]:
+    notes = process_notes(recording, resources)
+    if recording.iterations < _FEWEST_FOR_MEMORY:
+        notes.append(f"memory growth is not judged in fewer than {_FEWEST_FOR_MEMORY} iterations")
+    return notes
+
+
+def measure_step(
+    step: Step, iterations: int | None, warmup: int | None, policy: Policy, runtime: Path | None
+) -> Report:
+    if not callable(step):
+        raise UsageError(
+            f"the step is a {type(step).__name__}, which cannot be called", "pass a function: lambda: ..."
+        )
+    scope, started = Scope(attach(), runtime), time.monotonic()
+    recording = record(nullcontext(step), iterations, warmup)
+    holdings = repeated.while_running(recording, scope.ledger.group)
+    findings = scope.findings(holdings, retained=False)
+    result = scope.result(
+        getattr(step, "__name__", "probe").replace("<lambda>", "probe"),
+        findings,
+        scope.outstanding(scope.ledger.snapshot(recording.epoch, handles_only=True)),
+        iterations=recording.iterations,
+        notes=recording_notes(recording, {finding.resource or "" for finding in findings}),
+        seconds=time.monotonic() - started,
+        timeline=recording.timeline[:-1],
+    )
+    return policy.report(result)
+
+
+def probe(
+    step: Step,
+    iterations: int | None = None,
+    warmup: int | None = None,
+    *,
+    suppress: Any = None,
+    fail_on: str = "growth",
+) -> Report:
+    """Call `step()` repeatedly, and report the handles and memory that pile up in any ORT in this process."""
+    return measure_step(step, iterations, warmup, Policy(suppress, fail_on), None)

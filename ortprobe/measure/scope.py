@@ -1,0 +1,141 @@
+"""What happened in a ledger since some moment, and what may undermine a verdict on it."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ortprobe.analysis.findings import misuse_findings, resource_findings
+from ortprobe.analysis.holdings import Holding
+from ortprobe.analysis.policy import check_fail_on, judge
+from ortprobe.analysis.suppressions import load_suppressions, project_suppressions
+from ortprobe.model.report import Counts, Finding, Frame, Report, Result
+from ortprobe.model.snapshot import Address, Misuse, Site, Snapshot
+from ortprobe.tracer import Ledger, layout
+
+
+def name_addresses(addresses: Iterable[Address]) -> dict[Address, tuple[Frame, ...]]:
+    wanted = list(addresses)
+    if not wanted:
+        return {}
+    # Imported late: a clean result has nothing to name.
+    from ortprobe.tracer.symbols import symbolize
+
+    return symbolize(wanted)
+
+
+class Scope:
+    """From now on, or with `from_start` the ledger's whole life. `runtime` leaves out other runtimes' calls."""
+
+    def __init__(self, ledger: Ledger, runtime: Path | None = None, *, from_start: bool = False) -> None:
+        self.ledger = ledger
+        self._runtime = runtime
+        self._counters = {} if from_start else ledger.counters()
+        self._calls = 0 if from_start else ledger.calls()
+        self._unmodelled = 0 if from_start else int(ledger.header["unmodelled_calls"])
+        self._same: dict[str, bool] = {}
+
+    def _is_ours(self, path: str) -> bool:
+        if self._runtime and path not in self._same:
+            self._same[path] = os.path.realpath(path) == os.path.realpath(self._runtime)
+        return self._same.get(path, True)
+
+    def covers(self, site: Site) -> bool:
+        runtime = (
+            next((call.runtime for call in site.call.chain if call.runtime), None) if site.call else None
+        )
+        return runtime is None or self._is_ours(runtime.path)
+
+    @property
+    def used(self) -> bool:
+        return self.ledger.calls() != self._calls
+
+    def outstanding(self, snapshot: Snapshot) -> dict[str, int]:
+        numbers: Counter[str] = Counter()
+        for key, (number, _) in snapshot.amounts.items():
+            site = self.ledger.group(key).site
+            if site.is_handle and self.covers(site):
+                numbers[site.resource] += number
+        return dict(numbers)
+
+    def counts(self, outstanding: dict[str, int]) -> dict[str, Counts]:
+        created: Counter[str] = Counter()
+        for site, number in self.ledger.activity(self._counters)[0]:
+            if self.covers(site):
+                created[site.resource] += number
+        # Another thread may have made one between the two readings.
+        created |= Counter(outstanding)
+        return {
+            name: Counts(number, number - outstanding.get(name, 0))
+            for name, number in sorted(created.items())
+        }
+
+    def misuses(self) -> list[Misuse]:
+        return [misuse for misuse in self.ledger.activity(self._counters)[1] if self.covers(misuse.offender)]
+
+    def findings(self, holdings: Iterable[Holding], *, retained: bool) -> list[Finding]:
+        # A full ledger has missed releases too.
+        ours = [] if self.ledger.full else [holding for holding in holdings if self.covers(holding.site)]
+        return misuse_findings(self.misuses(), name_addresses) + resource_findings(
+            ours, name_addresses, retained=retained
+        )
+
+    def doubts(self) -> list[str]:
+        """Why nothing may be called clean."""
+        ledger = self.ledger
+        runtimes = [entry for entry in ledger.runtimes() if self._is_ours(entry[0].path)]
+        doubts = [f"{info.path} could not be hooked: {refusal}" for info, _, refusal in runtimes if refusal]
+        if not runtimes:
+            doubts.append("no ONNX Runtime is loaded in the process, so there was nothing to look at")
+        if ledger.full:
+            doubts.append(
+                "the ledger is full, so recording stopped; make room in the temporary folder, "
+                "or raise ORTPROBE_LEDGER_MB (16384 by default)"
+            )
+        if ledger.has(layout.STATUS_UNHOOKED):
+            doubts.append("some imports could not be hooked, so resources may have been missed")
+        if ledger.header["unmodelled_calls"] != self._unmodelled:
+            function = ledger.log.text(ledger.header["unmodelled"])
+            doubts.append(
+                f"{function} was called, which is unknown to ortprobe: what it hands out is not tracked"
+            )
+        if ledger.has(layout.STATUS_UNFOLLOWED):
+            doubts.append(
+                "a vendor object lies in no heap block that was seen, so its end could not be followed"
+            )
+        return doubts
+
+    def result(
+        self, name: str, findings: list[Finding], outstanding: dict[str, int], **fields: Any
+    ) -> Result:
+        """`fields` are the Result's; their `error` and `notes` come before the ledger's own."""
+        doubts = self.doubts()
+        errors = [error for error in (fields.pop("error", None), *doubts) if error]
+        notes = [*fields.pop("notes", []), *doubts]
+        if self.ledger.has(layout.STATUS_SANITIZER):
+            notes.append(
+                "the program runs under a sanitizer, so heap leaks and mismatched frees are left to it; "
+                "handles, mappings, descriptors and threads are still paired"
+            )
+        known = [entry for entry in self.ledger.runtimes() if self._is_ours(entry[0].path)]
+        runtimes = [info for info, used, _ in known if used] or [info for info, _, _ in known]
+        error = errors[0] if errors else None
+        counts = self.counts(outstanding)
+        return Result(name, findings, notes=notes, error=error, runtimes=runtimes, counts=counts, **fields)
+
+
+class Policy:
+    """The caller's `suppress` and `fail_on`, checked before anything is measured."""
+
+    def __init__(self, suppress: Any, fail_on: Any) -> None:
+        check_fail_on(fail_on)
+        self._fail_on = fail_on
+        self._suppressions = load_suppressions(suppress)
+
+    def report(self, result: Result) -> Report:
+        # The project's own are read only when there is something to suppress: every test comes here.
+        project = project_suppressions(Path.cwd()) if result.findings else []
+        return judge([result], suppressions=[*self._suppressions, *project], fail_on=self._fail_on)

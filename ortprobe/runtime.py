@@ -1,0 +1,79 @@
+"""`load`, and the object that it returns: one ORT build, to call and to measure."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ortprobe.bindings.custom_op import CustomOp
+from ortprobe.bindings.library import Library, find_library
+from ortprobe.bindings.session import Session
+from ortprobe.bindings.tensor import Tensor
+from ortprobe.contract import read_pairs
+from ortprobe.measure.repeat import measure_step
+from ortprobe.measure.scope import Policy
+from ortprobe.measure.window import Tracker
+from ortprobe.model.errors import UsageError
+from ortprobe.model.report import Report
+from ortprobe.tracer import attach
+
+
+class Runtime(Library):
+    """`api`, `raw` and `ffi` call it; `session`, `tensor` and `custom_op` do the usual work."""
+
+    def __init__(self, path: Path) -> None:
+        # First, so that the library's constructors are seen.
+        attach()
+        super().__init__(path)
+        for info, _, refusal in attach().runtimes():
+            if refusal and os.path.realpath(info.path) == os.path.realpath(path):
+                raise UsageError(
+                    f"{path} cannot be probed: {refusal}", "use a released build of ONNX Runtime"
+                )
+
+    def session(self, model: Any, *args: Any, **options: Any) -> Session:
+        """A session for a model's path or bytes, with its own reference to the environment."""
+        return Session(self, model, *args, **options)
+
+    def tensor(self, array: Any) -> Tensor:
+        """An `OrtValue` with the array's contents."""
+        return Tensor(self, array)
+
+    def custom_op(
+        self, domain: str, name: str, compute: Callable[[Any], Any], *args: Any, **options: Any
+    ) -> CustomOp:
+        """An operator whose kernel is `compute(context)`, for the sessions made while it is open."""
+        return CustomOp(self, domain, name, compute, *args, **options)
+
+    def track(self, *, suppress: Any = None, fail_on: str = "growth") -> Tracker:
+        """Track this runtime's handles, whoever makes them: `with ort.track() as tracker`."""
+        return Tracker(Policy(suppress, fail_on), self.path)
+
+    def probe(
+        self,
+        step: Callable[[], object],
+        iterations: int | None = None,
+        warmup: int | None = None,
+        *,
+        suppress: Any = None,
+        fail_on: str = "growth",
+    ) -> Report:
+        """Call `step()` repeatedly, and report the handles and memory that pile up."""
+        return measure_step(step, iterations, warmup, Policy(suppress, fail_on), self.path)
+
+
+_open = functools.cache(Runtime)
+
+
+def load(path: str | os.PathLike[str] | None = None) -> Runtime:
+    """Load a library, or the one in a folder; by default $ORTPROBE_LIB, the onnxruntime package's, or the system's."""
+    return _open(find_library(path))
+
+
+def add_pairs(path: str | os.PathLike[str]) -> None:
+    """Follow the create/destroy pairs of a TOML file from now on."""
+    pairs = read_pairs(Path(path))
+    attach().add_pairs(pairs)

@@ -1,0 +1,81 @@
+"""The ledger's format, as c/layout.h defines it."""
+
+from __future__ import annotations
+
+import struct
+
+import numpy as np
+
+MAGIC = b"ortldge1"
+LOG_UNIT = 16
+LOG_END = 1 << 28
+PAGE = 4096
+OFFSET_BITS = 40
+
+ENTRY_TEXT, ENTRY_MODULE, ENTRY_SITE = 1, 2, 3
+
+MODULE_SYSTEM, MODULE_INTERPRETER, MODULE_FFI, MODULE_EXTENSION = 1, 2, 4, 8
+MODULE_RUNTIME, MODULE_OWNED, MODULE_PROGRAM = 16, 32, 128
+
+SITE_CALL, SITE_HANDLE, SITE_HEAP, SITE_ARENA, SITE_MAPPING, SITE_FD, SITE_THREAD, SITE_LIBRARY = range(1, 9)
+SITE_FREE, SITE_DOUBLE_RELEASE, SITE_WRONG_RELEASE, SITE_BORROWED_RELEASE = range(9, 13)
+SITE_USE_AFTER_RELEASE, SITE_RELEASE_ORDER, SITE_MISMATCHED_FREE = range(13, 16)
+
+TRAIT_PROFILING, TRAIT_NO_MEM_PATTERN, TRAIT_MUTATES, TRAIT_HELPER, TRAIT_HARMLESS = 1, 2, 4, 8, 16
+TRAIT_DEFERRED, TRAIT_ONCE = 64, 256
+
+HANDLE_LIVE = 1
+HANDLE_BACKED, HANDLE_RETURNED, HANDLE_EXCUSED = 1, 4, 8
+
+STATUS_FULL, STATUS_UNHOOKED, STATUS_SANITIZER, STATUS_FINISHED, STATUS_FORKED = 1, 2, 4, 16, 32
+STATUS_UNFOLLOWED = 64
+
+ENTRY = struct.Struct("<HHI")
+# ticks, clock, origin, (two words), previous; then the late batch
+SITE_STATE = struct.Struct("<III8xI" + "Q8xQIIIHH")
+# kind, depth, traits, function, type, runtime, call, subject, place
+SITE_KEY = struct.Struct("<BBHIIIIII4x")
+
+BLOCK = np.dtype([("key", "<u8"), ("packed", "<u8"), ("epoch", "<u4"), ("tick", "<u4")])
+BLOCK_SIZE_BITS, BLOCK_SITE_SHIFT = 37, 40
+
+HANDLE = np.dtype(
+    [
+        ("key", "<u8"),
+        ("packed", "<u8"),
+        *[(name, "<u4") for name in ("site", "epoch", "tick", "ended_by", "serial")],
+        *[(name, "u1") for name in ("type", "state", "flags", "needs")],
+    ]
+)
+HANDLE_SIZE_BITS = 48
+
+SYSTEM = np.dtype(
+    [
+        *[(name, "<u8") for name in ("key", "size", "extra")],
+        *[(name, "<u4") for name in ("site", "epoch", "tick", "unused")],
+        ("path", "S472"),
+    ]
+)
+
+TABLES = {"blocks": BLOCK, "handles": HANDLE, "system": SYSTEM}
+
+_SHARD = np.dtype([("region", "<u8"), ("weight", "<u8"), ("private", "V48")])
+_THREAD = np.dtype([("taken", "<u4"), ("function", "<u4"), ("pending", "<u4", (15, 2))])
+_WORDS = "pid status log_used epoch any_call unmodelled unmodelled_calls last_counted"
+
+HEADER = np.dtype(
+    [
+        ("magic", "S8"),
+        *[(name, "<u4") for name in _WORDS.split()],
+        *[(name, "<u4") for name in ("crash_signal", "crash_call", "crash_depth")],
+        ("unused", "<u4", 3),
+        ("crash_frames", "<u8", 32),
+        ("command", "S256"),
+        ("samples", "<u8", (32, 4)),
+        ("runtimes", "<u4", (32, 4)),
+        ("types", "<u4", (192, 2)),
+        *[(name, _SHARD, 256) for name in ("blocks", "handles", "links")],
+        ("system", _SHARD, (1,)),
+        ("threads", _THREAD, 512),
+    ]
+)

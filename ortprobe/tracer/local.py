@@ -1,0 +1,133 @@
+"""The tracer in this process."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import os
+import sys
+import threading
+import types
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import _cffi_backend
+import numpy as np
+from numpy.typing import NDArray
+
+from ortprobe import contract
+from ortprobe.contract.types import Pair
+from ortprobe.model.errors import UsageError
+from ortprobe.model.snapshot import Key
+from ortprobe.tracer import layout, native
+from ortprobe.tracer.ledger import Ledger
+from ortprobe.tracer.pairs import encode
+from ortprobe.tracer.places import INTERRUPTED, Places
+
+_PYTHON_MODULE = "onnxruntime.capi.onnxruntime_pybind11_state"
+
+
+class Tracer(Ledger):
+    def __init__(self, directory: Path | None) -> None:
+        self._library = native.load()
+        if self._library.ortprobe_header_size() != layout.HEADER.itemsize:
+            raise UsageError(
+                "the tracer was built from other sources", "install the package again: pip install ."
+            )
+        address = self._library.ortprobe_attach(os.fsencode(directory) if directory else None)
+        if not address:
+            raise UsageError(
+                f"the ledger could not be created in {directory or 'memory'}",
+                "make room there, or set TMPDIR to another folder",
+            )
+        super().__init__(memoryview((ctypes.c_char * layout.LOG_END).from_address(address)).cast("B"))
+        self._sizes = dict.fromkeys(layout.TABLES, 64)
+        self.add_pairs(contract.vendor_pairs())
+        self._follow_python_lines()
+        self._follow_python_module()
+
+    def _follow_python_lines(self) -> None:
+        # The backend alone: cffi.FFI() would bring in the C parser.
+        ffi: Any = _cffi_backend.FFI()
+        self._finder = ffi.callback(
+            "unsigned(*)(void)", Places(self._library.ortprobe_text), onerror=_on_error
+        )
+        self._library.ortprobe_set_place_finder(int(ffi.cast("uintptr_t", self._finder)))
+        atexit.register(self._library.ortprobe_set_place_finder, None)
+
+    def _follow_python_module(self) -> None:
+        """Names the calls of an onnxruntime imported before the tracer came; a later one is seen by itself."""
+        module = sys.modules.get(_PYTHON_MODULE)
+        members = list(vars(module).values()) if module else []
+        members += [m for owner in members if isinstance(owner, type) for m in vars(owner).values()]
+        for member in members:
+            function = getattr(member, "__func__", member)
+            if isinstance(function, types.BuiltinFunctionType):
+                # A built-in function starts with a pointer to its PyMethodDef.
+                definition = ctypes.c_size_t.from_address(id(function) + object.__basicsize__).value
+                self._library.ortprobe_hook_method(definition)
+
+    def add_pairs(self, pairs: Iterable[Pair]) -> None:
+        if not self._library.ortprobe_add_pairs(encode(pairs)):
+            raise UsageError(
+                "there are too many pairs to follow", "keep to about 90 resource types and 200 pairs"
+            )
+
+    def scan(self) -> None:
+        """Catches up with libraries that were loaded without announcing themselves."""
+        self._library.ortprobe_scan()
+
+    def next_epoch(self) -> int:
+        """Whatever is made from now on has at least this epoch."""
+        return int(self._library.ortprobe_next_epoch())
+
+    def refresh(self) -> None:
+        """Measures the arenas, and drops descriptors that were closed unseen."""
+        self._library.ortprobe_refresh()
+
+    def records(self, table: str) -> Iterator[NDArray[Any]]:
+        while True:
+            room = np.empty(self._sizes[table], layout.TABLES[table])
+            count = self._library.ortprobe_copy(list(layout.TABLES).index(table), room.ctypes.data, len(room))
+            self._sizes[table] = count + count // 8 + 64
+            if count <= len(room):
+                yield room[:count]
+                return
+
+    def lost(self, keys: Collection[Key], epoch: int) -> set[Key]:
+        """The groups of heap blocks to most of whose members, made since `epoch`, nothing points."""
+        (blocks,) = self.records("blocks")
+        sites = (blocks["packed"] >> layout.BLOCK_SITE_SHIFT).astype(np.int64)
+        chosen = np.flatnonzero(np.isin(sites, list(keys)))
+        # Keys are inverted addresses, and stay so: a true address here would be a pointer to the block.
+        chosen = chosen[np.argsort(blocks["key"][chosen])[::-1]]
+        inverted, reached = blocks["key"][chosen], np.zeros(len(chosen), np.uint8)
+        sizes = blocks["packed"][chosen] & np.uint64((1 << layout.BLOCK_SIZE_BITS) - 1)
+        if not self._library.ortprobe_reach(
+            inverted.ctypes.data, sizes.ctypes.data, reached.ctypes.data, len(chosen)
+        ):
+            return set()
+        recent = blocks["epoch"][chosen] >= epoch
+        sites, unreached = sites[chosen][recent], reached[recent] == 0
+        # Not all: freed memory and dead stack frames keep stale pointers to a few.
+        return {key for key in keys if 2 * unreached[sites == key].sum() >= max((sites == key).sum(), 3)}
+
+
+def _on_error(kind: type[BaseException], _error: BaseException, _traceback: object) -> int:
+    return INTERRUPTED if issubclass(kind, KeyboardInterrupt) else 0
+
+
+_lock = threading.Lock()
+_tracer: Tracer | None = None
+
+
+def attach(directory: Path | None = None) -> Tracer:
+    """Starts tracing, once. With a `directory`, the ledger is a file there."""
+    global _tracer
+    with _lock:
+        if _tracer is None:
+            os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+            _tracer = Tracer(directory)
+    _tracer.scan()
+    return _tracer
