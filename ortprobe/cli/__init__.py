@@ -28,6 +28,7 @@ class _Stopped(BaseException):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads only cost start-up time
     try:
         _require_glibc()
         _stop_on_signals()

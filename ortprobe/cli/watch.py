@@ -45,11 +45,15 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ortprobe.runner.watch import Options, watch
+    from ortprobe.runner.signals import Signals
 
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command or not command[0]:
         raise UsageError("no command to watch", "put it after --, as in: ortprobe watch -- ./server")
     outputs = Outputs(args, sys.stderr)
-    options = Options(args.grace, args.interval, values.pairs(args))
-    return outputs.finish(watch(command, options, outputs.interim))
+    pairs = values.pairs(args)
+    with Signals() as signals:
+        from ortprobe.runner.watch import Options, watch  # only now: importing numpy can start threads
+
+        results = watch(command, Options(args.grace, args.interval, pairs), signals, outputs.interim)
+    return outputs.finish(results)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import pickle
 import shutil
 import socket
@@ -122,14 +121,11 @@ class Pool:
 @contextmanager
 def pool() -> Iterator[Pool]:
     """Leaving kills the children that still run, with all their descendants, and removes their files."""
-    # numpy's idle BLAS threads cost start-up time, and a process with threads is not safe to fork.
-    environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
     with workspace() as place:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             launcher = subprocess.Popen(
                 _python(_LAUNCHER, theirs.fileno(), place.lease),
-                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(), place.lease),

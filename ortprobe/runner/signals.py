@@ -45,7 +45,10 @@ class Received:
 
 
 class Signals:
-    """While entered, the signals stay blocked and are taken by `wait`. The process must have one thread."""
+    """While entered, the signals stay blocked and are taken by `wait`.
+
+    Enter it before any thread starts. An older one has not inherited the mask, and would take them itself.
+    """
 
     def __enter__(self) -> Signals:
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _TAKEN)

@@ -45,10 +45,12 @@ class Options:
     pairs: tuple[Pair, ...] = ()
 
 
-def watch(command: Sequence[str], options: Options, interim: Callable[[list[Result]], None]) -> list[Result]:
+def watch(
+    command: Sequence[str], options: Options, signals: Signals, interim: Callable[[list[Result]], None]
+) -> list[Result]:
     """One result for each process that used ONNX Runtime, and one for a command that failed without it."""
     executable = executables.find(command[0])
-    with workspace() as place, Signals() as signals:
+    with workspace() as place:
         directory = _ledger_directory(place)
         environment = _given_environment()
         if not executable.foreign:
@@ -86,14 +88,15 @@ def _ledger_directory(place: Workspace) -> Path:
 
 
 def _given_environment() -> dict[str, str]:
-    """Ours, less the LC_CTYPE that Python sets for itself when it starts in the C locale."""
+    """Ours, less what this process has set for its own use. Python sets LC_CTYPE in the C locale."""
     environment = dict(os.environ)
     with suppress(OSError):
         entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
-        environment.pop("LC_CTYPE", None)
-        for entry in entries:
-            if entry.startswith("LC_CTYPE="):
-                environment["LC_CTYPE"] = entry.removeprefix("LC_CTYPE=")
+        given = dict(entry.partition("=")[::2] for entry in entries)
+        for name in ("LC_CTYPE", "OPENBLAS_NUM_THREADS"):
+            environment.pop(name, None)
+            if name in given:
+                environment[name] = given[name]
     return environment
 
 
