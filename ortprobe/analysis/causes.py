@@ -9,12 +9,10 @@ from dataclasses import dataclass, field
 from ortprobe import contract
 from ortprobe.analysis.holdings import Holding
 from ortprobe.contract.types import ALLOCATOR_BLOCK
-from ortprobe.model.snapshot import Call
+from ortprobe.model.snapshot import REGION, Call
 
 # These hold a reference to their session's allocator, and so keep its arena alive after the session.
 _PINNING = {"OrtAllocator", "OrtValue", "OrtIoBinding"}
-# ORT's arenas take memory in regions of 1 MB or more; its one-time tables come in much smaller blocks.
-_REGION = 256 << 10
 
 
 @dataclass(eq=False)
@@ -35,7 +33,7 @@ def _by_runtime(holding: Holding) -> bool:
 
 def _is_region(holding: Holding) -> bool:
     site, amount = holding.site, holding.amount
-    return site.resource == "heap" and amount.bytes >= _REGION * amount.number and _by_runtime(holding)
+    return site.resource == "heap" and amount.bytes >= REGION * amount.number and _by_runtime(holding)
 
 
 def _session_of(call: Call) -> int | None:
@@ -157,7 +155,7 @@ def fold(holdings: Iterable[Holding]) -> tuple[list[Cause], list[Holding]]:
     }
     loose = []
     for holding in memory:
-        movable = folder.causes and not holding.site.once
+        movable = folder.causes and (holding.rate or not holding.site.once)
         home = (folder.keeping(holding) or folder.pinning(holding, cycled)) if movable else None
         if home:
             home.parts.append(holding)

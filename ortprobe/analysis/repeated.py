@@ -21,7 +21,7 @@ def _holding(key: Key, group: Group, snapshot: Snapshot) -> Holding:
 
 def in_window(made: Snapshot, groups: Groups) -> list[Holding]:
     """Handles are leaks. One pass cannot tell leaked memory from a cache."""
-    return [_holding(key, groups(key), made) for key in made.amounts]
+    return [_holding(key, groups(key), made) for key in made]
 
 
 def _trends(recording: Recording) -> dict[Key, tuple[Rate, bool]]:
@@ -38,7 +38,7 @@ def _trends(recording: Recording) -> dict[Key, tuple[Rate, bool]]:
 def while_running(recording: Recording, groups: Groups) -> list[Holding]:
     """What the iterations added, where the process goes on and nothing is known of its end."""
     rising, holdings = _trends(recording), []
-    for key in recording.last.amounts:
+    for key in recording.last.changed_since(recording.first):
         before, after = recording.first.amount(key), recording.last.amount(key)
         added = Amount(max(after.number - before.number, 0), max(after.bytes - before.bytes, 0))
         if not any(added):
@@ -57,35 +57,29 @@ def while_running(recording: Recording, groups: Groups) -> list[Holding]:
     return holdings
 
 
-def held_until(group: Group) -> str | None:
-    """A handle that the caller released outside any other call was held until that release."""
-    return group.batch.freed_by if group.batch else None
-
-
 def after_exit(
-    recording: Recording, left: Snapshot, left_from_run: Snapshot, groups: Groups
+    recording: Recording, left: Snapshot, left_from_run: Snapshot, kept: Snapshot, groups: Groups
 ) -> list[Holding]:
-    """`left` has survived the exit handlers; `left_from_run` is the part of it made after warm-up."""
+    """`left` has survived the exit handlers, and `left_from_run` is the part of it made after warm-up.
+    `kept` is what only the exit handlers gave back."""
     rising, holdings = _trends(recording), []
-    for key in sorted(left.amounts.keys() | rising.keys() | recording.torn_down.amounts.keys()):
+    for key in sorted({*left, *rising, *kept}):
         group, (rate, steady) = groups(key), rising.get(key, (None, False))
         site, detail = group.site, left.details.get(key) or recording.last.details.get(key)
         grown = sum(recording.last.amount(key)) - sum(recording.first.amount(key))
-        stays = key in left.amounts and (site.is_handle or 2 * sum(left_from_run.amount(key)) >= grown)
+        stays = key in left and (site.is_handle or 2 * sum(left_from_run.amount(key)) >= grown)
         if stays and (site.is_handle or (rate and site.resource != "arena")):
-            holding = Holding(
-                site, "leak", left.amount(key), rate, steady, None, False, group.returned, detail
-            )
+            holding = Holding(site, "leak", left.amount(key), rate, steady, None, False, group.returned, detail)
         elif rate:
-            until = held_until(group) or ("exit" if key in recording.torn_down.amounts else "teardown")
+            freed_by = group.batch.freed_by if group.batch else None
+            until = freed_by or ("exit" if key in recording.torn_down else "teardown")
             piled = recording.last.amount(key)
             holding = Holding(site, "growth", piled, rate, steady, until, not stays, group.returned, detail)
         elif site.is_handle:
             continue
         else:
-            gone = key not in left.amounts
-            amount = (recording.torn_down if gone else left).amount(key)
-            holding = Holding(site, None, amount, given_back=gone, detail=detail)
+            amount = (left if key in left else kept).amount(key)
+            holding = Holding(site, None, amount, given_back=key not in left, detail=detail)
         holdings.append(holding)
     return holdings
 

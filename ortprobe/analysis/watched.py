@@ -20,7 +20,7 @@ _PILE = 8
 # A buffer that was regrown this often is more than a container finding its size.
 _REGROWN = 4
 _SAMPLES = 64
-_PLACES_OF_A_SESSION = 30
+_BLOCKS_OF_A_SESSION = 40
 
 
 def _rate(births: Births, calls: int, exact_calls: int) -> Rate | None:
@@ -107,15 +107,14 @@ def holding(
 def spare_living_sessions(holdings: list[Holding]) -> list[Holding]:
     """Python may leave an InferenceSession undestroyed at exit, and then its mappings have outlived nothing.
 
-    Such a session is no handle, but its graph is blocks from a hundred places, where a destroyed one leaves
-    a few statics.
+    Such a session is no handle, but its graph is a great many blocks, where a destroyed one leaves a few.
     """
-    places = sum(
-        not h.site.once and not h.given_back and h.outermost.function == "InferenceSession.__init__"
+    blocks = sum(
+        h.amount.number
         for h in holdings
-        if h.outermost
+        if h.outermost and h.outermost.function == "InferenceSession.__init__" and not (h.site.once or h.given_back)
     )
-    if places < _PLACES_OF_A_SESSION:
+    if blocks < _BLOCKS_OF_A_SESSION:
         return holdings
     return [
         replace(h, kind=None) if _session_mapping(h.site, h.detail) and not h.rate else h for h in holdings

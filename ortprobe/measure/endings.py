@@ -60,7 +60,9 @@ def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, endi
         )
         holdings: list[Holding] = []
         if recording and ledger.finished and not ending.signal:
-            holdings = repeated.after_exit(recording, left, ledger.snapshot(recording.epoch), ledger.group)
+            kept = ledger.condensed(recording.torn_down.without(left), recording.series)
+            survivors, from_run = ledger.condensed(left, recording.series), ledger.snapshot(recording.epoch)
+            holdings = repeated.after_exit(recording, survivors, from_run, kept, ledger.group)
         elif recording:
             # Whatever the exit handlers would have released is no leak, but it has piled up all the same.
             piled = repeated.while_running(recording, ledger.group)
@@ -87,11 +89,9 @@ def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, endi
 
 
 def _watched_holdings(ledger: LedgerFile, left: Snapshot, *, finished: bool) -> list[Holding]:
-    groups = {key: ledger.group(key) for key in sorted({*left.amounts, *ledger.keys_with_batches()})}
-    repeated_keys = [key for key in left.amounts if groups[key].calls >= 3]
-    births = ledger.births(
-        [key for key in repeated_keys if left.amount(key).number >= 3 or groups[key].batch]
-    )
+    births, batched = ledger.births(), ledger.keys_with_batches()
+    left = ledger.condensed(left, {*births, *batched})
+    groups = {key: ledger.group(key) for key in sorted({*left, *batched})}
     calls = ledger.exact_calls(list(groups))
     found = (
         watched.holding(

@@ -42,7 +42,7 @@ class _Sampler:
         self.totals: list[Totals] = []
         self.series: dict[Key, list[tuple[int, int]]] = {}
         self.samples = 0
-        self._latest = Snapshot({})
+        self._latest = Snapshot()
         self._process = psutil.Process()
 
     def _totals(self) -> Totals:
@@ -72,12 +72,12 @@ class _Sampler:
         self._latest = snapshot
 
     def sample(self) -> Snapshot:
-        now, before = self.look("run"), self._latest.amounts
+        now, before = self.look("run"), self._latest
         self.samples += 1
-        for key, _ in now.amounts.items() ^ before.items():
-            self.series.setdefault(key, [before.get(key, (0, 0))] * self.samples)
+        for key in now.changed_since(before):
+            self.series.setdefault(key, [before.amount(key)] * self.samples)
         for key, values in self.series.items():
-            values.append(now.amounts.get(key, (0, 0)))
+            values.append(now.amount(key))
         self._latest = now
         return now
 

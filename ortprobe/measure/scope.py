@@ -55,10 +55,10 @@ class Scope:
 
     def outstanding(self, snapshot: Snapshot) -> dict[str, int]:
         numbers: Counter[str] = Counter()
-        for key, (number, _) in snapshot.amounts.items():
+        for key in self.ledger.condensed(snapshot) if snapshot.handles else ():
             site = self.ledger.group(key).site
             if site.is_handle and self.covers(site):
-                numbers[site.resource] += number
+                numbers[site.resource] += snapshot.amount(key).number
         return dict(numbers)
 
     def counts(self, outstanding: dict[str, int]) -> dict[str, Counts]:

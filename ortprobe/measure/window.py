@@ -64,7 +64,7 @@ class Tracker:
         scope, epoch = self._window()
         made = scope.ledger.snapshot(epoch, handles_only=True)
         if made.handles:
-            made = scope.ledger.snapshot(epoch)
+            made = scope.ledger.condensed(scope.ledger.snapshot(epoch))
         findings = scope.findings(in_window(made, scope.ledger.group), retained=False)
         return self._policy.report(scope.result("track", findings, scope.outstanding(made)))
 

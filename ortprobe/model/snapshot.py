@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ortprobe.model.report import Frame, Kind, Point
 
+# ORT's arenas take memory in regions of 1 MB or more; its one-time tables come in much smaller blocks.
+REGION = 256 << 10
 MEMORY = frozenset({"heap", "arena", "mapping", "fd", "thread", "library"})
 
 Address = tuple[str, int]
@@ -92,17 +97,51 @@ Key = int
 """Names a group of live resources: a site, with bits above it for what else tells groups apart."""
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    """What is live at one moment: the number and bytes of each group, and a path for groups that have one."""
+def _nothing() -> NDArray[np.int64]:
+    return np.zeros(0, np.int64)
 
-    amounts: dict[Key, tuple[int, int]]
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """What is live at one moment, in arrays because ORT's statics alone are thousands of groups.
+
+    `keys` ascend. `details` has a path for the groups that have one; `handles` and `bytes` are totals.
+    """
+
+    keys: NDArray[np.int64] = field(default_factory=_nothing)
+    numbers: NDArray[np.int64] = field(default_factory=_nothing)
+    sizes: NDArray[np.int64] = field(default_factory=_nothing)
     details: dict[Key, str] = field(default_factory=dict)
     handles: int = 0
     bytes: int = 0
 
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self.keys.tolist())
+
+    def __contains__(self, key: Key) -> bool:
+        return self.amount(key).number > 0
+
     def amount(self, key: Key) -> Amount:
-        return Amount(*self.amounts.get(key, (0, 0)))
+        row = self.keys.searchsorted(key)
+        if row == len(self.keys) or self.keys[row] != key:
+            return Amount()
+        return Amount(int(self.numbers[row]), int(self.sizes[row]))
+
+    def _values(self, keys: NDArray[np.int64]) -> NDArray[np.int64]:
+        values = np.zeros((len(keys), 2), np.int64)
+        values[keys.searchsorted(self.keys)] = np.stack([self.numbers, self.sizes], axis=1)
+        return values
+
+    def changed_since(self, earlier: Snapshot) -> list[Key]:
+        same = np.array_equal(self.keys, earlier.keys)
+        keys = self.keys if same else np.union1d(self.keys, earlier.keys)
+        changed: list[Key] = keys[(self._values(keys) != earlier._values(keys)).any(axis=1)].tolist()
+        return changed
+
+    def without(self, other: Snapshot) -> Snapshot:
+        """The groups of which `other` has nothing."""
+        rows = ~np.isin(self.keys, other.keys)
+        return Snapshot(self.keys[rows], self.numbers[rows], self.sizes[rows], self.details)
 
 
 @dataclass(frozen=True)

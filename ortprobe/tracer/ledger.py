@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ortprobe.model.report import RuntimeInfo
-from ortprobe.model.snapshot import Call, Group, Key, Misuse, Site, Snapshot
+from ortprobe.model.snapshot import REGION, Call, Group, Key, Misuse, Site, Snapshot
 from ortprobe.tracer import layout
 from ortprobe.tracer.log import Log
 
 _SITE_BITS = 24
 _RETURNED = 1 << _SITE_BITS
 _PATH_SHIFT = _SITE_BITS + 1
+_COLUMNS = 512
 
 
 class _Live(NamedTuple):
@@ -132,7 +134,8 @@ class Ledger:
         return {key: max(calls, 1) for key, calls in zip(keys, self.ticks(clocks), strict=True)}
 
     def keys_with_batches(self) -> list[Key]:
-        return self.log.sites_where(lambda state: state.late_count > 0)
+        """The groups whose late batch was made over several calls, or was one of ever larger ones."""
+        return self.log.sites_where(lambda state: state.late_births.bit_count() > 1 or state.late_rises > 0)
 
     def _blocks(self, epoch: int) -> Iterator[_Live]:
         for part in self.records("blocks"):
@@ -181,47 +184,78 @@ class Ledger:
 
     def snapshot(self, epoch: int = 0, *, handles_only: bool = False) -> Snapshot:
         """What is live and was made in `epoch` or later."""
-        amounts: dict[Key, tuple[int, int]] = {}
-        handles = sum(_add(amounts, live) for live in self._handles(epoch))
-        in_handles = sum(size for _, size in amounts.values())
-        if handles_only:
-            return Snapshot(amounts, handles=handles)
-        total = 0
-        for live in self._blocks(epoch):
-            _add(amounts, live)
-            total += int(live.sizes.sum())
-        for live in self._system(epoch):
-            _add(amounts, live)
-        details = {key: path for key, path in self._details.items() if key in amounts}
-        mapped = sum(amounts[key][1] for key in details)
-        return Snapshot(amounts, details, handles, max(total, in_handles) + mapped)
+        handles = [_grouped(live) for live in self._handles(epoch)]
+        blocks = [] if handles_only else [_binned(live) for live in self._blocks(epoch)]
+        system = [] if handles_only else [_grouped(live) for live in self._system(epoch)]
+        whole = _joined([*handles, *blocks, *system])
+        details = {key: self._details[key] for part in system for key in part if key in self._details}
+        return dataclasses.replace(
+            whole,
+            details=details,
+            handles=sum(int(part.numbers.sum()) for part in handles),
+            bytes=sum(int(part.sizes.sum()) for part in blocks) + sum(whole.amount(key).bytes for key in details),
+        )
 
-    def births(self, keys: list[Key]) -> dict[Key, list[tuple[int, int, int]]]:
-        """For each group: the ticks at which its live resources were made, ascending, with their number and
-        bytes. Beyond 256 ticks, neighbours are merged under the latest."""
-        found: dict[Key, list[tuple[int, int, int]]] = {key: [] for key in keys}
-        wanted = np.array(sorted(keys), np.int64)
-        widths = np.array([-(-max(self.group(key).calls, 1) // 256) for key in wanted.tolist()], np.int64)
-        cells: dict[Key, tuple[int, int]] = {}
-        for source in (self._handles, self._blocks, self._system) if keys else ():
+    def _site_words(self, keys: NDArray[np.int64], offset: int) -> NDArray[np.int64]:
+        rows = (keys & _RETURNED - 1) * (layout.LOG_UNIT // 4) + (layout.ENTRY.size + offset) // 4
+        return self._words[rows].astype(np.int64)
+
+    def condensed(self, snapshot: Snapshot, apart: Collection[Key] = ()) -> Snapshot:
+        """Adds up the heap groups that differ in nothing but their stack, under the largest one's key.
+
+        Groups that are no finding by themselves need no more, and there are thousands of them.
+        """
+        keys, numbers, sizes = snapshot.keys, snapshot.numbers, snapshot.sizes
+        kind, call, owner = (self._site_words(keys, layout.SITE_STATE.size + at) for at in (0, 16, 28))
+        sort = call << 32 | owner << 8 | (kind >> 16 & layout.TRAIT_ONCE > 0) << 2
+        sort |= (numbers > 1) << 1 | (sizes >= REGION * numbers)
+        alone = (kind & 0xFF != layout.SITE_HEAP) | np.isin(keys, list(apart))
+        _, rows = np.unique(np.where(alone, -keys, sort), return_inverse=True)
+        largest, ascending = np.zeros(len(keys), np.int64), np.argsort(sizes)
+        largest[rows[ascending]] = keys[ascending]
+        merged = _joined([Snapshot(largest[rows], numbers, sizes)])
+        return dataclasses.replace(snapshot, keys=merged.keys, numbers=merged.numbers, sizes=merged.sizes)
+
+    def births(self) -> dict[Key, list[tuple[int, int, int]]]:
+        """The ticks at which each group's live resources were made, ascending, with their number and bytes.
+
+        Beyond 256 ticks, neighbours are merged under the latest. Groups from the first call alone are left out.
+        """
+        cells, recent = [], []
+        for source in (self._handles, self._blocks, self._system):
             for live in source(0):
-                rows = np.minimum(np.searchsorted(wanted, live.keys), len(wanted) - 1)
-                ours = wanted[rows] == live.keys
-                rows, ticks = rows[ours], live.ticks[ours].astype(np.int64)
-                _add(cells, _Live(rows << 32 | -(-ticks // widths[rows]), live.sizes[ours], live.ticks))
-        for cell, (number, size) in sorted(cells.items()):
-            row, column = divmod(cell, 1 << 32)
-            found[int(wanted[row])].append((column * int(widths[row]), number, size))
+                widths = np.maximum(-(-self._site_words(self._site_words(live.keys, 4), 0) // 256), 1)
+                columns = np.minimum(-(-live.ticks.astype(np.int64) // widths), _COLUMNS - 1)
+                cells.append(_grouped(_Live(live.keys * _COLUMNS + columns, live.sizes, live.ticks)))
+                recent.append(np.unique(live.keys[live.ticks > 1]))
+        whole, found = _joined(cells), dict[Key, list[tuple[int, int, int]]]()
+        keys, columns = np.divmod(whole.keys, _COLUMNS)
+        widths = np.maximum(-(-self._site_words(self._site_words(keys, 4), 0) // 256), 1)
+        rows = np.isin(keys, np.concatenate([keys[:0], *recent]))
+        for key, *birth in np.stack([keys, columns * widths, whole.numbers, whole.sizes], axis=1)[rows].tolist():
+            found.setdefault(key, []).append(tuple(birth))
         return found
 
 
-def _add(amounts: dict[Key, tuple[int, int]], live: _Live) -> int:
-    """Adds resources to their groups, and returns how many they were."""
-    keys, rows, numbers = np.unique(live.keys, return_inverse=True, return_counts=True)
-    sizes = np.zeros(len(keys), np.int64)
-    np.add.at(sizes, rows, live.sizes)
-    part = dict(zip(keys.tolist(), zip(numbers.tolist(), sizes.tolist(), strict=True), strict=True))
-    for key in part.keys() & amounts.keys():
-        part[key] = (part[key][0] + amounts[key][0], part[key][1] + amounts[key][1])
-    amounts.update(part)
-    return len(live.keys)
+def _grouped(live: _Live) -> Snapshot:
+    return _joined([Snapshot(live.keys, np.ones(len(live.keys), np.int64), live.sizes)])
+
+
+def _binned(live: _Live) -> Snapshot:
+    """The same without sorting, for keys that are bare sites. Sums below 2**53 are exact as floats."""
+    numbers = np.bincount(live.keys)
+    keys = np.flatnonzero(numbers != 0)
+    return Snapshot(keys, numbers[keys], np.bincount(live.keys, live.sizes)[keys].astype(np.int64))
+
+
+def _joined(parts: list[Snapshot]) -> Snapshot:
+    """Adds up rows with the same key, in whatever order they come."""
+    parts = [part for part in parts if len(part.keys)]
+    if not parts:
+        return Snapshot()
+    keys = np.concatenate([part.keys for part in parts])
+    order = np.argsort(keys, kind="stable")
+    keys = keys[order]
+    starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+    numbers = np.add.reduceat(np.concatenate([part.numbers for part in parts])[order], starts)
+    return Snapshot(keys[starts], numbers, np.add.reduceat(np.concatenate([p.sizes for p in parts])[order], starts))

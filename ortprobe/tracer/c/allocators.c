@@ -24,8 +24,7 @@ static __attribute__((noinline)) word alloc_for_program(word allocator, word siz
     call_enter(&c, false);
     word block = ((allocator_function)b->original)(allocator, size);
     if (!block || !LOAD(gate.open)) return block;
-    u32 id = call_site(&c);
-    handles_create((birth){id, c.tick}, TYPE_ALLOCATOR_BLOCK, block, size, 0, false);
+    handles_create(call_birth(&c), TYPE_ALLOCATOR_BLOCK, block, size, 0, false);
     for (call *outer = c.outer; outer; outer = outer->outer) outer->made_inside = true;
     return block;
 }
@@ -52,7 +51,7 @@ static __attribute__((noinline)) void free_for_program(word allocator, word bloc
 static word on_free(word allocator, word block, UNUSED word unused, const binding *b) {
     if (!block || !recording()) return ((allocator_function)b->original)(allocator, block);
     if (called_by_runtime(CALLER())) {
-        handles_release(NULL, TYPE_ALLOCATOR_BLOCK, block, false);
+        if (LOAD(shard_for(ledger->handles, block)->weight)) handles_release(NULL, TYPE_ALLOCATOR_BLOCK, block, false);
         return ((allocator_function)b->original)(allocator, block);
     }
     free_for_program(allocator, block, b, CALLER());

@@ -49,8 +49,9 @@ void arch_enter_directly(void);
 /* Calls `function` with the frame's arguments, whatever their number and types. */
 word arch_forward(frame *f, word function);
 
-/* Return addresses from `from` outwards, up to and including the first in the tracer or in Python. */
-int arch_unwind(const caller *from, word *pcs, int room);
+/* Return addresses from `from` outwards, up to and including the first in the tracer or in Python.
+ * `places` gets how many words above `from` each one is kept, or 0 where that is not known. */
+int arch_unwind(const caller *from, word *pcs, word *places, int room);
 void arch_forget_code(word start, word end);
 
 /* Whether an unbound import's first target can be called as a function, and binds it then. */

@@ -49,7 +49,7 @@ static void measure(word session, int runtime) {
     u64 bytes = bytes_in_use(session, runtime);
     system_record *r = table_find(system_lock(), SYSTEM, system_key(SITE_ARENA, session));
     if (r && r->size != bytes) {
-        late_record(r->site, r->epoch - 1, r->tick, r->size);
+        late_note(r->site, r->epoch - 1, r->tick, r->size);
         r->size = bytes;
         r->tick = LOAD(site_at(site_at(r->site)->clock)->ticks);
     }
@@ -57,7 +57,7 @@ static void measure(word session, int runtime) {
 }
 
 void arena_note_run(call *c, word session, int runtime, bool has_run) {
-    u32 id = call_site(c);
+    u32 id = call_birth(c).site;
     /* A session that was not seen created might be released unseen. */
     if (!id || !c->subject || !runtimes_function(runtime, SLOT_ALLOCATOR_GET_STATS)) return;
     if (!has_run) {

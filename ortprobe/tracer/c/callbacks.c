@@ -53,14 +53,14 @@ static void on_run_done(async_run *run, const word *outputs, size_t count, word 
 
 async_run *callbacks_wrap_run(call *c, const word *outputs, size_t count, word *callback, word *user_data) {
     if (!*callback) return NULL;
-    u32 id = call_site(c);
+    birth born = call_birth(c);
     INSIDE_TRACER;
     async_run *run = malloc(sizeof *run + count);
     if (!run) {
         store_give_up();
         return NULL;
     }
-    *run = (async_run){(run_callback)*callback, *user_data, {id, c->tick}, count};
+    *run = (async_run){(run_callback)*callback, *user_data, born, count};
     for (size_t i = 0; i < count; i++) run->was_null[i] = !outputs[i];
     *callback = (word)on_run_done;
     *user_data = (word)run;

@@ -74,23 +74,35 @@ birth calls_outside(void) {
     return shared ? (birth){(u32)(shared >> 32), (u32)shared} : (birth){0, LOAD(site_at(ledger->any_call)->ticks)};
 }
 
+u32 calls_learn_site(u8 kind, u32 function, u16 traits, u32 in_call, const caller *from, u64 tag) {
+    return site_learn(&(site_key){.kind = kind, .traits = traits, .function = function, .call = in_call}, from, tag);
+}
+
 u32 call_make_site(call *c) {
     birth outer = {0};
-    if (c->outer) {
-        outer.site = call_site(c->outer);
-        outer.tick = c->outer->tick;
-    } else if (self.pooled && !c->shares) outer = calls_outside();
+    if (UNLIKELY(c->outer || self.pooled)) {
+        if (c->outer) outer = call_birth(c->outer);
+        else if (!c->shares) outer = calls_outside();
+        c->tick = outer.tick;
+        c->dated = outer.site;
+    }
+    u64 more = mix((u64)c->subject << 32 | c->place, (u64)c->runtime << 40 | (u64)c->traits << 24);
+    u64 tag = site_tag(c->from, (u64)c->function << 32 | outer.site, more);
+    const known_stack *known = site_recall(tag, c->from);
+    if (LIKELY(known)) return c->site = known->site;
     site_key key = {.kind = SITE_CALL, .traits = c->traits, .function = c->function, .runtime = c->runtime,
                     .call = outer.site, .subject = c->subject, .place = c->place};
-    c->site = site_for(&key, c->from);
-    c->tick = outer.site || !c->site ? outer.tick : calls_tick(c->site);
-    return c->site;
+    return c->site = site_learn(&key, c->from, tag);
+}
+
+void call_date(call *c) {
+    if (call_site(c) && !c->dated) c->tick = calls_tick(c->site);
+    c->dated = true;
 }
 
 void call_share(call *c) {
-    c->shares = true;
-    u32 id = call_site(c);
-    if (!c->outer) PUBLISH(shared_call, (u64)id << 32 | c->tick);
+    birth now = call_birth(c);
+    if (!c->outer) PUBLISH(shared_call, (u64)now.site << 32 | now.tick);
 }
 
 u32 call_occasion(void) {

@@ -14,7 +14,7 @@ typedef struct call {
     u32 site; /* 0 until something needs it: most calls make nothing */
     u32 tick;
     u16 traits;
-    bool entered;
+    bool entered, dated;
     bool shares;      /* ORT's threads may work for it */
     bool made_inside; /* a nested call made a handle */
 } call;
@@ -40,17 +40,20 @@ void call_share(call *c);
 /* Adds one to a site's ticks, and returns about how many it has. */
 u32 calls_tick(u32 id);
 
+/* The call's site, for naming it in a report. */
 u32 call_make_site(call *c);
 INLINE u32 call_site(call *c) { return c->site ? c->site : call_make_site(c); }
 
+/* The same for a call that makes something, which is what moves its clock. */
+void call_date(call *c);
+INLINE birth call_birth(call *c) {
+    if (UNLIKELY(!c->dated)) call_date(c);
+    return (birth){c->site, c->tick};
+}
+
 birth calls_outside(void);
 /* The call that this thread works for: its own, or on ORT's threads the latest one shared. */
-INLINE birth call_current(void) {
-    call *c = self.call;
-    if (!c) return calls_outside();
-    u32 id = call_site(c);
-    return (birth){id, c->tick};
-}
+INLINE birth call_current(void) { return LIKELY(self.call) ? call_birth(self.call) : calls_outside(); }
 
 /* A text naming what is in progress: the outermost call, "exit", or 0. */
 u32 call_occasion(void);
@@ -58,10 +61,14 @@ void calls_note_exit(void);
 void calls_note_unmodelled(u32 function);
 
 /* The site of a resource other than a handle, made at `from` in the current call. */
+u32 calls_learn_site(u8 kind, u32 function, u16 traits, u32 in_call, const caller *from, u64 tag);
+
 INLINE birth birth_here(u8 kind, u32 function, u16 traits, const caller *from) {
     birth now = call_current();
     if (UNLIKELY(self.initialising)) traits |= TRAIT_ONCE;
-    now.site = site_for(&(site_key){.kind = kind, .traits = traits, .function = function, .call = now.site}, from);
+    u64 tag = site_tag(from, (u64)function << 32 | now.site, (u64)traits << 8 | kind);
+    const known_stack *known = site_recall(tag, from);
+    now.site = LIKELY(known) ? known->site : calls_learn_site(kind, function, traits, now.site, from, tag);
     return now;
 }
 

@@ -6,7 +6,6 @@
 #include "table.h"
 
 #define BLOCK sizeof(block_record)
-#define LARGEST_SIZE (((u64)1 << 37) - 1)
 
 extern int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void *, size_t),
                                                      void (*)(const volatile void *)) __attribute__((weak));
@@ -26,52 +25,58 @@ INLINE u8 family_of(const binding *b) {
 }
 
 INLINE bool wanted(const binding *b) {
-    return (working_for_runtime() || b->data & IMPORTER_OWNED) && !self.allocating && recording();
+    return !self.allocating && (working_for_runtime() || b->data & IMPORTER_OWNED) && recording();
 }
 
-INLINE void insert(word address, block_record record) {
+INLINE u64 size_of(u64 packed) { return packed & BLOCK_LARGEST; }
+INLINE u32 site_of(u64 packed) { return (u32)(packed >> BLOCK_SITE_SHIFT); }
+
+INLINE void insert(word address, u64 packed, u32 epoch, u32 tick) {
     shard *s = shard_for(ledger->blocks, address);
     spin_lock(&s->lock);
     block_record *slot = table_prepare(s, BLOCK, address);
     if (LIKELY(slot)) {
         /* A record that is still there belongs to a block whose end was not seen. */
-        STORE(s->weight, s->weight + record.size - (slot->key ? slot->size : 0));
-        record.key = slot->key;
-        *slot = record;
+        STORE(s->weight, s->weight + size_of(packed) - (UNLIKELY(slot->key) ? size_of(slot->packed) : 0));
+        slot->packed = packed;
+        slot->epoch = epoch;
+        slot->tick = tick;
         table_commit(s, slot, address);
     }
     spin_unlock(&s->lock);
 }
 
-INLINE bool extract(word address, block_record *record) {
+/* `packed` is 0 if there was none. */
+INLINE block_record extract(word address) {
     shard *s = shard_for(ledger->blocks, address);
+    block_record record = {0};
     spin_lock(&s->lock);
     block_record *slot = table_find(s, BLOCK, address);
     if (slot) {
-        *record = *slot;
-        STORE(s->weight, s->weight - record->size);
+        record = (block_record){0, slot->packed, slot->epoch, slot->tick};
+        STORE(s->weight, s->weight - size_of(record.packed));
         table_remove(s, BLOCK, slot);
     }
     spin_unlock(&s->lock);
-    return slot;
+    return record;
 }
 
 INLINE void remember(word address, u64 size, const binding *b, const caller *from) {
-    if (!address) return;
+    if (UNLIKELY(!address)) return;
     birth born = birth_here(SITE_HEAP, name_of(b), 0, from);
-    if (!born.site) return;
-    insert(address, (block_record){.size = size < LARGEST_SIZE ? size : LARGEST_SIZE, .family = family_of(b),
-                                   .site = born.site, .epoch = LOAD(ledger->epoch), .tick = born.tick});
+    u64 packed = (u64)born.site << BLOCK_SITE_SHIFT | (u64)family_of(b) << BLOCK_FAMILY_SHIFT;
+    if (LIKELY(born.site)) insert(address, packed | (size < BLOCK_LARGEST ? size : BLOCK_LARGEST), LOAD(ledger->epoch), born.tick);
 }
 
-static COLD void report_mismatch(const block_record *record, const binding *b, const caller *from) {
-    site_misuse(SITE_MISMATCHED_FREE, 0, 0, birth_here(SITE_FREE, name_of(b), 0, from).site, record->site, 0);
+static COLD void report_mismatch(u32 allocated_at, const binding *b, const caller *from) {
+    site_misuse(SITE_MISMATCHED_FREE, 0, 0, birth_here(SITE_FREE, name_of(b), 0, from).site, allocated_at, 0);
 }
 
-INLINE void ended(word address, const block_record *record, const binding *b, const caller *from) {
-    if (UNLIKELY(record->family != family_of(b) && record->family && family_of(b))) report_mismatch(record, b, from);
-    late_note(record->site, record->epoch, record->tick, record->size);
-    if (record->is_handle) handles_block_freed(address, from->pc);
+INLINE void ended(word address, block_record record, const binding *b, const caller *from) {
+    u8 family = record.packed >> BLOCK_FAMILY_SHIFT & 3;
+    if (UNLIKELY(family != family_of(b) && family && family_of(b))) report_mismatch(site_of(record.packed), b, from);
+    late_note_block(site_of(record.packed), record.epoch, record.tick, size_of(record.packed));
+    if (record.packed & BLOCK_IS_HANDLE) handles_block_freed(address, from->pc);
 }
 
 INLINE void stop_allocating(UNUSED const bool *mark) { self.allocating = false; }
@@ -105,24 +110,28 @@ ALLOCATOR(posix_memalign, (int)result ? 0 : *(word *)first, third)
 static word on_realloc(word address, word size, word third, const binding *b) {
     if (!recording() || self.allocating) return ((heap_function)b->original)(address, size, third);
     /* The record goes first: once the block is free, another thread can be given its address. */
-    block_record old;
-    bool known = address && extract(address, &old);
+    block_record old = address ? extract(address) : (block_record){0};
     word result = allocate(b, address, size, third);
-    if (known && !result && size) insert(address, old);
-    else if (known) ended(address, &old, b, CALLER());
+    if (old.packed && !result && size) insert(address, old.packed, old.epoch, old.tick);
+    else if (old.packed) ended(address, old, b, CALLER());
     if (wanted(b)) remember(result, size, b, CALLER());
     __asm__ volatile("" ::: "memory");
     return result;
 }
 
-static word on_free(word address, word second, word third, const binding *b) {
-    if (!address || address == self.freeing || !recording()) return ((heap_function)b->original)(address, second, third);
-    block_record record;
-    if (extract(address, &record)) ended(address, &record, b, CALLER());
+static __attribute__((noinline)) void record_free(word address, word second, word third, const binding *b, const caller *from) {
+    block_record record = extract(address);
+    if (record.packed) ended(address, record, b, from);
     self.freeing = address;
-    word result = ((heap_function)b->original)(address, second, third);
+    ((heap_function)b->original)(address, second, third);
     self.freeing = 0;
-    return result;
+}
+
+static word on_free(word address, word second, word third, const binding *b) {
+    if (address == self.freeing || !address || !recording()) return ((heap_function)b->original)(address, second, third);
+    record_free(address, second, third, b, CALLER());
+    __asm__ volatile("" ::: "memory");
+    return 0;
 }
 
 static bool peek(word address, block_record *record) {
@@ -140,10 +149,10 @@ bool heap_mark(word address, u64 largest, u64 *size) {
     shard *s = shard_for(ledger->blocks, address);
     spin_lock(&s->lock);
     block_record *slot = table_find(s, BLOCK, address);
-    bool fits = slot && slot->size <= largest;
+    bool fits = slot && size_of(slot->packed) <= largest;
     if (fits) {
-        slot->is_handle = true;
-        *size = slot->size;
+        slot->packed |= BLOCK_IS_HANDLE;
+        *size = size_of(slot->packed);
     }
     spin_unlock(&s->lock);
     return fits;
@@ -151,12 +160,12 @@ bool heap_mark(word address, u64 largest, u64 *size) {
 
 bool heap_has_stranger(word address) {
     block_record record;
-    return peek(address, &record) && !record.is_handle;
+    return peek(address, &record) && !(record.packed & BLOCK_IS_HANDLE);
 }
 
 bool heap_made_in(call *c, word address) {
     block_record record;
-    return peek(address, &record) && key_of(record.site)->call == c->site && record.tick == c->tick;
+    return peek(address, &record) && key_of(site_of(record.packed))->call == c->site && record.tick == c->tick;
 }
 
 bool heap_contains(word address) {
@@ -165,7 +174,7 @@ bool heap_contains(word address) {
     bool found = peek(address, &record);
     for (shard *s = ledger->blocks; s < ledger->blocks + SHARDS && !found; s++) {
         spin_lock(&s->lock);
-        FOR_EACH_RECORD(block_record, r, s) found |= address - ~r->key < r->size;
+        FOR_EACH_RECORD(block_record, r, s) found |= address - ~r->key < size_of(r->packed);
         spin_unlock(&s->lock);
     }
     return found;
@@ -175,7 +184,7 @@ word heap_block_around(word address) {
     block_record record;
     for (word start = address & ~(word)7; start && address - start < 16384; start -= 8) {
         if (sanitized ? __sanitizer_get_ownership((void *)start) : peek(start, &record))
-            return sanitized || address - start < record.size ? start : 0;
+            return sanitized || address - start < size_of(record.packed) ? start : 0;
     }
     return 0;
 }

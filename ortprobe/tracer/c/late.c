@@ -7,13 +7,15 @@ static void begin_batch(late_batch *batch, u32 now) {
     STORE(batch->at, now);
 }
 
-void late_record(u32 id, u32 epoch, u32 tick, u64 bytes) {
+void late_note(u32 id, u32 epoch, u32 tick, u64 bytes) {
+    const call *c = self.call;
+    if (c && c->dated && c->tick == tick && key_of(id)->call == c->site) return;
     site *s = site_at(id);
     u32 now = LOAD(site_at(s->clock)->ticks);
     if (tick > now) tick = now;
     prompt_batch *prompt = self.scratch ? &self.scratch->prompt[id % LENGTH(self.scratch->prompt)] : NULL;
     bool joins = prompt && prompt->site == id && prompt->at == now;
-    if (now - tick <= 1 + now / 64 && epoch == LOAD(ledger->epoch) && (LOAD(s->late.at) != now || !LOAD(s->late.count))) {
+    if (is_prompt(s, epoch, tick)) {
         /* Not late, and the site is not written to, so threads do not meet here. It is set aside in case it
          * turns out to be the newest of a pile that is being released from the top. */
         if (prompt) *prompt = (prompt_batch){id, now, joins ? prompt->count + 1 : 1, bytes + (joins ? prompt->bytes : 0)};
@@ -23,7 +25,7 @@ void late_record(u32 id, u32 epoch, u32 tick, u64 bytes) {
     spin_lock(&s->late_lock);
     late_batch *batch = &s->late;
     if (batch->at != now || !batch->count) begin_batch(batch, now);
-    STORE(batch->count, batch->count + 1 + (joins ? prompt->count : 0));
+    batch->count += 1 + (joins ? prompt->count : 0);
     batch->bytes += bytes + (joins ? prompt->bytes : 0);
     batch->births |= (u64)1 << (tick ? ((u64)tick * 64 - 1) / now : 0) | (u64)joins << 63;
     batch->freed_by = occasion;

@@ -90,7 +90,7 @@ typedef struct {
     u32 call;
     u32 subject; /* the `origin` of the call that made the handle which this call works on */
     u32 place;   /* a text: the Python stack */
-    u32 unused;
+    u32 owner;   /* a module: that of the innermost frame outside the C and C++ runtimes */
     u64 frames[];
 } site_key;
 
@@ -110,9 +110,13 @@ enum { FAMILY_ANY, FAMILY_MALLOC, FAMILY_NEW, FAMILY_NEW_ARRAY };
 
 typedef struct {
     u64 key;
-    u64 size : 37, family : 2, is_handle : 1, site : 24;
+    u64 packed; /* from the top: the site, whether it is a handle, its family, its size */
     u32 epoch, tick;
 } block_record;
+
+enum { BLOCK_FAMILY_SHIFT = 37, BLOCK_SITE_SHIFT = 40 };
+#define BLOCK_IS_HANDLE ((u64)1 << 39)
+#define BLOCK_LARGEST (((u64)1 << BLOCK_FAMILY_SHIFT) - 1)
 
 enum { HANDLE_LIVE = 1, HANDLE_SHARED, HANDLE_BORROWED, HANDLE_GIVEN, HANDLE_RELEASED };
 enum {

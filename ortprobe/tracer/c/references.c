@@ -31,8 +31,7 @@ static handle_record get(u64 key, bool erase) {
 }
 
 void references_add(call *c, u8 type, u64 key) {
-    u32 id = call_site(c);
-    birth born = handles_birth((birth){id, c->tick}, type);
+    birth born = handles_birth(call_birth(c), type);
     if (!born.site) return;
     handle_record reference = {.site = born.site, .epoch = LOAD(ledger->epoch), .tick = born.tick, .type = type, .state = HANDLE_LIVE};
     u64 size;

@@ -87,7 +87,9 @@ static int add_new(struct dl_phdr_info *info, UNUSED size_t size, UNUSED void *u
 static void record_library(const module *m) {
     system_record record = {.size = m->end - m->start};
     module_path(m, record.path, sizeof record.path);
-    system_add(SITE_LIBRARY, m->start, &record, birth_here(SITE_LIBRARY, dlopen_text, 0, NULL));
+    birth born = call_current();
+    born.site = site_for(&(site_key){.kind = SITE_LIBRARY, .function = dlopen_text, .call = born.site}, NULL);
+    system_add(SITE_LIBRARY, m->start, &record, born);
 }
 
 static void update(void) {

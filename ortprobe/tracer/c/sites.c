@@ -9,14 +9,14 @@ enum { CACHE_SIZE = 1 << 17, WAYS = 8, ID_BITS = 24, IGNORED = 1 };
 
 /* 40 bits of a raw stack's hash above its site. One word each, so threads share it without a lock. */
 static u64 cache[CACHE_SIZE] __attribute__((aligned(64)));
-static u64 salt;
+u64 site_salt;
 
 typedef union {
     site_key key;
     u64 words[sizeof(site_key) / 8 + MAX_FRAMES];
 } full_key;
 
-void sites_forget_addresses(void) { ADD(salt, 0x632be59bd9b4e019u); }
+void sites_forget_addresses(void) { ADD(site_salt, 0x632be59bd9b4e019u); }
 
 u64 site_frame(word pc) {
     const module *m = module_at(pc - 1);
@@ -59,6 +59,7 @@ static u32 make(const site_key *key, const word *pcs, int depth) {
         /* Python's frame is kept only where there would be nothing else to show. */
         if (module_ends_stacks(m) && (i || key->place || (m && m->is_tracer))) break;
         frames[full.key.depth++] = site_frame(pcs[i]);
+        if (m && !full.key.owner && !(m->flags & MODULE_SYSTEM)) full.key.owner = m->id;
     }
     u32 origin = 0;
     if (key->kind == SITE_CALL && (key->call || key->subject || key->traits)) {
@@ -81,15 +82,42 @@ static COLD u32 search(const site_key *key, const word *pcs, int depth, u64 hash
     return id;
 }
 
-u32 site_for(const site_key *key, const caller *from) {
-    word pcs[MAX_FRAMES];
-    int depth = from ? arch_unwind(from, pcs, key->kind == SITE_CALL ? CALL_FRAMES : RESOURCE_FRAMES) : 0;
-    u64 hash = mix(LOAD(salt) + key->kind + ((u64)key->traits << 8) + ((u64)key->type << 24), (u64)key->function << 32);
+static u32 look_up(const site_key *key, const word *pcs, int depth) {
+    u64 hash = mix(LOAD(site_salt) + key->kind + ((u64)key->traits << 8) + ((u64)key->type << 24), (u64)key->function << 32);
     hash = mix(mix(hash, (u64)key->call << 32 | key->subject), (u64)key->place << 32 | key->runtime);
     for (int i = 0; i < depth; i++) hash = mix(hash, pcs[i]);
     u64 entry = OBSERVE(cache[hash % CACHE_SIZE]);
     u32 id = LIKELY(!((entry ^ hash) >> ID_BITS)) ? entry & ((1 << ID_BITS) - 1) : search(key, pcs, depth, hash);
     return id == IGNORED ? 0 : id;
+}
+
+static int unwind(const site_key *key, const caller *from, word *pcs, word *places) {
+    /* ORT's own statics would be tens of thousands of stacks that nobody reads. */
+    if (!from || (key->traits & TRAIT_ONCE && key->call && module_flags_at(from->pc) & (MODULE_RUNTIME | MODULE_SYSTEM)))
+        return 0;
+    return arch_unwind(from, pcs, places, key->kind == SITE_CALL ? CALL_FRAMES : RESOURCE_FRAMES);
+}
+
+u32 site_for(const site_key *key, const caller *from) {
+    word pcs[CALL_FRAMES], places[CALL_FRAMES];
+    return look_up(key, pcs, unwind(key, from, pcs, places));
+}
+
+u32 site_learn(const site_key *key, const caller *from, u64 tag) {
+    word pcs[CALL_FRAMES], places[CALL_FRAMES];
+    int depth = unwind(key, from, pcs, places);
+    u32 id = look_up(key, pcs, depth);
+    if (!self.scratch || !depth || !places[0] || places[depth - 1] > UINT16_MAX) return id;
+    known_stack *pair = self.scratch->stacks[tag % LENGTH(self.scratch->stacks)];
+    known_stack *known = !pair[0].tag ? &pair[0] : !pair[1].tag ? &pair[1] : &pair[self.scratch->turn++ >> 1 & 1];
+    known->tag = tag;
+    known->site = id;
+    known->count = (u16)(depth - 1);
+    for (int i = 1; i < depth; i++) {
+        known->places[i - 1] = (u16)places[i];
+        known->pcs[i - 1] = (u32)pcs[i];
+    }
+    return id;
 }
 
 void site_misuse(u8 kind, u8 type, u32 made_at, u32 offender, u32 other, u16 traits) {

@@ -1,15 +1,39 @@
-/* Turns the current stack into a site. After the first time that is an unwind and one look-up, with no lock. */
+/* Turns the current stack into a site, with no lock after the first time.
+ *
+ * A thread that is where it has been before only reads the return addresses again, which is far cheaper than
+ * finding them. Failing that it unwinds, and looks the result up in a cache that all threads share. */
 #pragma once
 
-#include "arch.h"
 #include "log.h"
-
-/* Deep enough to get from an unoptimised std::vector or Ort:: wrapper to the user's code. */
-enum { RESOURCE_FRAMES = 16, CALL_FRAMES = 24 };
+#include "thread.h"
 
 /* `key` has no frames yet; `from` is NULL for a site that has none. Returns 0 if the ledger is full, and
  * for heap, anonymous mappings and threads that are Python's own. */
 u32 site_for(const site_key *key, const caller *from);
+
+extern u64 site_salt;
+
+/* `context` and `more` stand for the key. */
+INLINE u64 site_tag(const caller *from, u64 context, u64 more) {
+    return mix(mix(LOAD(site_salt) + more, context) + (word)from, from->pc);
+}
+
+/* In order, so that each read is of a frame that the one before vouches for. */
+INLINE __attribute__((no_sanitize("address", "thread"))) bool stack_matches(const known_stack *known, const caller *from) {
+    for (unsigned i = 0, n = known->count; i < n; i++)
+        if ((u32)((const word *)from)[known->places[i]] != known->pcs[i]) return false;
+    return true;
+}
+
+INLINE const known_stack *site_recall(u64 tag, const caller *from) {
+    if (UNLIKELY(!self.scratch)) return NULL;
+    const known_stack *pair = self.scratch->stacks[tag % LENGTH(self.scratch->stacks)];
+    if (LIKELY(pair[0].tag == tag && stack_matches(&pair[0], from))) return &pair[0];
+    return pair[1].tag == tag && stack_matches(&pair[1], from) ? &pair[1] : NULL;
+}
+
+/* As site_for(), and site_recall() will know it next time. */
+u32 site_learn(const site_key *key, const caller *from, u64 tag);
 
 /* A return address as the ledger stores it: the module, and an offset inside the call instruction. */
 u64 site_frame(word pc);

@@ -49,10 +49,9 @@ static word on_create(frame *f, const binding *b) {
     word handle = read_handle(f, result, s->handle);
     if (!handle && s->handle.bits == 64) return result;
     u64 key = s->ends_with_block ? heap_block_around(handle) : key_for(s->type, handle);
-    u32 id = call_site(&c);
     if (!key) store_mark(STATUS_UNFOLLOWED);
     else if (s->counted) references_add(&c, s->type, key);
-    else handles_create((birth){id, c.tick}, s->type, key, s->size >= 0 ? *argument(f, s->size) : 0, 0, false);
+    else handles_create(call_birth(&c), s->type, key, s->size >= 0 ? *argument(f, s->size) : 0, 0, false);
     return result;
 }
 

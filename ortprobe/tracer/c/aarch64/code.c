@@ -17,7 +17,8 @@ static _Unwind_Reason_Code visit(struct _Unwind_Context *context, void *state) {
     return w->depth == w->room || module_ends_stacks(module_at(pc)) ? _URC_END_OF_STACK : _URC_NO_REASON;
 }
 
-int arch_unwind(const caller *from, word *pcs, int room) {
+int arch_unwind(const caller *from, word *pcs, word *places, int room) {
+    for (int i = 0; i < room; i++) places[i] = 0;
     walk w = {from->pc, pcs, 0, room};
     pcs[0] = from->pc;
     _Unwind_Backtrace(visit, &w);

@@ -31,10 +31,11 @@ static COLD u64 learn(word pc) {
     return rule;
 }
 
-__attribute__((no_sanitize("address", "thread"))) int arch_unwind(const caller *from, word *pcs, int room) {
+__attribute__((no_sanitize("address", "thread"))) int arch_unwind(const caller *from, word *pcs, word *places, int room) {
     const word *sp = (const word *)(from + 1);
     word bp = from->frame_pointer, pc = from->pc;
     for (int depth = 0;;) {
+        places[depth] = (word)(sp - 1 - (const word *)from);
         pcs[depth++] = pc;
         if (depth == room) return depth;
         u64 rule = LOAD(rules[home(pc)]) ^ pc << RULE_BITS;
