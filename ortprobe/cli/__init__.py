@@ -6,8 +6,8 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from ortprobe.model.errors import InconclusiveError, UsageError
@@ -31,12 +31,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads only cost start-up time
     try:
         _require_glibc()
-        _stop_on_signals()
-        from ortprobe.cli.parser import parse
+        with _stopping_on_signals():
+            from ortprobe.cli.parser import parse
 
-        args = parse(sys.argv[1:] if arguments is None else arguments)
-        status: int = args.run(args)
-        return status
+            args = parse(sys.argv[1:] if arguments is None else arguments)
+            status: int = args.run(args)
+            return status
     except UsageError as error:
         return _say(f"error: {error}", _BAD_USAGE)
     except InconclusiveError as error:
@@ -59,7 +59,8 @@ def _require_glibc() -> None:
     raise UsageError(f"ortprobe runs only on Linux with glibc, and this is {system}")
 
 
-def _stop_on_signals() -> None:
+@contextmanager
+def _stopping_on_signals() -> Iterator[None]:
     # An ignored signal stays ignored, as nohup expects; a watched program inherits that too.
     numbers = [
         number
@@ -72,8 +73,12 @@ def _stop_on_signals() -> None:
             signal.signal(each, signal.SIG_IGN)
         raise _Stopped(number)
 
-    for number in numbers:
-        signal.signal(number, stop)
+    earlier = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
 def _say(message: str, status: int) -> int:

@@ -11,13 +11,25 @@ import os
 from pathlib import Path
 
 from ortprobe.bindings.library import find_library, open_library
+from ortprobe.bindings.shared_ffi import compiled_ffi
+from ortprobe.contract import functions, vendor_pairs
 from ortprobe.measure import record
 from ortprobe.model.errors import UnsupportedError, UsageError
 from ortprobe.model.report import RuntimeInfo
+from ortprobe.probes import Settings, plan
 from ortprobe.runner import scripts, tasks
 from ortprobe.runner.tasks import Answer, ListProbes, OpenLibrary, RunProbe
 from ortprobe.runtime import load
 from ortprobe.tracer import attach
+
+
+def warm_up() -> None:
+    """Do once, before any fork, the part of a child's start-up that touches no runtime."""
+    for module in {"numpy.random", *(planned.module for planned in plan(Settings()))}:
+        importlib.import_module(module)
+    compiled_ffi()
+    functions()
+    vendor_pairs()
 
 
 def main(directory: Path) -> None:

@@ -194,8 +194,9 @@ def _kill_descendants() -> None:
 
 
 def main(channel: int, lease: int) -> None:
-    from ortprobe.runner import child  # the slow imports, which ortprobe's own process can do without
+    from ortprobe.runner import child  # not at the top: ortprobe starts the launcher before its slow imports
 
+    child.warm_up()
     gc.freeze()  # the children's collections then pass over these objects, and leave their pages shared
     launcher = os.getpid()
     try:

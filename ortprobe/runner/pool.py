@@ -27,7 +27,14 @@ import ortprobe
 del sys.path[0]
 """
 _LAUNCHER = "from ortprobe.runner.launcher import main; main(int(sys.argv[2]), int(sys.argv[3]))"
-_CHILD = "import pathlib; from ortprobe.runner.child import main; main(pathlib.Path(sys.argv[2]))"
+# Under valgrind, collections that look through all the imported objects would take half of the time.
+_CHILD = """import gc, pathlib
+gc.disable()
+from ortprobe.runner.child import main
+gc.freeze()
+gc.enable()
+main(pathlib.Path(sys.argv[2]))
+"""
 
 
 def _python(code: str, *arguments: object) -> list[str]:

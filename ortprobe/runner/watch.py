@@ -6,6 +6,7 @@ import dataclasses
 import errno
 import math
 import os
+import resource
 import secrets
 import shlex
 import signal
@@ -61,6 +62,10 @@ def watch(
             program = _spawn(command, executable, environment, signals)
             if program is None:
                 return [Result(shlex.join(command), error=executable.obstacle)]
+            # Each live ledger costs a descriptor. The program has already inherited the usual limit.
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
             vigil = _Vigil(program, census, signals, place, options)
             returncode = vigil.keep(interim)
         finally:
