@@ -27,6 +27,10 @@ def makes_session(function: str) -> bool:
     return bool(known and any(r.ownership == "owned" and r.resource == "OrtSession" for r in known.rules))
 
 
+def _releases(function: str) -> bool:
+    return function in (*contract.release_functions().values(), "OrtAllocator::Free")
+
+
 def _by_runtime(holding: Holding) -> bool:
     return bool(holding.owner and holding.owner.runtime)
 
@@ -45,7 +49,7 @@ def _can_keep(handle: Holding, memory: Holding) -> bool:
     if handle.kind == "growth":
         return memory.rate is not None and memory.kind != "leak"
     if memory.given_back:
-        return False
+        return memory.held_until == "exit"
     # Many handles and one block: the first call set something up for good.
     repeated = memory.rate is not None or memory.amount.number > 1 or handle.amount.number == 1
     return repeated or _is_region(memory)
@@ -103,6 +107,11 @@ class _Folder:
             if memory.site.resource == "arena":
                 inside = head.site.resource in ("OrtValue", ALLOCATOR_BLOCK) and head.rate
                 if inside and memory.rate and any(call.subject == session for call in head.chain):
+                    return cause
+            elif _releases(memory.outermost.function):
+                # What goes back to an arena is filed there, and stays for as long as the arena does.
+                pins = head.site.resource in (*_PINNING, "OrtSession") and head.kind == "leak"
+                if pins and not memory.given_back and (head.rate or not memory.rate):
                     return cause
             elif head.site.resource in _PINNING and head.kind == "leak" and not memory.given_back:
                 each_time = head.rate and memory.rate and session in cycled and memory.site.resource == "heap"

@@ -19,8 +19,8 @@ from ortprobe.tracer import layout
 from ortprobe.tracer.ledger import Ledger
 from ortprobe.tracer.log import DamagedError
 
-# Records are handed on in parts of about this many, so that reading needs little memory beside the ledger.
-_PART = 500_000
+# Records are handed on in parts of about this many bytes, so that reading needs little memory.
+_PART = 16 << 20
 
 
 def ledger_files(directory: Path) -> list[Path]:
@@ -65,27 +65,29 @@ class LedgerFile(Ledger):
         with self.reading():
             return Ledger.call_in_progress(self.reopened())
 
-    def _shard(self, fd: int, regions: NDArray[np.uint64], index: int, record: np.dtype[Any]) -> NDArray[Any]:
-        while True:
-            region = int(regions[index])
+    def _slots(self, fd: int, table: str, index: int) -> bytes:
+        regions = self.header[table]["region"]
+        while region := int(regions[index]):
             page, capacity = divmod(region, 1 << 32)
-            start, size = page * layout.PAGE, capacity * record.itemsize
+            start, size = page * layout.PAGE, capacity * layout.TABLES[table].itemsize
             if start < layout.LOG_END or start + size > os.fstat(fd).st_size:
                 raise DamagedError("a table is cut short")
-            slots = np.frombuffer(os.pread(fd, size, start), record)
+            slots = os.pread(fd, size, start)
             # A live process may have moved the shard meanwhile.
             if regions[index] == region:
-                slots = slots[slots["key"] != 0]
-                return slots[np.unique(slots["key"], return_index=True)[1]]
+                return slots
+        return b""
 
     def records(self, table: str) -> Iterator[NDArray[Any]]:
-        regions = self.header[table]["region"]
-        shards: list[NDArray[Any]] = []
+        shards, part = len(self.header[table]), bytearray()
         with open(self.path, "rb") as file:
-            for index in np.flatnonzero(regions).tolist():
-                shards.append(self._shard(file.fileno(), regions, index, layout.TABLES[table]))
-                if sum(map(len, shards)) > _PART:
-                    yield np.concatenate(shards)
-                    shards = []
-        if shards:
-            yield np.concatenate(shards)
+            for index in range(shards):
+                if table == "blocks":
+                    part += self.header["young"][index].tobytes()
+                part += self._slots(file.fileno(), table, index)
+                if len(part) > _PART or index == shards - 1:
+                    slots = np.frombuffer(part, layout.TABLES[table])
+                    taken = np.flatnonzero(slots["key"])
+                    # A record that was being moved is there twice.
+                    yield slots[taken[np.unique(slots["key"][taken], return_index=True)[1]]]
+                    part = bytearray()

@@ -60,7 +60,7 @@ SYSTEM = np.dtype(
 TABLES = {"blocks": BLOCK, "handles": HANDLE, "system": SYSTEM}
 
 _SHARD = np.dtype([("region", "<u8"), ("weight", "<u8"), ("private", "V48")])
-_THREAD = np.dtype([("taken", "<u4"), ("function", "<u4"), ("pending", "<u4", (15, 2))])
+_THREAD = np.dtype([("taken", "<u4"), ("function", "<u4"), ("pending", "<u4", (16, 2)), ("padding", "V56")])
 _WORDS = "pid status log_used epoch any_call unmodelled unmodelled_calls last_counted"
 
 HEADER = np.dtype(
@@ -77,5 +77,6 @@ HEADER = np.dtype(
         *[(name, _SHARD, 256) for name in ("blocks", "handles", "links")],
         ("system", _SHARD, (1,)),
         ("threads", _THREAD, 512),
+        ("young", BLOCK, (256, 128)),
     ]
 )

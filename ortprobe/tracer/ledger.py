@@ -71,8 +71,10 @@ class Ledger:
         ]
 
     def totals(self) -> tuple[int, int]:
-        """Live handles and heap bytes, without reading any record."""
-        return int(self.header["handles"]["weight"].sum()), int(self.header["blocks"]["weight"].sum())
+        """Live handles and heap bytes, without reading the tables."""
+        young = self.header["young"]
+        sizes = young["packed"][young["key"] != 0] & np.uint64((1 << layout.BLOCK_SIZE_BITS) - 1)
+        return int(self.header["handles"]["weight"].sum()), int(self.header["blocks"]["weight"].sum() + sizes.sum())
 
     def call_in_progress(self) -> str | None:
         crashed = self.crashed_in()

@@ -96,7 +96,7 @@ class Tracer(Ledger):
                 return
 
     def lost(self, keys: Collection[Key], epoch: int) -> set[Key]:
-        """The groups of heap blocks to most of whose members, made since `epoch`, nothing points."""
+        """The groups of heap blocks with members, made since `epoch`, to which nothing points."""
         (blocks,) = self.records("blocks")
         sites = (blocks["packed"] >> layout.BLOCK_SITE_SHIFT).astype(np.int64)
         chosen = np.flatnonzero(np.isin(sites, list(keys)))
@@ -110,8 +110,8 @@ class Tracer(Ledger):
             return set()
         recent = blocks["epoch"][chosen] >= epoch
         sites, unreached = sites[chosen][recent], reached[recent] == 0
-        # Not all: freed memory and dead stack frames keep stale pointers to a few.
-        return {key for key in keys if 2 * unreached[sites == key].sum() >= max((sites == key).sum(), 3)}
+        # A cache points to all of its blocks, but stale pointers make some lost ones seem reached too.
+        return {key for key in keys if unreached[sites == key].sum() >= 2}
 
 
 def _on_error(kind: type[BaseException], _error: BaseException, _traceback: object) -> int:

@@ -24,7 +24,7 @@ static __attribute__((noinline)) word alloc_for_program(word allocator, word siz
     call_enter(&c, false);
     word block = ((allocator_function)b->original)(allocator, size);
     if (!block || !LOAD(gate.open)) return block;
-    handles_create(call_birth(&c), TYPE_ALLOCATOR_BLOCK, block, size, 0, false);
+    handles_create(call_birth(&c), TYPE_ALLOCATOR_BLOCK, block, size, false);
     for (call *outer = c.outer; outer; outer = outer->outer) outer->made_inside = true;
     return block;
 }

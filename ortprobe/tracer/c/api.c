@@ -42,7 +42,7 @@ static size_t count(const visit *v, const step *s) {
 
 INLINE void own(visit *v, u8 type, word address, u64 size) {
     if (!address) return;
-    handles_create(call_birth(&v->call), type, address, size, 0, v->call.made_inside);
+    handles_create(call_birth(&v->call), type, address, size, v->call.made_inside);
     for (call *outer = v->call.outer; outer; outer = outer->outer) outer->made_inside = true;
 }
 

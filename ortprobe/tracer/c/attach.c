@@ -10,6 +10,7 @@
 #include "allocators.h"
 #include "api.h"
 #include "arena.h"
+#include "blocks.h"
 #include "handles.h"
 #include "heap.h"
 #include "image.h"
@@ -144,7 +145,7 @@ EXPORT void ortprobe_refresh(void) {
 /* `table` is 0 for blocks, 1 for handles and 2 for the rest. Returns how many records there are. */
 EXPORT size_t ortprobe_copy(int table, void *out, size_t room) {
     INSIDE_TRACER;
-    if (table == 0) return table_copy(ledger->blocks, SHARDS, sizeof(block_record), out, room);
+    if (table == 0) return blocks_copy(out, room);
     if (table == 1) return table_copy(ledger->handles, SHARDS, HANDLE, out, room);
     return table_copy(&ledger->system, 1, SYSTEM, out, room);
 }

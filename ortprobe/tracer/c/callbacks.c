@@ -42,8 +42,8 @@ void callbacks_cancel_run(async_run *run) { free(run); }
 static void on_run_done(async_run *run, const word *outputs, size_t count, word status) {
     if (recording()) {
         for (size_t i = 0; !status && i < count && i < run->count; i++)
-            if (run->was_null[i] && outputs[i]) handles_create(run->of_call, TYPE_VALUE, outputs[i], 0, 0, false);
-        if (status) handles_create(run->of_call, TYPE_STATUS, status, 0, 0, false);
+            if (run->was_null[i] && outputs[i]) handles_create(run->of_call, TYPE_VALUE, outputs[i], 0, false);
+        if (status) handles_create(run->of_call, TYPE_STATUS, status, 0, false);
     }
     run_callback callback = run->callback;
     word user_data = run->user_data;

@@ -7,9 +7,6 @@
 #include "scan.h"
 #include "valgrind.h"
 
-/* Beyond this many calls a thread adds its ticks in batches, so that threads do not fight over a clock. */
-enum { EXACT_TICKS = 1 << 14, TICK_BATCH = 128 };
-
 place_finder find_place;
 bool watching;
 
@@ -23,17 +20,14 @@ void calls_start(bool is_watching) {
     ledger->any_call = site_for(&(site_key){.kind = SITE_CALL}, NULL);
 }
 
-u32 calls_tick(u32 id) {
-    u32 *ticks = &site_at(id)->ticks, now = LOAD(*ticks);
-    if (now < EXACT_TICKS || !self.slot) return ADD(*ticks, 1);
-    pending_ticks *pending = &self.slot->pending[id % LENGTH(self.slot->pending)];
-    if (UNLIKELY(pending->site != id || pending->ticks == TICK_BATCH)) {
-        u32 owed = pending->ticks;
-        pending->ticks = 0;
-        if (owed) ADD(site_at(pending->site)->ticks, owed);
-        pending->site = id;
-    }
-    pending->ticks++;
+u32 calls_hand_in(u32 id) {
+    u32 now = ADD(site_at(id)->ticks, 1);
+    if (now < EXACT_TICKS || !self.slot) return now;
+    pending_ticks *pending = pending_for(id);
+    u32 owed = pending->ticks;
+    pending->ticks = 0;
+    if (owed) ADD(site_at(pending->site)->ticks, owed);
+    pending->site = id;
     return now;
 }
 

@@ -37,8 +37,18 @@ void call_leave(call *c);
 /* Lets ORT's threads book their work to this call. */
 void call_share(call *c);
 
+/* Beyond this many ticks a thread adds its own in batches, so that threads do not fight over a counter. */
+enum { EXACT_TICKS = 1 << 14, TICK_BATCH = 128 };
+
+INLINE pending_ticks *pending_for(u32 id) { return &self.slot->pending[id * 0x9e3779b1u >> 28]; }
+u32 calls_hand_in(u32 id);
+
 /* Adds one to a site's ticks, and returns about how many it has. */
-u32 calls_tick(u32 id);
+INLINE u32 calls_tick(u32 id) {
+    if (UNLIKELY(!self.slot || pending_for(id)->site != id || pending_for(id)->ticks == TICK_BATCH)) return calls_hand_in(id);
+    pending_for(id)->ticks++;
+    return LOAD(site_at(id)->ticks);
+}
 
 /* The call's site, for naming it in a report. */
 u32 call_make_site(call *c);

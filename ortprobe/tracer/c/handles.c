@@ -76,22 +76,22 @@ static COLD void keep_as_orphan(handle_record record) {
     handles_unlock(key, true);
 }
 
-void handles_create(birth of_call, u8 type, u64 key, u64 size, u16 traits, bool maybe_seen) {
+void handles_create(birth of_call, u8 type, u64 key, u64 size, bool maybe_seen) {
     birth born = handles_birth(of_call, type);
     if (UNLIKELY(!born.site)) return;
     bool is_block = type == TYPE_ALLOCATOR_BLOCK;
     u64 block_size = 0, largest = !is_block ? UINT64_MAX : size ? size + PADDING : LONGEST_NAME;
     bool backed = key < KEY_VENDOR && heap_mark(key, largest, &block_size);
-    handle_record *found = handles_lock(key), old = {0};
-    if (found && found->state == HANDLE_LIVE) old = *found;
-    /* A nested call reported it first, and its stack is the more telling. */
-    bool same = maybe_seen && old.type == type;
-    if (!same)
-        handles_store(key, (handle_record){.size = is_block && !size ? block_size : size, .traits = traits, .site = born.site,
-                                           .epoch = LOAD(ledger->epoch), .tick = born.tick, .type = type,
-                                           .state = HANDLE_LIVE, .flags = backed ? HANDLE_BACKED : 0}, true);
+    handle_record *found = handles_lock(key), old;
+    bool taken = found && found->state == HANDLE_LIVE;
+    if (UNLIKELY(taken)) old = *found;
+    /* A nested call made it and this one passes it on: one handle, and now this caller's. */
+    bool same = taken && maybe_seen && old.type == type;
+    handles_store(key, (handle_record){.size = is_block && !size ? block_size : size, .site = born.site,
+                                       .epoch = LOAD(ledger->epoch), .tick = born.tick, .type = type,
+                                       .state = HANDLE_LIVE, .flags = backed ? HANDLE_BACKED : 0}, !same);
     handles_unlock(key, true);
-    if (LIKELY(same || !old.type)) return;
+    if (LIKELY(!taken || same)) return;
     if (old.type == TYPE_ALLOCATOR_BLOCK && !(old.flags & HANDLE_BACKED)) keep_as_orphan(old);
     else note_end(&old);
 }

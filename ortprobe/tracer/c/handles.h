@@ -18,7 +18,7 @@
 birth handles_birth(birth of_call, u8 type);
 
 /* `size` is a block's requested size, or 0 if that is not known. `maybe_seen`: a nested call made handles. */
-void handles_create(birth of_call, u8 type, u64 key, u64 size, u16 traits, bool maybe_seen);
+void handles_create(birth of_call, u8 type, u64 key, u64 size, bool maybe_seen);
 void handles_borrow(call *c, u8 type, word address, bool is_static);
 /* ORT has taken it over. */
 void handles_give(call *c, word address);

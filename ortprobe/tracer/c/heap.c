@@ -1,11 +1,9 @@
 #include "heap.h"
 
+#include "blocks.h"
 #include "handles.h"
 #include "imports.h"
 #include "late.h"
-#include "table.h"
-
-#define BLOCK sizeof(block_record)
 
 extern int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void *, size_t),
                                                      void (*)(const volatile void *)) __attribute__((weak));
@@ -28,44 +26,11 @@ INLINE bool wanted(const binding *b) {
     return !self.allocating && (working_for_runtime() || b->data & IMPORTER_OWNED) && recording();
 }
 
-INLINE u64 size_of(u64 packed) { return packed & BLOCK_LARGEST; }
-INLINE u32 site_of(u64 packed) { return (u32)(packed >> BLOCK_SITE_SHIFT); }
-
-INLINE void insert(word address, u64 packed, u32 epoch, u32 tick) {
-    shard *s = shard_for(ledger->blocks, address);
-    spin_lock(&s->lock);
-    block_record *slot = table_prepare(s, BLOCK, address);
-    if (LIKELY(slot)) {
-        /* A record that is still there belongs to a block whose end was not seen. */
-        STORE(s->weight, s->weight + size_of(packed) - (UNLIKELY(slot->key) ? size_of(slot->packed) : 0));
-        slot->packed = packed;
-        slot->epoch = epoch;
-        slot->tick = tick;
-        table_commit(s, slot, address);
-    }
-    spin_unlock(&s->lock);
-}
-
-/* `packed` is 0 if there was none. */
-INLINE block_record extract(word address) {
-    shard *s = shard_for(ledger->blocks, address);
-    block_record record = {0};
-    spin_lock(&s->lock);
-    block_record *slot = table_find(s, BLOCK, address);
-    if (slot) {
-        record = (block_record){0, slot->packed, slot->epoch, slot->tick};
-        STORE(s->weight, s->weight - size_of(record.packed));
-        table_remove(s, BLOCK, slot);
-    }
-    spin_unlock(&s->lock);
-    return record;
-}
-
 INLINE void remember(word address, u64 size, const binding *b, const caller *from) {
     if (UNLIKELY(!address)) return;
     birth born = birth_here(SITE_HEAP, name_of(b), 0, from);
     u64 packed = (u64)born.site << BLOCK_SITE_SHIFT | (u64)family_of(b) << BLOCK_FAMILY_SHIFT;
-    if (LIKELY(born.site)) insert(address, packed | (size < BLOCK_LARGEST ? size : BLOCK_LARGEST), LOAD(ledger->epoch), born.tick);
+    if (LIKELY(born.site)) blocks_insert(address, packed | (size < BLOCK_LARGEST ? size : BLOCK_LARGEST), LOAD(ledger->epoch), born.tick);
 }
 
 static COLD void report_mismatch(u32 allocated_at, const binding *b, const caller *from) {
@@ -73,9 +38,9 @@ static COLD void report_mismatch(u32 allocated_at, const binding *b, const calle
 }
 
 INLINE void ended(word address, block_record record, const binding *b, const caller *from) {
-    u8 family = record.packed >> BLOCK_FAMILY_SHIFT & 3;
-    if (UNLIKELY(family != family_of(b) && family && family_of(b))) report_mismatch(site_of(record.packed), b, from);
-    late_note_block(site_of(record.packed), record.epoch, record.tick, size_of(record.packed));
+    u8 family = block_family(record.packed);
+    if (UNLIKELY(family != family_of(b) && family && family_of(b))) report_mismatch(block_site(record.packed), b, from);
+    late_note_block(block_site(record.packed), record.epoch, record.tick, block_size(record.packed));
     if (record.packed & BLOCK_IS_HANDLE) handles_block_freed(address, from->pc);
 }
 
@@ -110,9 +75,9 @@ ALLOCATOR(posix_memalign, (int)result ? 0 : *(word *)first, third)
 static word on_realloc(word address, word size, word third, const binding *b) {
     if (!recording() || self.allocating) return ((heap_function)b->original)(address, size, third);
     /* The record goes first: once the block is free, another thread can be given its address. */
-    block_record old = address ? extract(address) : (block_record){0};
+    block_record old = address ? blocks_extract(address) : (block_record){0};
     word result = allocate(b, address, size, third);
-    if (old.packed && !result && size) insert(address, old.packed, old.epoch, old.tick);
+    if (old.packed && !result && size) blocks_insert(address, old.packed, old.epoch, old.tick);
     else if (old.packed) ended(address, old, b, CALLER());
     if (wanted(b)) remember(result, size, b, CALLER());
     __asm__ volatile("" ::: "memory");
@@ -120,7 +85,7 @@ static word on_realloc(word address, word size, word third, const binding *b) {
 }
 
 static __attribute__((noinline)) void record_free(word address, word second, word third, const binding *b, const caller *from) {
-    block_record record = extract(address);
+    block_record record = blocks_extract(address);
     if (record.packed) ended(address, record, b, from);
     self.freeing = address;
     ((heap_function)b->original)(address, second, third);
@@ -134,25 +99,16 @@ static word on_free(word address, word second, word third, const binding *b) {
     return 0;
 }
 
-static bool peek(word address, block_record *record) {
-    shard *s = shard_for(ledger->blocks, address);
-    spin_lock(&s->lock);
-    block_record *slot = table_find(s, BLOCK, address);
-    if (slot) *record = *slot;
-    spin_unlock(&s->lock);
-    return slot;
-}
-
 bool heap_mark(word address, u64 largest, u64 *size) {
     *size = 0;
     if (UNLIKELY(sanitized)) return __sanitizer_get_ownership((void *)address);
     shard *s = shard_for(ledger->blocks, address);
     spin_lock(&s->lock);
-    block_record *slot = table_find(s, BLOCK, address);
-    bool fits = slot && size_of(slot->packed) <= largest;
+    block_record *slot = blocks_find(s, address);
+    bool fits = slot && block_size(slot->packed) <= largest;
     if (fits) {
         slot->packed |= BLOCK_IS_HANDLE;
-        *size = size_of(slot->packed);
+        *size = block_size(slot->packed);
     }
     spin_unlock(&s->lock);
     return fits;
@@ -160,39 +116,23 @@ bool heap_mark(word address, u64 largest, u64 *size) {
 
 bool heap_has_stranger(word address) {
     block_record record;
-    return peek(address, &record) && !(record.packed & BLOCK_IS_HANDLE);
+    return blocks_peek(address, &record) && !(record.packed & BLOCK_IS_HANDLE);
 }
 
 bool heap_made_in(call *c, word address) {
     block_record record;
-    return peek(address, &record) && key_of(site_of(record.packed))->call == c->site && record.tick == c->tick;
+    return blocks_peek(address, &record) && key_of(block_site(record.packed))->call == c->site && record.tick == c->tick;
 }
 
-bool heap_contains(word address) {
-    if (sanitized) return __sanitizer_get_ownership((void *)address);
-    block_record record;
-    bool found = peek(address, &record);
-    for (shard *s = ledger->blocks; s < ledger->blocks + SHARDS && !found; s++) {
-        spin_lock(&s->lock);
-        FOR_EACH_RECORD(block_record, r, s) found |= address - ~r->key < size_of(r->packed);
-        spin_unlock(&s->lock);
-    }
-    return found;
-}
+bool heap_contains(word address) { return sanitized ? __sanitizer_get_ownership((void *)address) : blocks_cover(address); }
 
 word heap_block_around(word address) {
     block_record record;
     for (word start = address & ~(word)7; start && address - start < 16384; start -= 8) {
-        if (sanitized ? __sanitizer_get_ownership((void *)start) : peek(start, &record))
-            return sanitized || address - start < size_of(record.packed) ? start : 0;
+        if (sanitized ? __sanitizer_get_ownership((void *)start) : blocks_peek(start, &record))
+            return sanitized || address - start < block_size(record.packed) ? start : 0;
     }
     return 0;
-}
-
-u64 heap_footprint(void) {
-    u64 total = 0;
-    for (shard *s = ledger->blocks; s < ledger->blocks + SHARDS; s++) total += LOAD(s->weight) + 32 * (u64)LOAD(s->count);
-    return total;
 }
 
 static void sanitizer_allocated(UNUSED const volatile void *address, UNUSED size_t size) {}

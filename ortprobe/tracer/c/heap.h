@@ -20,6 +20,3 @@ bool heap_contains(word address);
 
 /* The start of the block that holds `address` near its beginning, or 0. */
 word heap_block_around(word address);
-
-/* What the recorded blocks take up, allocator's overhead included. */
-u64 heap_footprint(void);

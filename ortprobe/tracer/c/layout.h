@@ -10,6 +10,7 @@
 
 enum {
     SHARDS = 256,
+    YOUNG_BLOCKS = 128,
     MAX_TYPES = 192,
     MAX_THREADS = 512,
     MAX_RUNTIMES = 32,
@@ -162,7 +163,8 @@ typedef struct {
 typedef struct {
     u32 taken;
     u32 function; /* a text: the outermost call in progress */
-    pending_ticks pending[15];
+    pending_ticks pending[16];
+    u8 padding[56];
 } thread_slot;
 
 typedef struct {
@@ -207,4 +209,5 @@ typedef struct {
     /* A forked child starts with everything from here on cleared. */
     shard blocks[SHARDS], handles[SHARDS], links[SHARDS], system;
     thread_slot threads[MAX_THREADS];
+    block_record young[SHARDS][YOUNG_BLOCKS];
 } ledger_header;

@@ -9,7 +9,7 @@
 #include <unistd.h>
 #include <unwind.h>
 
-#include "heap.h"
+#include "blocks.h"
 #include "imports.h"
 #include "system.h"
 
@@ -92,7 +92,7 @@ void process_sample_now(u32 calls) {
     INSIDE_TRACER;
     int saved = errno;
     sample->heap = heap_in_use();
-    sample->recorded = heap_footprint();
+    sample->recorded = blocks_footprint();
     sample->resident = private_resident_bytes();
     errno = saved;
 }

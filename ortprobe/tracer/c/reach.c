@@ -28,7 +28,7 @@ static size_t block_at(const search *s, u64 inverted) {
         if (s->keys[middle] >= inverted) low = middle + 1;
         else high = middle;
     }
-    return low && s->keys[low - 1] - inverted < (s->sizes[low - 1] ? s->sizes[low - 1] : 1) ? low - 1 : s->count;
+    return low && s->keys[low - 1] - inverted < s->sizes[low - 1] + !s->sizes[low - 1] ? low - 1 : s->count;
 }
 
 /* Reads through /proc, which fails rather than faults if another thread unmaps the range. */
@@ -41,7 +41,9 @@ static void search_range(search *s, word start, word end, bool is_root) {
             if (inverted > highest || inverted < lowest) continue;
             size_t block = block_at(s, inverted);
             if (block == s->count || (is_root && block_at(s, ~(start + (word)i * 8)) != s->count)) continue;
-            s->reached[block] |= FOUND;
+            /* The next chunk's header may begin in a block's last word, and the allocator points there. */
+            u64 offset = s->keys[block] - inverted;
+            if (!offset || offset % 16 || offset + 8 < s->sizes[block]) s->reached[block] |= FOUND;
         }
     }
 }

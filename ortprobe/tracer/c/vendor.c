@@ -51,7 +51,7 @@ static word on_create(frame *f, const binding *b) {
     u64 key = s->ends_with_block ? heap_block_around(handle) : key_for(s->type, handle);
     if (!key) store_mark(STATUS_UNFOLLOWED);
     else if (s->counted) references_add(&c, s->type, key);
-    else handles_create(call_birth(&c), s->type, key, s->size >= 0 ? *argument(f, s->size) : 0, 0, false);
+    else handles_create(call_birth(&c), s->type, key, s->size >= 0 ? *argument(f, s->size) : 0, false);
     return result;
 }
 
