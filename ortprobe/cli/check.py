@@ -40,6 +40,8 @@ def run(args: argparse.Namespace) -> int:
         _list_probes()
         return 0
     planned = plan(probing.settings(args, args.files), args.only)
+    # A custom-op library that does not load is then refused at once, not after all the other probes.
+    planned.sort(key=lambda each: each.name != "custom-ops")
     probes = [Probe(each.name, each.module, each.function, each.settings) for each in planned]
     return probing.measure(args, lambda runner: probes)
 

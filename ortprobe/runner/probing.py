@@ -65,7 +65,8 @@ class Runner:
     def run(self, probes: Sequence[Probe], progress: Progress) -> list[Result]:
         """One result for each build and probe, in that order. Bad input that a probe meets ends the run."""
         options = self._options
-        plan = [(probe, build) for build in self.builds for probe in probes]
+        # Every build gets its first probes early, so that a model that one cannot read is refused early.
+        plan = [(probe, build) for probe in probes for build in self.builds]
         results: dict[int, Result] = {}
         for finished in self._pool.run(
             [RunProbe(probe, Path(build.path), options.iterations, options.pairs) for probe, build in plan],
@@ -80,7 +81,9 @@ class Runner:
                 raise UsageError(where + refusal.problem, refusal.remedy)
             results[finished.index] = _result(probe.name, build, finished, options)
             progress.done(results[finished.index])
-        return [results[index] for index in range(len(plan))]
+        return [
+            results[index] for index in sorted(results, key=lambda index: (index % len(self.builds), index))
+        ]
 
     def _prepare(
         self, batch: Sequence[OpenLibrary | ListProbes], subjects: Sequence[str], remedy: str

@@ -148,10 +148,14 @@ def test_each_distinct_library_gets_every_probe(tmp_path, ort):
         def probe_which(ort):
             print(ort.path)
             yield lambda: ort.api.ReleaseSessionOptions(ort.api.CreateSessionOptions())
+
+        probe_again = probe_which
         """,
     )
     done = run_ortprobe("run", script, "--lib", tmp_path, "--lib", ort.path, "--lib", ort.path.parent)
-    assert [result["runtimes"][0]["path"] for result in done.results] == [str(copy), str(ort.path)]
+    assert [(result["runtimes"][0]["path"], result["name"]) for result in done.results] == [
+        (str(path), name) for path in (copy, ort.path) for name in ("which", "again")
+    ]
     assert all(f"output:\n{result['runtimes'][0]['path']}" in result["notes"] for result in done.results)
 
 
