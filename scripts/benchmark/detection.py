@@ -43,7 +43,8 @@ def section(bench: Bench, tools: Sequence[Tool], only: Sequence[str]) -> str:
     return (
         "## Detection\n\n"
         "Records that a repeated fault adds to the report; 1 is ideal. "
-        '"No line" means that no stack shows the faulty function.\n\n'
+        '"No line" means that no stack shows the faulty function. '
+        "ortprobe runs as `watch --fail-on growth`, valgrind with `--leak-check=full --track-fds=yes`.\n\n"
         + markdown.table(["fault", *(tool.label for tool in tools)], zip(labels, *columns, strict=True))
     )
 

@@ -38,6 +38,9 @@ class Worker:
     def finish(self) -> str:
         """Lets the program end, and gives what was written to standard error."""
         self.process.communicate()
+        # 1 is ortprobe's status for a finding. A tracer that gave up would look fast, and exits with 3.
+        if self.process.returncode not in (0, 1):
+            raise BenchmarkError(f"{self.process.args!r} failed:\n{self._errors()[-2000:]}")
         return self._errors()
 
     def _expect(self, word: str) -> str:

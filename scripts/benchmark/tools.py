@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .bench import ORTPROBE, output_of
+from .bench import ORTPROBE, BenchmarkError, output_of
 
 NAMES = ("ortprobe", "valgrind", "lsan-stacks", "lsan", "heaptrack")
 
@@ -54,7 +54,10 @@ def find_tool(name: str) -> Tool | None:
 
 
 def _ortprobe_records(folder: Path) -> list[str]:
-    results = json.loads((folder / "report.json").read_text())["results"]
+    report = json.loads((folder / "report.json").read_text())
+    results = report["results"]
+    if report["verdict"] == "inconclusive":
+        raise BenchmarkError(f"ortprobe was inconclusive: {[result['error'] for result in results]}")
     return [json.dumps(finding) for result in results for finding in result["findings"] if finding["fails"]]
 
 
