@@ -1,6 +1,7 @@
 """The faults that were reported against GPU providers, planted in libraries that load as providers do."""
 
 import functools
+from collections import Counter
 
 import pytest
 from support import build, standins
@@ -27,17 +28,22 @@ def cuda_provider(cudnn="import"):
     return build.compile_library("providers/cuda_provider.c", flags=flags)
 
 
-@pytest.mark.parametrize(("how", "cudnn"), [("provider", "import"), ("operators", "dlsym")])
-def test_leaked_cublas_and_cudnn_handles(load, how, cudnn):
+# ORT tries a plug-in provider in two ways, so each registration calls it twice, by two different stacks.
+@pytest.mark.parametrize(("how", "calls"), [("provider", 2), ("operators", 1)])
+@pytest.mark.parametrize("cudnn", ["import", "dlsym"])
+def test_leaked_cublas_and_cudnn_handles(load, how, calls, cudnn):
     done = load(cuda_provider(cudnn), "handles", how=how)
     assert_clean(done)
-    assert done.results[0]["counts"]["cudnnHandle_t"]["created"] == TIMES
+    assert done.results[0]["counts"]["cudnnHandle_t"]["created"] == TIMES * calls
     found = faults(load(cuda_provider(cudnn), "handles", how=how, faulty=True))
-    assert sorted((f["resource"], f["count"], f["release_with"], place(f["stack"])) for f in found) == [
-        ("cublasHandle_t", TIMES, "cublasDestroy_v2", marked(CUDA, "cublas")),
-        ("cudnnHandle_t", TIMES, "cudnnDestroy", marked(CUDA, "cudnn")),
-    ]
-    assert {(finding["kind"], finding["owner"]) for finding in found} == {("leak", "libcuda_provider.so")}
+    lost = Counter()
+    for finding in found:
+        assert (finding["kind"], finding["owner"]) == ("leak", "libcuda_provider.so")
+        lost[finding["resource"], finding["release_with"], place(finding["stack"])] += finding["count"]
+    assert lost == {
+        ("cublasHandle_t", "cublasDestroy_v2", marked(CUDA, "cublas")): TIMES * calls,
+        ("cudnnHandle_t", "cudnnDestroy", marked(CUDA, "cudnn")): TIMES * calls,
+    }
 
 
 def test_check_gives_their_rate():

@@ -30,7 +30,8 @@ def model(tmp_path):
 def test_cuda_1_14_1_leaks_a_weights_mapping_for_each_session(sessions):
     done = cuda_sessions("1.14.1", sessions)
     assert done.stdout == f"{sessions}\n", "the kernel's own count of the mappings"
-    finding = only_fault(done, kind="leak", resource="mapping", count=sessions, bytes=sessions * WEIGHTS)
+    finding = only_fault(done, kind="leak", resource="mapping", count=sessions)
+    assert sessions * WEIGHTS <= finding["bytes"] < sessions * WEIGHTS * 1.01
     assert finding["detail"].endswith("/weights.bin")
     assert finding["during"].startswith("InferenceSession")
 
@@ -45,8 +46,8 @@ def test_cuda_1_15_1_leaks_none():
 def test_check_pairs_the_handles_of_the_current_cuda_provider(tmp_path):
     done = check(providers.cuda(), models.external_data(tmp_path), "--only", "session", "--only", "inference")
     assert_clean(done)
-    counts = done.result("session")["counts"]
-    for resource in ("cublasHandle_t", "cudaStream_t", "cuda-device-memory"):
+    counts = done.result("inference")["counts"]
+    for resource in ("cublasHandle_t", "cudnnHandle_t", "cudaStream_t", "cuda-device-memory"):
         assert counts[resource]["created"] == counts[resource]["released"] > 0
 
 

@@ -18,24 +18,27 @@ PAIRS = build.FIXTURES / "providers" / "widgets.toml"
 def every_call(by_dlsym):
     """A provider that makes each call of `standins.CALLS` in a function of its own."""
 
-    def invoke(name, arguments):
-        function = f'dlsym(RTLD_DEFAULT, "{name}")' if by_dlsym else name
+    def invoke(call, name, arguments):
+        function = f'find("lib{call.library}.so.1", "{name}")' if by_dlsym else name
         words = [f"(word)({argument})" for argument in arguments.split(", ")] + ["0"] * 8
         return f"((Function*){function})({', '.join(words[:8])})"
 
     text = [
-        '#define _GNU_SOURCE\n#include "providers/entry.h"',
+        '#include "providers/entry.h"',
+        "void* find(const char* soname, const char* name) {",
+        "void *library = dlopen(soname, RTLD_NOW), *found = dlsym(library, name);",
+        "return dlclose(library), found; }",
         f"#define SIZE {standins.SIZE}",
         "typedef long word;\ntypedef word Function(word, word, word, word, word, word, word, word);",
         'static char* own_memory(void) { return (char*)0x10000000 + SIZE * atol(getenv("SERIAL")); }',
     ]
     for call in standins.CALLS:
-        create = invoke(call.create, call.arguments)
+        create = invoke(call, call.create, call.arguments)
         if call.style == "object":
             body = f"word h = {create}; if (h >= 4096 && !faulty) (*(void (**)(word))h)(h);"
         else:
             handle = {"small": "int h = -1", "given": "char* h = own_memory()"}.get(call.style, "void* h = 0")
-            body = f"{handle}; if ({create} == 0 && !faulty) {invoke(call.destroy, call.undo)};"
+            body = f"{handle}; if ({create} == 0 && !faulty) {invoke(call, call.destroy, call.undo)};"
         text.append(f"Function {call.create}{', ' + call.destroy if call.destroy else ''};")
         text.append(f"static void call_{call.create}(bool faulty) {{ {body} }}")
     # The library's own variables start afresh at each load.

@@ -167,7 +167,11 @@ def library(soname, functions, *, versioned=False):
     text = _PRELUDE + "".join(
         f"word {name}({parameters}) {{ {bodies.get(name, '')} return 0; }}\n" for name in sorted(functions)
     )
-    flags = ["-Wno-unused-parameter", f"-Wl,-soname,{soname}", *(["-Wl,--default-symver"] * versioned)]
+    flags = [
+        "-Wno-unused-parameter",
+        f"-Wl,-z,nodelete,-soname,{soname}",
+        *(["-Wl,--default-symver"] * versioned),
+    ]
     return build.compile_library(source_file("standin.c", text), flags=flags, name=soname)
 
 

@@ -62,6 +62,10 @@ def model_folder():
 
 
 def watch(*command, options=(), env=None):
+    """`env` is added to the environment. Its PYTHONPATH is for the command alone, and not for ortprobe."""
+    env = dict(env or {})
+    if "PYTHONPATH" in env:
+        command = ("env", f"PYTHONPATH={env.pop('PYTHONPATH')}", *command)
     with model_folder() as folder:
         return run_ortprobe("watch", *options, "--", *command, env=env, cwd=folder)
 

@@ -56,8 +56,11 @@ def test_unloaded_and_loaded_again(loader, version):
     runtime = installed_runtime() if version == "installed" else downloads.runtime(version)
     done = watch(loader, "reload", "faulty", runtime)
     assert done.stdout == run_bare(loader, "reload", "faulty", runtime)
-    assert [(finding["resource"], finding["count"]) for finding in done.failing] == [("OrtRunOptions", 3)]
-    assert watch(loader, "reload", "fixed", runtime).returncode == 0
+    assert done.stdout.count("unloaded") == 3
+    # 1.16.3 itself loses what CreateEnv allocated for good, each time that it is unloaded.
+    lost = [("leak", "heap")] if version == "1.16.3" else []
+    assert [each[:2] for each in leaks(watch(loader, "reload", "fixed", runtime).results[0])] == lost
+    assert leaks(done.results[0])[len(lost) :] == [("leak", "OrtRunOptions", 3)]
 
 
 def test_a_runtime_that_is_never_called_is_inconclusive(loader):
@@ -124,15 +127,17 @@ def test_a_program_built_with_addresssanitizer(flags):
     env = {"ASAN_OPTIONS": "detect_leaks=0"}
     done = watch(program, "run-output", "fixed", env=env)
     assert_clean(done)
-    assert "sanitizer" in explanation(done.results[0]).lower()
+    # A static sanitizer is the program's own allocator, so the heap is followed as usual.
+    assert flags or "sanitizer" in explanation(done.results[0]).lower()
     done = watch(program, "run-output", "faulty", env=env)
     finding = only_fault(done, kind="leak", resource="OrtValue", count=1)
     assert (place(finding["stack"]), done.stdout) == (marked("faults.c", "run-output"), "done\n")
 
 
 @pytest.mark.downloads
-def test_the_sanitizers_own_leak_check_still_works_and_finds_nothing_of_ortprobes():
-    program = linked("faults.c", "-fsanitize=address")
+@pytest.mark.parametrize("flags", [[], ["-static-libasan"]], ids=["shared", "static"])
+def test_the_sanitizers_own_leak_check_still_works_and_finds_nothing_of_ortprobes(flags):
+    program = linked("faults.c", "-fsanitize=address", *flags)
     env = {"ASAN_OPTIONS": None}
     assert_clean(watch(program, "status", "fixed", env=env))
     done = watch(program, "status", "faulty", env=env)

@@ -118,6 +118,6 @@ def test_fixed_twin_is_clean(program, scenario):
     assert_clean(program.watch(scenario, "fixed"))
 
 
-@pytest.mark.parametrize("scenario", ["lawful-orders", "address-reuse", "off-table"])
+@pytest.mark.parametrize("scenario", ["lawful-orders", "address-reuse", "off-table", "lending-allocator"])
 def test_correct_programs_are_never_accused(scenario):
     assert_clean(watch(linked("faults.c"), scenario, "fixed"))
