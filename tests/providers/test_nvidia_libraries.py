@@ -44,4 +44,4 @@ def test_a_real_pair(load, library, create, resource):
 def test_a_real_create_that_fails_is_not_counted(load, library):
     done = load(provider(*library), env={"CUDA_VISIBLE_DEVICES": ""})
     assert_clean(done)
-    assert set(done.results[0]["counts"]) == {"OrtEnv"}
+    assert set(done.results[0]["counts"]) == {"OrtSessionOptions"}

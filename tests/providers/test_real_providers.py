@@ -73,3 +73,7 @@ def test_webgpu_sessions_one_at_a_time_grow_only_in_the_software_driver(model):
     assert found
     assert [finding for finding in found if not from_the_driver(finding)] == []
     assert sum(finding["per_iteration"]["bytes"] for finding in found) < WEIGHTS / 10
+
+
+def test_webgpu_inference_is_clean(model):
+    assert_clean(check(providers.webgpu(), model, "--only", "inference"))

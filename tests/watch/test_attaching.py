@@ -142,4 +142,7 @@ def test_the_sanitizers_own_leak_check_still_works_and_finds_nothing_of_ortprobe
     assert_clean(watch(program, "status", "fixed", env=env))
     done = watch(program, "status", "faulty", env=env)
     assert "LeakSanitizer: detected memory leaks" in done.stderr
-    only_fault(done, kind="leak", resource="OrtStatus", count=1)
+    if flags:  # this one ends the process before the libraries' exit handlers have run
+        assert done.returncode == 3 and "1 OrtStatus" in explanation(done.results[0])
+    else:
+        only_fault(done, kind="leak", resource="OrtStatus", count=1)

@@ -42,6 +42,7 @@ def test_node_sessions_left_unreleased_are_counted_exactly():
     done = watch_unchanged("node", FIXTURES / "sessions.js", "matmul.onnx", 20, 7, env=clients.node_modules())
     (sessions,) = [finding for finding in faults(done) if finding["resource"] == "OrtSession"]
     assert (sessions["kind"], sessions["count"], sessions["owner"]) == ("leak", 7, "onnxruntime_binding.node")
+    assert {finding["owner"] for finding in faults(done)} == {"onnxruntime_binding.node"}
 
 
 def test_the_python_package_with_extensions(tmp_path):

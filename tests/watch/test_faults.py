@@ -78,6 +78,11 @@ def test_a_leaked_session_carries_the_bytes_that_it_keeps_alive(program):
     assert only_fault(program.watch("session"))["bytes"] > 100_000
 
 
+def test_what_leaked_sessions_share_with_their_released_options_is_not_blamed_on_the_runtime():
+    assert_clean(watch(linked("faults.c"), "sessions", "fixed"))
+    only_fault(watch(linked("faults.c"), "sessions", "faulty"), kind="leak", resource="OrtSession", count=10)
+
+
 def test_handles_that_pile_up_until_exit_are_growth_and_fail_only_on_request(program):
     done = program.watch("pile-until-exit")
     finding = only_fault(done, kind="growth", resource="OrtValue", held_until="exit", fails=False)

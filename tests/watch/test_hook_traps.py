@@ -56,6 +56,12 @@ def test_programs_that_take_the_address_of_free(flags):
     assert place(finding["stack"]) == marked("addresses.c", "leak")
 
 
+def test_errno_and_descriptor_numbers_are_unchanged():
+    done = watch(linked("addresses.c"), "errors", "fixed")
+    assert_clean(done)
+    assert done.stdout == run_bare(linked("addresses.c"), "errors", "fixed")
+
+
 # Misses
 
 
