@@ -64,9 +64,27 @@ def test_the_fixed_operators_are_clean(tmp_path):
     assert (done.returncode, done.failing) == (0, []), done.output
 
 
-def test_the_distributions_valgrind_raises_no_false_alarm():
-    """Debian 12's 3.19 reports reads in the loader and overlapping copies in ORT."""
-    done = run_ortprobe("check", "--only", "inference", "--valgrind", env={"PATH": os.defpath})
+# The steps of the default `check` in one child. As separate probes they take a quarter of an hour.
+ALL_DEFAULT_PROBES = """
+import importlib
+from ortprobe import probes
+from ortprobe.runner.scripts import as_step
+
+def probe_all(ort):
+    for planned in probes.plan(probes.Settings(), []):
+        function = getattr(importlib.import_module(planned.module), planned.function)
+        with as_step(function, planned.function, ort, planned.settings) as step:
+            step()
+    yield lambda: None
+"""
+
+
+@pytest.mark.parametrize("build_of", ["conda-forge", "distribution"])
+def test_the_default_probes_raise_no_false_alarm(tmp_path, build_of):
+    """Debian 12's valgrind 3.19 reports reads in the loader and overlapping copies in ORT."""
+    (tmp_path / "all.py").write_text(ALL_DEFAULT_PROBES)
+    environment = current_valgrind() if build_of == "conda-forge" else {"PATH": os.defpath}
+    done = run_ortprobe("run", tmp_path / "all.py", "--valgrind", env=environment, timeout=1800)
     assert (done.returncode, done.failing) == (0, []), done.output
 
 
