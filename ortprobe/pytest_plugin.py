@@ -7,7 +7,6 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Generator
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -90,6 +89,7 @@ class _Checks:
         self._tallies: dict[str, dict[str, Any]] = {}
         self._totals: Counter[str] = Counter()
         self._unused: list[str] | None = None
+        self._shared: list[Suppression] | None = None
         self.builds: dict[Path, str] = {}
         if self._everything or config.getoption("ort_lib") or config.getoption("ort_suppress"):
             self._prepare()
@@ -100,7 +100,7 @@ class _Checks:
 
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         try:
-            self._suppressions  # noqa: B018 - reads the files
+            self._suppressions()
             self.builds = _name_builds(self._paths("ort_lib"))
         except UsageError as error:
             raise pytest.UsageError(str(error)) from None
@@ -108,11 +108,14 @@ class _Checks:
     def _paths(self, option: str) -> list[Path]:
         return [self._config.invocation_params.dir / path for path in self._config.getoption(option)]
 
-    @cached_property
     def _suppressions(self) -> list[Suppression]:
+        """Those for every test. Not a property, which pytest 7 would evaluate as it looks for fixtures."""
         from ortprobe.analysis.suppressions import load_suppressions, project_suppressions
 
-        return [*load_suppressions(self._paths("ort_suppress")), *project_suppressions(self._config.rootpath)]
+        if self._shared is None:
+            given = load_suppressions(self._paths("ort_suppress"))
+            self._shared = [*given, *project_suppressions(self._config.rootpath)]
+        return self._shared
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if self.builds and "_ort_library" in metafunc.fixturenames:
@@ -137,7 +140,7 @@ class _Checks:
 
         try:
             repeat, own, fail_on = _marker_options(marker)
-            suppressions = [*own, *self._suppressions]
+            suppressions = [*own, *self._suppressions()]
         except UsageError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
         try:
@@ -152,7 +155,7 @@ class _Checks:
         unused = [each for each in suppressions if not any(each.matches(*pair) for pair in hidden)]
         self._tallies[item.nodeid] = {
             "suppressed": len(hidden),
-            "unused": [str(each) for each in self._suppressions if each in unused],
+            "unused": [str(each) for each in self._suppressions() if each in unused],
             "unused_own": sum(each in unused for each in own),
         }
         # A suppression that this test did not need may serve another, so only the summary names it.

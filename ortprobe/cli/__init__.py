@@ -31,6 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads only cost start-up time
     try:
         _require_glibc()
+        _fill_closed_streams()
         with _stopping_on_signals():
             from ortprobe.cli.parser import parse
 
@@ -57,6 +58,14 @@ def _require_glibc() -> None:
             return
     system = "a Linux with another C library" if sys.platform == "linux" else sys.platform
     raise UsageError(f"ortprobe runs only on Linux with glibc, and this is {system}")
+
+
+def _fill_closed_streams() -> None:
+    """Keep our own pipes off descriptors 0 to 2. The fillers close on exec, so a program gets them closed."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        if descriptor > 0:
+            setattr(sys, "stdout" if descriptor == 1 else "stderr", os.fdopen(descriptor, "w"))
+    os.close(descriptor)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ def add_parser(subparsers: Any) -> None:
         "check",
         help="run the built-in probes, on your models or on embedded ones",
         usage="%(prog)s [options] [MODEL ...]",
-        description="Test a build of ONNX Runtime for leaks. Each probe repeats one kind of work in a\n"
+        description="Test a build of ONNX Runtime for leaks. Each probe repeats one kind of work in a "
         "process of its own, and is judged after that process has exited.",
         epilog=_EXAMPLES,
     )

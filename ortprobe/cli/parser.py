@@ -19,10 +19,16 @@ _EPILOG = """examples:
 exit status: 0 clean, 1 a failing finding, 2 bad usage or input, 3 inconclusive"""
 
 
+class _Formatter(argparse.HelpFormatter):
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        """Wraps a paragraph, and leaves examples as they are."""
+        return text if "\n" in text else super()._fill_text(text, width, indent)
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation in someone's CI script would break when a flag is added.
-        defaults = {"allow_abbrev": False, "formatter_class": argparse.RawDescriptionHelpFormatter}
+        defaults = {"allow_abbrev": False, "formatter_class": _Formatter}
         super().__init__(**{**defaults, **options})
 
     def error(self, message: str) -> NoReturn:

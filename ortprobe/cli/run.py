@@ -28,7 +28,7 @@ def add_parser(subparsers: Any) -> None:
         "run",
         help="run your own probe scripts",
         usage="%(prog)s [options] SCRIPT ...",
-        description="Run each probe_* function in a process of its own, and judge it after that process\n"
+        description="Run each probe_* function in a process of its own, and judge it after that process "
         "has exited. A probe's second parameter gets --model and the other flags about sessions.",
         epilog=_EXAMPLES,
     )

@@ -21,7 +21,7 @@ def add_parser(subparsers: Any) -> None:
         "watch",
         help="watch any unmodified program that uses ONNX Runtime",
         usage="%(prog)s [options] -- COMMAND [ARGUMENT ...]",
-        description="Run a program and report on each of its processes that used ONNX Runtime. Its streams\n"
+        description="Run a program and report on each of its processes that used ONNX Runtime. Its streams "
         "and signals pass through, and the report goes to standard error. Ctrl-C stops it and reports.",
         epilog=_EXAMPLES,
     )

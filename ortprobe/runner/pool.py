@@ -135,6 +135,7 @@ def pool() -> Iterator[Pool]:
                 _python(_LAUNCHER, theirs.fileno(), place.lease),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
+                stderr=2,  # named, so that it stays open even if it is marked close-on-exec
                 pass_fds=(theirs.fileno(), place.lease),
                 start_new_session=True,  # Ctrl-C is ortprobe's to handle, and no crash of a probe
             )

@@ -1,6 +1,7 @@
 """The command as a whole."""
 
 import importlib.metadata
+import json
 import os
 import re
 import subprocess
@@ -72,6 +73,17 @@ def test_probes_run_with_telemetry_off(tmp_path):
     )
     done = run_ortprobe("run", script, env={"ORT_DISABLE_TELEMETRY": None})
     assert "output:\n1" in done.results[0]["notes"]
+
+
+@pytest.mark.parametrize(
+    "arguments", [["check", "--only", "environment"], ["watch", "sh", "-c", "test -e /proc/self/fd/1"]]
+)
+def test_closed_standard_streams(tmp_path, arguments):
+    report = tmp_path / "report.json"
+    command = [sys.executable, "-m", "ortprobe", arguments[0], "--json", report, *arguments[1:]]
+    done = subprocess.run(command, preexec_fn=lambda: os.closerange(0, 3))
+    (result,) = json.loads(report.read_text())["results"]
+    assert (done.returncode, result["exit_code"]) == ((0, 0) if arguments[0] == "check" else (3, 1))
 
 
 def test_a_closed_pipe_ends_the_command_quietly():
