@@ -46,7 +46,16 @@ EFFECTS = {
 }
 SIZE_OF_BLOCK = {"AllocatorAlloc": "size", "KernelContext_GetScratchBuffer": "count_or_bytes"}
 STATIC_RESULTS = {"GetAllocatorWithDefaultOptions"}
-CALLED_BY_TRACER = ["AllocatorGetStats", "CreateAllocator", "CreateCpuMemoryInfo", "GetKeyValue", "ReleaseAllocator", "ReleaseKeyValuePairs", "ReleaseMemoryInfo", "ReleaseStatus"]
+CALLED_BY_TRACER = [
+    "AllocatorGetStats",
+    "CreateAllocator",
+    "CreateCpuMemoryInfo",
+    "GetKeyValue",
+    "ReleaseAllocator",
+    "ReleaseKeyValuePairs",
+    "ReleaseMemoryInfo",
+    "ReleaseStatus",
+]
 OPERATOR_MEMBERS = {
     "CREATE_KERNEL_V2": "CreateKernelV2",
     "KERNEL_COMPUTE_V2": "KernelComputeV2",

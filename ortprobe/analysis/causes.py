@@ -1,9 +1,12 @@
-"""One finding per cause: folds what a leaked handle keeps alive into that handle."""
+"""One finding per cause: folds what a leaked handle keeps alive into that handle.
+
+Each rule below gives one reason why `part` is there because of `head`. The first rule that some head meets wins.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ortprobe import contract
@@ -11,8 +14,15 @@ from ortprobe.analysis.holdings import Holding
 from ortprobe.contract.types import ALLOCATOR_BLOCK
 from ortprobe.model.snapshot import REGION, Call
 
+PYTHON_SESSION = "InferenceSession.__init__"
+# Even a one-node graph is more blocks than this; a destroyed session leaves a few.
+BLOCKS_OF_A_SESSION = 40
+
 # These hold a reference to their session's allocator, and so keep its arena alive after the session.
 _PINNING = {"OrtAllocator", "OrtValue", "OrtIoBinding"}
+_IN_ARENAS = {"arena", "OrtValue", ALLOCATOR_BLOCK}
+
+Rule = Callable[[Holding, Holding], bool]
 
 
 @dataclass(eq=False)
@@ -22,13 +32,20 @@ class Cause:
 
 
 @functools.cache
-def makes_session(function: str) -> bool:
+def _concerns(function: str, resource: str, *, or_changes: bool = False) -> bool:
+    """Whether the function makes a handle of this type, or takes one first and may change it."""
     known = contract.functions().get(function)
-    return bool(known and any(r.ownership == "owned" and r.resource == "OrtSession" for r in known.rules))
+    if known and or_changes and known.parameters and known.parameters[0].ctype == f"{resource}*":
+        return True
+    return bool(known and any(r.ownership == "owned" and r.resource == resource for r in known.rules))
 
 
-def _releases(function: str) -> bool:
-    return function in (*contract.release_functions().values(), "OrtAllocator::Free")
+def makes_session(function: str) -> bool:
+    return _concerns(function, "OrtSession")
+
+
+def _function(holding: Holding) -> str:
+    return holding.outermost.function if holding.outermost else ""
 
 
 def _by_runtime(holding: Holding) -> bool:
@@ -40,145 +57,161 @@ def _is_region(holding: Holding) -> bool:
     return site.resource == "heap" and amount.bytes >= REGION * amount.number and _by_runtime(holding)
 
 
-def _session_of(call: Call) -> int | None:
-    return call.origin if makes_session(call.function) else call.subject
+def _same_session(head: Holding, part: Holding) -> bool:
+    call = part.outermost
+    session = call and (call.origin if makes_session(call.function) else call.subject)
+    return bool(session) and any(call.subject == session for call in head.chain)
 
 
-def _can_keep(handle: Holding, memory: Holding) -> bool:
-    """Whether memory from a call that made the handle, or worked on it, is there because of the handle."""
-    if handle.kind == "growth":
-        return memory.rate is not None and memory.kind != "leak"
-    if memory.given_back:
-        return memory.held_until == "exit"
+def _can_keep(head: Holding, part: Holding) -> bool:
+    if head.kind == "growth":
+        return part.rate is not None and part.kind != "leak"
+    if part.given_back:
+        return part.held_until == "exit"
     # Many handles and one block: the first call set something up for good.
-    repeated = memory.rate is not None or memory.amount.number > 1 or handle.amount.number == 1
-    return repeated or _is_region(memory)
+    return part.rate is not None or part.amount.number > 1 or head.amount.number == 1 or _is_region(part)
 
 
-class _Folder:
-    def __init__(self, handles: list[Holding]) -> None:
-        self.causes = [Cause(handle) for handle in handles]
-        self._made_by: dict[int, list[Cause]] = {}
-        # Where one call makes values and the array that lists them, its memory is the values'.
-        for cause in sorted(self.causes, key=lambda cause: cause.head.site.resource == ALLOCATOR_BLOCK):
-            if cause.head.site.call:
-                self._made_by.setdefault(cause.head.site.call.origin, []).append(cause)
-
-    def _at(self, origin: int | None) -> list[Cause]:
-        return self._made_by.get(origin or 0, [])
-
-    def session_holding(self, handle: Holding) -> Cause | None:
-        """Kernels and providers release their own handles when their session goes."""
-        call = handle.site.call
-        sessions = [c for c in self.causes if c.head.site.resource == "OrtSession" and c.head is not handle]
-        for cause in sessions:
-            made = cause.head.site.call
-            if not call or not made or cause.head.kind != handle.kind or handle.returned:
-                continue
-            vendors = call.runtime is None
-            if any(c.origin == made.origin or (vendors and c.subject == made.origin) for c in call.chain[1:]):
-                return cause
-            # `ort.session()` holds an environment and more beside its session.
-            if call.outermost.by_helper and made.by_helper and call.outermost.python == made.python:
-                return cause
-        return None
-
-    def keeping(self, memory: Holding) -> Cause | None:
-        for call in memory.chain:
-            same_context = [c for c in self._at(call.origin) if c.head.site.call is call]
-            for cause in same_context or self._at(call.origin):
-                # A handle that leaked once does not explain memory that grows with every call.
-                if _can_keep(cause.head, memory) and (cause.head.rate or not memory.rate):
-                    return cause
-            for cause in self._at(call.subject) if call.mutates else []:
-                if _can_keep(cause.head, memory) and (
-                    cause.head.site.resource != "OrtEnv" or not memory.rate
-                ):
-                    return cause
-        return None
-
-    def pinning(self, memory: Holding, cycled: set[int]) -> Cause | None:
-        """`cycled`: the sessions that each leave something behind."""
-        if not memory.outermost or not _by_runtime(memory):
-            return None
-        session = _session_of(memory.outermost)
-        for cause in self.causes:
-            head = cause.head
-            if memory.site.resource == "arena":
-                inside = head.site.resource in ("OrtValue", ALLOCATOR_BLOCK) and head.rate
-                if inside and memory.rate and any(call.subject == session for call in head.chain):
-                    return cause
-            elif _releases(memory.outermost.function):
-                # What goes back to an arena is filed there, and stays for as long as the arena does.
-                pins = head.site.resource in (*_PINNING, "OrtSession") and head.kind == "leak"
-                if pins and not memory.given_back and (head.rate or not memory.rate):
-                    return cause
-            elif head.site.resource in _PINNING and head.kind == "leak" and not memory.given_back:
-                each_time = head.rate and memory.rate and session in cycled and memory.site.resource == "heap"
-                if each_time or (_is_region(memory) and any(call.subject == session for call in head.chain)):
-                    return cause
-        return None
+def _in_step(head: Holding, part: Holding) -> bool:
+    """A handle that leaked once does not explain memory that grows with every call."""
+    return _can_keep(head, part) and bool(head.rate or not part.rate)
 
 
-def _accompanied(memory: Holding, causes: Iterable[Cause]) -> Cause | None:
-    """The cause whose bookkeeping this is: a list of the things that pile up, or an arena's regions."""
-    if memory.site.resource != "heap" or not memory.outermost:
-        return None
-    for cause in causes:
-        head = cause.head
-        if head is memory or not head.outermost or head.outermost.origin != memory.outermost.origin:
-            continue
-        in_arena = head.site.resource in ("arena", "OrtValue", ALLOCATOR_BLOCK) and _by_runtime(memory)
-        if memory.kind == "growth" and head.steady and in_arena and (not memory.steady or _is_region(memory)):
-            return cause
-        if head.site.resource == "arena" and in_arena and memory.kind == "growth":
-            return cause
-        if head.owner != memory.owner or head.kind != memory.kind:
-            continue
-        if head.site.resource in ("fd", "thread"):
-            # A FILE's buffer, or a std::thread's state.
-            if (
-                memory.rate
-                and head.rate
-                and memory.rate.count == head.rate.count
-                and _same_code(head, memory)
-            ):
-                return cause
-        elif head.kind == "growth" and head.site.is_handle and head.held_until == memory.held_until:
-            return cause
-    return None
+def _made(head: Holding) -> Call:
+    assert head.site.call is not None
+    return head.site.call
 
 
-def _same_code(resource: Holding, memory: Holding) -> bool:
-    return bool(memory.site.native and memory.site.native[0][0].system) or resource.site.resource == "thread"
+def _made_by_the_same_call(head: Holding, part: Holding) -> bool:
+    return part.site.call is _made(head) and _in_step(head, part)
+
+
+def _made_with_it(head: Holding, part: Holding) -> bool:
+    return any(call.origin == _made(head).origin for call in part.chain) and _in_step(head, part)
+
+
+def _added_to_it(head: Holding, part: Holding) -> bool:
+    worked_on = any(call.mutates and call.subject == _made(head).origin for call in part.chain)
+    return worked_on and (_in_step if head.site.resource == "OrtEnv" else _can_keep)(head, part)
+
+
+def _shared_with_its_options(head: Holding, part: Holding) -> bool:
+    """A session goes on sharing parts of the options that it was made from."""
+    from_options = _concerns(_function(part), "OrtSessionOptions", or_changes=True)
+    return head.site.resource == "OrtSession" and from_options and _in_step(head, part)
+
+
+def _holds_its_data(head: Holding, part: Holding) -> bool:
+    inside = head.site.resource in _IN_ARENAS and part.site.resource == "arena"
+    return inside and bool(head.rate and part.rate) and _same_session(head, part)
+
+
+def _filed_in_its_arena(head: Holding, part: Holding) -> bool:
+    """What goes back to an arena is filed there, and stays for as long as the arena does."""
+    releasing = _function(part) in (*contract.release_functions().values(), "OrtAllocator::Free")
+    keeps_arena = head.site.resource in (*_PINNING, "OrtSession")
+    return keeps_arena and releasing and _by_runtime(part) and _in_step(head, part)
+
+
+def _pins(cycled: set[int]) -> Rule:
+    """`cycled`: the origins of the sessions that each leave something behind."""
+
+    def rule(head: Holding, part: Holding) -> bool:
+        call = part.outermost
+        if head.site.resource not in _PINNING or head.kind != "leak" or part.given_back or not call:
+            return False
+        each_time = bool(head.rate and part.rate) and not cycled.isdisjoint({call.origin, call.subject})
+        its_arena = each_time or (_is_region(part) and _same_session(head, part))
+        return its_arena and part.site.resource == "heap" and _by_runtime(part)
+
+    return rule
+
+
+def _belongs_to_session(head: Holding, part: Holding) -> bool:
+    """Kernels and providers release their own handles when their session goes."""
+    if head.site.resource != "OrtSession" or head.kind != part.kind or part.returned:
+        return False
+    if part.site.resource == "OrtSession":
+        return False
+    made, call = _made(head), _made(part)
+    vendors = call.runtime is None
+    if any(c.origin == made.origin or (vendors and c.subject == made.origin) for c in call.chain[1:]):
+        return True
+    # `ort.session()` holds an environment and more beside its session.
+    return call.outermost.by_helper and made.by_helper and call.outermost.python == made.python
+
+
+def _together(head: Holding, part: Holding) -> bool:
+    return bool(head.outermost and part.outermost and head.outermost.origin == part.outermost.origin)
+
+
+def _is_arenas_bookkeeping(head: Holding, part: Holding) -> bool:
+    """An arena that fills takes more regions, and longer lists of its chunks."""
+    in_steps = head.site.resource == "arena" or (head.steady and (not part.steady or _is_region(part)))
+    of_arena = head.site.resource in _IN_ARENAS and _by_runtime(part) and part.kind == "growth"
+    return of_arena and in_steps and _together(head, part)
+
+
+def _describes_it(head: Holding, part: Holding) -> bool:
+    """A FILE's buffer, a std::thread's state, ORT's note of what to unmap, a list of handles that pile up."""
+    if not _together(head, part) or (head.owner, head.kind) != (part.owner, part.kind):
+        return False
+    if head.site.is_handle:
+        return head.kind == "growth" and head.held_until == part.held_until
+    by_library = _by_runtime(part) or any(module.system for module, _ in part.site.native[:1])
+    one_each = head.amount.number == part.amount.number
+    return one_each and (by_library or head.site.resource == "thread")
+
+
+def _is_python_sessions(head: Holding, part: Holding) -> bool:
+    return _by_runtime(part) and part.kind == head.kind
+
+
+def _python_sessions(loose: Sequence[Holding]) -> list[Holding]:
+    """The official package's sessions are no handles. Where whole ones pile up, their largest part stands in."""
+    parts = [
+        h for h in loose if h.kind and h.rate and _function(h) == PYTHON_SESSION and h.site.resource == "heap"
+    ]
+    whole = sum(h.rate.count for h in parts if h.rate) >= BLOCKS_OF_A_SESSION
+    return [max(parts, key=lambda h: h.amount.bytes)] if whole else []
+
+
+def _house(parts: Iterable[Holding], causes: Sequence[Cause], *rules: Rule) -> list[Holding]:
+    """Adds each part to its cause, and returns those that have none."""
+    homeless = []
+    for part in parts:
+        movable = part.rate or not part.site.once
+        homes = (c for rule in rules if movable for c in causes if c.head is not part and rule(c.head, part))
+        if home := next(homes, None):
+            home.parts.append(part)
+        else:
+            homeless.append(part)
+    return homeless
 
 
 def fold(holdings: Iterable[Holding]) -> tuple[list[Cause], list[Holding]]:
     """The causes, and the memory that belongs to none of them."""
     everything = list(holdings)
-    folder = _Folder([h for h in everything if h.site.is_handle and h.kind])
-    homes = {cause: folder.session_holding(cause.head) for cause in folder.causes}
+    handles = [h for h in everything if h.site.is_handle and h.kind and h.site.call]
     memory = [h for h in everything if not h.site.is_handle]
-    cycled = {
-        h.outermost.origin for h in memory if h.rate and h.outermost and makes_session(h.outermost.function)
-    }
-    loose = []
-    for holding in memory:
-        movable = folder.causes and (holding.rate or not holding.site.once)
-        home = (folder.keeping(holding) or folder.pinning(holding, cycled)) if movable else None
-        if home:
-            home.parts.append(holding)
-        else:
-            loose.append(holding)
-    causes = [cause for cause in folder.causes if not homes[cause] or homes[homes[cause] or cause]]
-    for cause, home in homes.items():
-        if home and cause not in causes:
-            home.parts += [cause.head, *cause.parts]
-    causes += [Cause(h) for h in loose if h.kind and h.site.resource != "heap"]
-    heads = list(causes)
-    for holding in (h for h in loose if h.kind and h.site.resource == "heap"):
-        if home := _accompanied(holding, heads):
-            home.parts.append(holding)
-        else:
-            causes.append(Cause(holding))
-    return causes, [h for h in loose if not h.kind]
+    # Innermost first; and where one call makes values and the array that lists them, its memory is the values'.
+    handles.sort(key=lambda h: (-len(h.chain), h.site.resource == ALLOCATOR_BLOCK))
+    causes = [Cause(handle) for handle in handles]
+    cycled = {h.outermost.origin for h in memory if h.rate and h.outermost and makes_session(_function(h))}
+    rules = _made_by_the_same_call, _made_with_it, _added_to_it, _holds_its_data, _pins(cycled)
+    loose = _house(memory, causes, *rules, _filed_in_its_arena, _shared_with_its_options)
+
+    for cause in list(causes):
+        if session := next((c for c in causes if _belongs_to_session(c.head, cause.head)), None):
+            session.parts += [cause.head, *cause.parts]
+            causes.remove(cause)
+
+    sessions = [Cause(head) for head in _python_sessions(loose)]
+    judged = _house(
+        (h for h in loose if h.kind and all(h is not s.head for s in sessions)), sessions, _is_python_sessions
+    )
+    causes += [Cause(h) for h in judged if h.site.resource != "heap"]
+    heap = _house(
+        (h for h in judged if h.site.resource == "heap"), causes, _is_arenas_bookkeeping, _describes_it
+    )
+    return [*causes, *sessions, *map(Cause, heap)], [h for h in loose if not h.kind]

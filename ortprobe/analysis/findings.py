@@ -59,6 +59,8 @@ def _finding(causes: list[Cause], stacks: Stacks) -> Finding:
         number = sum(h.rate.count for h in heads if h.rate)
         per_iteration = Rate(_whole(number), _whole(sum(rate for _, rate in sizes)) if total else None)
     hint = hints.hint(leading)
+    # What ORT gives back by itself in the end needs no call of anyone's.
+    cached = head.kind == "growth" and head.owner and head.owner.runtime
     others = {stacks.identity(h.site) for h in heads} - {stacks.identity(head.site)}
     if others and head.site.is_handle:
         places = ", ".join(sorted({place(frames[0]) for frames in others if frames}))
@@ -70,7 +72,7 @@ def _finding(causes: list[Cause], stacks: Stacks) -> Finding:
         total or None,
         per_iteration=per_iteration,
         created_by=head.site.created_by,
-        release_with=head.site.release_with,
+        release_with=head.site.release_with if head.site.is_handle or not cached else None,
         during=_during(head.site),
         held_until=head.held_until,
         owner=head.owner.name if head.owner else None,

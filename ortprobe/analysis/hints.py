@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ortprobe.analysis.causes import Cause, makes_session
+from ortprobe.analysis.causes import PYTHON_SESSION, Cause, makes_session
 from ortprobe.analysis.holdings import Holding
 from ortprobe.model.report import Kind
 
@@ -66,6 +66,8 @@ def hint(cause: Cause) -> str | None:
     site, owner, call = head.site, head.owner, head.outermost
     if site.is_handle:
         return _for_handle(head)
+    if call and call.function == PYTHON_SESSION and cause.parts:
+        return "whole sessions pile up: drop the references to each InferenceSession, or reuse one"
     if site.resource == "arena":
         return "bytes in use inside the session's arena; with the arena off (DisableCpuMemArena) they show with a stack"
     if site.created_by == "malloc" and any(

@@ -10,6 +10,8 @@ from ortprobe.model.snapshot import Recording
 
 # Below this, RSS moves by itself: Python's own arenas are 1 MB each.
 _NOTABLE = 4 << 20
+# Loading ORT and running it once leaves about 12 MB resident beside its blocks.
+_NOTABLE_IN_ALL = 20 << 20
 # The heap is counted to the byte, but includes what the C library and the interpreter keep.
 _NOTABLE_HEAP = 128 << 10
 
@@ -32,7 +34,7 @@ def process_notes(recording: Recording, growing: set[str]) -> list[str]:
             f"RSS grew by {_megabytes(unexplained)} more than the ledger accounts for: look at Python objects "
             "that the step keeps, at libraries with an allocator of their own, and at fragmentation"
         )
-    elif (kept := end.private - start.private - recording.torn_down.bytes) > _NOTABLE and not growing:
+    elif (kept := end.private - start.private - recording.torn_down.bytes) > _NOTABLE_IN_ALL and not growing:
         notes.append(
             f"RSS ends {_megabytes(end.rss - start.rss)} up, of which {_megabytes(kept)} is in no live block of "
             "ORT's: glibc keeps freed pages for reuse, and malloc_trim(0) gives them back"

@@ -69,7 +69,9 @@ def after_exit(
         grown = sum(recording.last.amount(key)) - sum(recording.first.amount(key))
         stays = key in left and (site.is_handle or 2 * sum(left_from_run.amount(key)) >= grown)
         if stays and (site.is_handle or (rate and site.resource != "arena")):
-            holding = Holding(site, "leak", left.amount(key), rate, steady, None, False, group.returned, detail)
+            holding = Holding(
+                site, "leak", left.amount(key), rate, steady, None, False, group.returned, detail
+            )
         elif rate:
             freed_by = group.batch.freed_by if group.batch else None
             until = freed_by or ("exit" if key in recording.torn_down else "teardown")

@@ -60,6 +60,7 @@ class Stacks:
             if call.runtime and not (frames and (frames[-1].function or "").endswith(f"::{call.function}")):
                 frames.append(Frame(call.runtime.name, call.function))
             outer = self._caller(call)
+            frames = [f for f in frames if f.module not in self._system] or frames
             frames += outer[next((i for i, f in enumerate(outer) if not self._is_plumbing(f)), 0) :]
         while len(frames) > 1 and (frames[-1].module in self._system or frames[-1].function == "_start"):
             frames.pop()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from ortprobe.analysis.causes import makes_session
+from ortprobe.analysis.causes import BLOCKS_OF_A_SESSION, PYTHON_SESSION, makes_session
 from ortprobe.analysis.holdings import Holding, owner_of
 from ortprobe.analysis.trend import trend
 from ortprobe.model.report import Rate
@@ -20,7 +20,6 @@ _PILE = 8
 # A buffer that was regrown this often is more than a container finding its size.
 _REGROWN = 4
 _SAMPLES = 64
-_BLOCKS_OF_A_SESSION = 40
 
 
 def _rate(births: Births, calls: int, exact_calls: int) -> Rate | None:
@@ -34,7 +33,7 @@ def _rate(births: Births, calls: int, exact_calls: int) -> Rate | None:
         cell[0] += number
         cell[1] += size
     series = list(accumulate(map(tuple, added), lambda a, b: (a[0] + b[0], a[1] + b[1])))
-    found = trend(series)  # type: ignore[arg-type]
+    found = trend(series)
     if not found.rate or not found.steady:
         return None
     if calls <= _SAMPLES:
@@ -112,9 +111,9 @@ def spare_living_sessions(holdings: list[Holding]) -> list[Holding]:
     blocks = sum(
         h.amount.number
         for h in holdings
-        if h.outermost and h.outermost.function == "InferenceSession.__init__" and not (h.site.once or h.given_back)
+        if h.outermost and h.outermost.function == PYTHON_SESSION and not (h.site.once or h.given_back)
     )
-    if blocks < _BLOCKS_OF_A_SESSION:
+    if blocks < BLOCKS_OF_A_SESSION:
         return holdings
     return [
         replace(h, kind=None) if _session_mapping(h.site, h.detail) and not h.rate else h for h in holdings

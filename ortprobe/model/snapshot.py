@@ -116,7 +116,7 @@ class Snapshot:
     bytes: int = 0
 
     def __iter__(self) -> Iterator[Key]:
-        return iter(self.keys.tolist())
+        yield from self.keys.tolist()
 
     def __contains__(self, key: Key) -> bool:
         return self.amount(key).number > 0

@@ -170,8 +170,11 @@ def _event(verb: str | None, by: str | None, stack: tuple[Frame, ...]) -> Iterat
     words = [verb, by and printable(f"by {by}"), f"at {place(stack[0])}" if stack else None]
     yield Line("fact", " ".join(word for word in words if word), stack[0] if stack else None)
     readable = next((frame for frame in stack if frame.file and frame.line), None)
-    if readable and readable is not stack[0]:
-        yield Line("fact", f"called from {place(readable)}", readable)
+    # A plug-in's line says what to fix, and the Python line which of the user's calls led there.
+    python = next((frame for frame in stack if is_python(frame)), None)
+    for frame in dict.fromkeys((readable, python)):
+        if frame and frame is not stack[0]:
+            yield Line("fact", f"called from {place(frame)}", frame)
 
 
 def _owner_is_plain(finding: Finding) -> bool:

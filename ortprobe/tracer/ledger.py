@@ -74,7 +74,9 @@ class Ledger:
         """Live handles and heap bytes, without reading the tables."""
         young = self.header["young"]
         sizes = young["packed"][young["key"] != 0] & np.uint64((1 << layout.BLOCK_SIZE_BITS) - 1)
-        return int(self.header["handles"]["weight"].sum()), int(self.header["blocks"]["weight"].sum() + sizes.sum())
+        return int(self.header["handles"]["weight"].sum()), int(
+            self.header["blocks"]["weight"].sum() + sizes.sum()
+        )
 
     def call_in_progress(self) -> str | None:
         crashed = self.crashed_in()
@@ -195,12 +197,13 @@ class Ledger:
             whole,
             details=details,
             handles=sum(int(part.numbers.sum()) for part in handles),
-            bytes=sum(int(part.sizes.sum()) for part in blocks) + sum(whole.amount(key).bytes for key in details),
+            bytes=sum(int(part.sizes.sum()) for part in blocks)
+            + sum(whole.amount(key).bytes for key in details),
         )
 
     def _site_words(self, keys: NDArray[np.int64], offset: int) -> NDArray[np.int64]:
         rows = (keys & _RETURNED - 1) * (layout.LOG_UNIT // 4) + (layout.ENTRY.size + offset) // 4
-        return self._words[rows].astype(np.int64)
+        return np.asarray(self._words[rows], np.int64)
 
     def condensed(self, snapshot: Snapshot, apart: Collection[Key] = ()) -> Snapshot:
         """Adds up the heap groups that differ in nothing but their stack, under the largest one's key.
@@ -234,7 +237,9 @@ class Ledger:
         keys, columns = np.divmod(whole.keys, _COLUMNS)
         widths = np.maximum(-(-self._site_words(self._site_words(keys, 4), 0) // 256), 1)
         rows = np.isin(keys, np.concatenate([keys[:0], *recent]))
-        for key, *birth in np.stack([keys, columns * widths, whole.numbers, whole.sizes], axis=1)[rows].tolist():
+        for key, *birth in np.stack([keys, columns * widths, whole.numbers, whole.sizes], axis=1)[
+            rows
+        ].tolist():
             found.setdefault(key, []).append(tuple(birth))
         return found
 
@@ -260,4 +265,6 @@ def _joined(parts: list[Snapshot]) -> Snapshot:
     keys = keys[order]
     starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
     numbers = np.add.reduceat(np.concatenate([part.numbers for part in parts])[order], starts)
-    return Snapshot(keys[starts], numbers, np.add.reduceat(np.concatenate([p.sizes for p in parts])[order], starts))
+    return Snapshot(
+        keys[starts], numbers, np.add.reduceat(np.concatenate([p.sizes for p in parts])[order], starts)
+    )

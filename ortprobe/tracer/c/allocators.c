@@ -66,16 +66,17 @@ static void replace(word *member, route how, u32 runtime) {
     if (!b || !image_write(member, stub_address(b))) store_mark(STATUS_UNHOOKED);
 }
 
-void allocators_hook(word allocator) {
+bool allocators_hook(word allocator) {
     ort_allocator *a = (ort_allocator *)allocator;
     word function = LOAD(a->free);
-    if (LIKELY(is_stub(function)) || !function) return;
+    if (LIKELY(is_stub(function)) || !function) return function;
     INSIDE_TRACER;
     const module *home = module_at(function);
     u32 runtime = home && home->flags & MODULE_RUNTIME ? home->id : 0;
     /* A program's own allocator may have uses that are no concern of ORT's, so only its Free is followed. */
     if (runtime) replace(&a->alloc, DIRECT(on_alloc), runtime);
     replace(&a->free, DIRECT(on_free), runtime);
+    return true;
 }
 
 bool allocators_is_runtimes(word allocator) {

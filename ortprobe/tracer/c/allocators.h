@@ -4,7 +4,8 @@
 #include "base.h"
 
 void allocators_start(void);
-void allocators_hook(word allocator);
+/* Returns false for an allocator with no Free: it lends memory that nobody has to give back. */
+bool allocators_hook(word allocator);
 
 /* Whether ORT implements it. Only then have all of its blocks been seen. */
 bool allocators_is_runtimes(word allocator);

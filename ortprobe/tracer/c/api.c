@@ -18,7 +18,7 @@ typedef struct {
     frame *frame;
     int runtime;
     word result;
-    bool has_run;
+    bool has_run, lends;
     u32 may_be_needed; /* a bit for each argument */
     word *remembered;  /* an array's elements on entry, inverted */
     word few[16];
@@ -41,7 +41,7 @@ static size_t count(const visit *v, const step *s) {
 }
 
 INLINE void own(visit *v, u8 type, word address, u64 size) {
-    if (!address) return;
+    if (!address || (type == TYPE_ALLOCATOR_BLOCK && v->lends)) return;
     handles_create(call_birth(&v->call), type, address, size, v->call.made_inside);
     for (call *outer = v->call.outer; outer; outer = outer->outer) outer->made_inside = true;
 }
@@ -95,7 +95,7 @@ INLINE bool before(visit *v, const step *s) {
     case STEP_RELEASE:
         if (s->type == TYPE_SESSION) arena_forget(value);
         return handles_release(c, s->type, value, s->type != TYPE_ALLOCATOR_BLOCK || allocators_is_runtimes(arg(v, 0)));
-    case STEP_HOOK_ALLOCATOR: allocators_hook(value); break;
+    case STEP_HOOK_ALLOCATOR: v->lends = !allocators_hook(value); break;
     case STEP_HOOK_OPERATOR: callbacks_hook_operator(value); break;
     case STEP_REMEMBER_ARRAY: remember(v, elements, count(v, s)); break;
     case STEP_CHECK_OPTIONS: order_check_options(c, value); break;
@@ -178,7 +178,7 @@ word api_dispatch(frame *f, const binding *b) {
     v.call.shares = rule->shares;
     v.frame = f;
     v.runtime = b->data & 0xff;
-    v.result = v.may_be_needed = v.has_run = 0;
+    v.result = v.may_be_needed = v.has_run = v.lends = 0;
     v.remembered = NULL;
     v.async = NULL;
     call_enter(&v.call, false);

@@ -13,6 +13,13 @@ enum { ENDED_PER_SHARD = 512 };
 /* A heap block this much larger than the request is an arena's region, not the block itself. */
 enum { PADDING = 4096, LONGEST_NAME = 65536 };
 
+/* ORT's allocator objects have a vtable pointer ahead of the OrtAllocator that callers see. */
+enum { ALLOCATOR_OFFSET = sizeof(word) };
+
+INLINE bool mark(u8 type, word address, u64 largest, u64 *size) {
+    return heap_mark(address, largest, size) || (type == TYPE_ALLOCATOR && heap_mark(address - ALLOCATOR_OFFSET, largest, size));
+}
+
 u32 handles_serial(handle_record *record) {
     static u32 last;
     while (!record->serial) record->serial = ADD(last, 1) & ((1 << 30) - 1);
@@ -81,7 +88,7 @@ void handles_create(birth of_call, u8 type, u64 key, u64 size, bool maybe_seen) 
     if (UNLIKELY(!born.site)) return;
     bool is_block = type == TYPE_ALLOCATOR_BLOCK;
     u64 block_size = 0, largest = !is_block ? UINT64_MAX : size ? size + PADDING : LONGEST_NAME;
-    bool backed = key < KEY_VENDOR && heap_mark(key, largest, &block_size);
+    bool backed = key < KEY_VENDOR && mark(type, key, largest, &block_size);
     handle_record *found = handles_lock(key), old;
     bool taken = found && found->state == HANDLE_LIVE;
     if (UNLIKELY(taken)) old = *found;
@@ -99,7 +106,7 @@ void handles_create(birth of_call, u8 type, u64 key, u64 size, bool maybe_seen) 
 void handles_borrow(call *c, u8 type, word address, bool is_static) {
     birth born = handles_birth((birth){call_site(c), 0}, type);
     u64 size;
-    u8 flags = (heap_mark(address, UINT64_MAX, &size) ? HANDLE_BACKED : 0) | (is_static ? HANDLE_STATIC : 0);
+    u8 flags = (mark(type, address, UINT64_MAX, &size) ? HANDLE_BACKED : 0) | (is_static ? HANDLE_STATIC : 0);
     handle_record *found = handles_lock(address);
     bool news = born.site && !handle_is_held(found) && !(found && found->state == HANDLE_GIVEN) &&
                 !(found && found->state == HANDLE_BORROWED && found->site == born.site && found->flags == flags);
@@ -139,7 +146,7 @@ void handles_end(u64 key) {
 /* Its block was freed, and nothing lives there now. If something does, the record has no more to say. */
 static bool certainly_gone(word address, const handle_record *r) {
     if (r->state != HANDLE_RELEASED || !(r->flags & HANDLE_FREED)) return false;
-    if (!heap_contains(address)) return true;
+    if (!heap_contains(address) && !(r->type == TYPE_ALLOCATOR && heap_contains(address - ALLOCATOR_OFFSET))) return true;
     handle_record *found = handles_lock(address);
     if (found && found->state == HANDLE_RELEASED) handles_erase(address, found);
     handles_unlock(address, true);
@@ -217,6 +224,11 @@ const checked_handle *handles_use(call *c, u8 type, word address, checked_handle
 
 void handles_block_freed(word address, word pc) {
     handle_record *found = handles_lock(address);
+    if (UNLIKELY(!found || !(found->flags & HANDLE_BACKED))) {
+        handles_unlock(address, false);
+        found = handles_lock(address += ALLOCATOR_OFFSET);
+        if (found && found->type != TYPE_ALLOCATOR) found = NULL;
+    }
     if (!found || !(found->flags & HANDLE_BACKED) || found->state == HANDLE_SHARED) {
         handles_unlock(address, false);
         return;

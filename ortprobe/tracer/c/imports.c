@@ -87,13 +87,20 @@ static void patch(module *m, Elf64_Rela *r, const hook *h, word importer) {
     }
 }
 
+static bool shares_operators(const module *m) {
+    static const char *const operators[] = {"_Znwm", "_Znam", "_ZdlPv", "_ZdaPv"};
+    for (size_t i = 0; i < LENGTH(operators); i++)
+        if (image_defines(m, operators[i])) return false;
+    return image_imports(m, "_Zn") || image_imports(m, "_Zd");
+}
+
 void imports_patch(module *m) {
     if (m->hooks_seen == hook_count || m->is_tracer || !m->symbols) return;
     for (const hook *h = hooks; h < hooks + SLOTS; h++)
         if (h->flags & HOOK_DEFINES_VENDOR && !(m->flags & MODULE_VENDOR) && image_defines(m, h->name))
             module_add_flags(m, MODULE_VENDOR);
     word importer = m->flags & MODULE_OWNED ? IMPORTER_OWNED : 0;
-    if (image_imports(m, "_Zn") || image_imports(m, "_Zd")) importer |= IMPORTER_SHARES_OPERATORS;
+    if (shares_operators(m)) importer |= IMPORTER_SHARES_OPERATORS;
     for (int table = 0; table < 2; table++)
         for (Elf64_Rela *r = m->relocations[table].first; r < m->relocations[table].end; r++) {
             word type = ELF64_R_TYPE(r->r_info);

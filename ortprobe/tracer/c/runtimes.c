@@ -9,7 +9,7 @@
 #include "log.h"
 
 /* The first API version had 102 functions. A newer table is followed this far past the known slots. */
-enum { SHORTEST_TABLE = 100, MOST_UNKNOWN_SLOTS = 256 };
+enum { SHORTEST_TABLE = 100, MOST_UNKNOWN_SLOTS = 256, NEARBY = 64 << 10 };
 
 typedef struct {
     word *(*get_api)(u32 version);
@@ -70,10 +70,24 @@ static bool patch_known(word *const tables[], const size_t lengths[], int runtim
     return true;
 }
 
-/* A table's length is stored nowhere. Going too far does no harm, as these stubs only note the call. */
-static bool patch_unknown(word *table, size_t known, size_t most, const char *table_name, const api_base *base) {
-    for (size_t slot = 0, n = code_run(table, most); slot < n && (const void *)&table[slot] != base; slot++) {
-        if (is_stub(table[slot]) && slot >= known) break;
+/* How many slots a table has beyond the `known` ones. Its length is stored nowhere, and another table often
+ * follows; but a sub-table's functions lie close together, and other tables are hooked already. */
+static size_t count_newer(const word *table, size_t known, const api_base *base) {
+    word lowest = ~(word)0, highest = 0;
+    for (size_t slot = 0; slot < known; slot++) {
+        word function = unstubbed(table[slot]);
+        if (function < lowest) lowest = function;
+        if (function > highest) highest = function;
+    }
+    const word *at = table + known, *end = at + code_run(at, MOST_UNKNOWN_SLOTS);
+    bool is_main = known >= SHORTEST_TABLE;
+    while (at < end && (const void *)at != base && !is_stub(*at) && (is_main || (*at + NEARBY > lowest && *at < highest + NEARBY)))
+        at++;
+    return (size_t)(at - table) - known;
+}
+
+static bool patch_unknown(word *table, size_t length, const char *table_name) {
+    for (size_t slot = 0; slot < length; slot++) {
         if (is_stub(table[slot])) continue;
         char name[64];
         snprintf(name, sizeof name, "slot %zu of %s", slot, table_name);
@@ -98,8 +112,9 @@ static const char *hook(const api_base *base, int minor, int runtime) {
     bool ok = patch_known(tables, lengths, runtime);
     for (int t = 0; t < TABLE_COUNT && ok; t++) {
         bool length_is_certain = t == 0 ? minor <= NEWEST_VERSION : minor <= HEADER_VERSION;
-        size_t most = lengths[t] + (length_is_certain ? 0 : MOST_UNKNOWN_SLOTS);
-        if (tables[t]) ok = patch_unknown(tables[t], lengths[t], most, table_rules[t].name, base);
+        if (!tables[t]) continue;
+        ok = patch_unknown(tables[t], lengths[t] + (length_is_certain ? 0 : count_newer(tables[t], lengths[t], base)),
+                           table_rules[t].name);
     }
     hooked[runtime].table = tables[0];
     hooked[runtime].length = lengths[0];

@@ -57,7 +57,7 @@ static u32 make(const site_key *key, const word *pcs, int depth) {
     for (int i = 0; i < depth; i++) {
         const module *m = module_at(pcs[i] - 1);
         /* Python's frame is kept only where there would be nothing else to show. */
-        if (module_ends_stacks(m) && (i || key->place || (m && m->is_tracer))) break;
+        if (module_ends_stacks(m) && (i || key->place || (m && (m->is_tracer || (key->kind == SITE_CALL && m->flags & MODULE_INTERPRETER))))) break;
         frames[full.key.depth++] = site_frame(pcs[i]);
         if (m && !full.key.owner && !(m->flags & MODULE_SYSTEM)) full.key.owner = m->id;
     }
@@ -99,7 +99,7 @@ static int unwind(const site_key *key, const caller *from, word *pcs, word *plac
 }
 
 u32 site_for(const site_key *key, const caller *from) {
-    word pcs[CALL_FRAMES], places[CALL_FRAMES];
+    word pcs[CALL_FRAMES] = {0}, places[CALL_FRAMES];
     return look_up(key, pcs, unwind(key, from, pcs, places));
 }
 
