@@ -63,7 +63,7 @@ def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, endi
             kept = ledger.condensed(recording.torn_down.without(left), recording.series)
             survivors, from_run = ledger.condensed(left, recording.series), ledger.snapshot(recording.epoch)
             holdings = repeated.after_exit(recording, survivors, from_run, kept, ledger.group)
-        elif recording:
+        elif recording and not ledger.full:
             # Whatever the exit handlers would have released is no leak, but it has piled up all the same.
             piled = repeated.while_running(recording, ledger.group)
             holdings = [replace(holding, kind="growth") for holding in piled if holding.rate]
@@ -125,7 +125,7 @@ def judge_watched(ledger: LedgerFile, ending: Ending | None, *, running: bool = 
             notes.append(f"outstanding {'now' if running else 'at the end'}: {_listed(outstanding)}")
         if running:
             error = error or "the process is still running"
-        elif not finished and (
+        elif not finished and not ledger.full and (
             outstanding or any(holding.kind and not holding.given_back for holding in holdings)
         ):
             error = (

@@ -1,0 +1,57 @@
+"""The verdict under `watch`, on synthetic births and late batches."""
+
+import pytest
+from ortprobe.analysis.notes import application_notes
+from ortprobe.analysis.watched import holding
+from ortprobe.model.report import Rate
+from ortprobe.model.snapshot import Amount, Batch, Call, Group, Module, Site
+
+ORT = Module("/lib/libonnxruntime.so", runtime=True, owned=True)
+RUN = Call("Run", origin=1, runtime=ORT)
+HEAP = Site("heap", "malloc", "free", RUN, ((ORT, 16),))
+VALUE = Site("OrtValue", "Run", "ReleaseValue", RUN)
+EVERY_PART = 2**64 - 1
+
+
+def judge(ticks, calls, *, site=HEAP, batch=None, finished=True):
+    births = [(tick, 1, 100) for tick in ticks]
+    live = Amount(len(births), 100 * len(births))
+    return holding(Group(site, calls=calls, batch=batch), live, births, calls, None, finished=finished)
+
+
+@pytest.mark.parametrize("calls", [4, 10, 64, 100, 250])
+def test_survivors_from_every_call_are_a_leak_at_the_exact_rate(calls):
+    found = judge(range(1, calls + 1), calls)
+    assert (found.kind, found.rate) == ("leak", Rate(1, 100))
+
+
+def test_a_cache_filled_in_the_first_half_is_no_finding():
+    assert judge(range(1, 51), 200).kind is None
+
+
+def test_a_ring_that_is_never_emptied_is_no_leak():
+    recycled = Batch(Amount(1, 100), at=200, births=1 << 40, freed_by="Run", batches=130)
+    assert judge(range(131, 201), 200, batch=recycled).kind is None
+
+
+def test_nothing_is_a_leak_before_the_exit_handlers():
+    assert judge(range(1, 101), 100, site=VALUE, finished=False).kind == "growth"
+    assert judge([1], 100, site=VALUE, finished=False) is None
+    assert judge([1], 100, site=VALUE).kind == "leak"
+
+
+def test_a_pile_given_back_at_the_end_is_growth():
+    found = judge([], 100, batch=Batch(Amount(100, 800), 100, EVERY_PART, "ReleaseSession"))
+    assert (found.kind, found.held_until, found.rate) == ("growth", "ReleaseSession", Rate(1, 8))
+
+
+def test_a_queue_drained_at_the_end_is_not():
+    assert judge([], 100, batch=Batch(Amount(20, 160), 100, EVERY_PART << 51 & EVERY_PART, "exit")) is None
+
+
+def test_the_applications_heap_gets_a_note_only_if_it_grows_with_the_calls():
+    def samples(own):
+        return [(2**i, 10**7 + own(2**i) + 500 * 2**i, 500 * 2**i, 0) for i in range(12)]
+
+    assert "application's own" in application_notes(samples(lambda calls: 1000 * calls))[0]
+    assert application_notes(samples(lambda calls: 10**7 * (calls > 1500))) == []

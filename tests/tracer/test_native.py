@@ -1,0 +1,61 @@
+"""The tracer's own C tests, plain and under each sanitizer."""
+
+import functools
+import hashlib
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+from support import build, cache
+
+SOURCE = build.ROOT / "ortprobe" / "tracer" / "c"
+CASES = ["blocks", "texts", "handles", "stacks", "stubs", "full"]
+SANITIZERS = [
+    pytest.param(None, id="plain"),
+    pytest.param("address,undefined", marks=pytest.mark.downloads),
+    pytest.param("thread", marks=pytest.mark.downloads),
+]
+
+
+@functools.cache
+def generated():
+    inputs = [build.ROOT / "scripts" / "generate_rules.py", *sorted(build.CDEFS.glob("*.*"))]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in [*inputs, *sorted(SOURCE.rglob("*.h"))]))
+    return cache.entry(
+        f"built/rules-{digest.hexdigest()[:20]}",
+        lambda folder: subprocess.run([sys.executable, inputs[0], folder], check=True),
+    )
+
+
+def sources(machine):
+    shared = [path for path in sorted(SOURCE.glob("*.c")) if path.name != "attach.c"]
+    return ["tracer/unit.c", *shared, *sorted((SOURCE / machine).glob("*.[cS]")), generated() / "rule_tables.c"]
+
+
+def flags():
+    return ["-O2", "-Werror", "-D_GNU_SOURCE", "-fexceptions", "-fno-strict-aliasing", "-iquote", SOURCE, f"-I{generated()}"]
+
+
+def run(*command, case, folder):
+    limit = {"ORTPROBE_LEDGER_MB": "8"} if case == "full" else {}
+    done = subprocess.run([*command, case, folder], env=os.environ | limit, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "passed\n", "")
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("sanitizer", SANITIZERS)
+def test_part(sanitizer, case, tmp_path):
+    extra = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"] if sanitizer else []
+    program = build.compile_program(sources(platform.machine()), flags=[*flags(), *extra])
+    # GCC 12's sanitizers do not start under the widest address randomisation.
+    run(*(["setarch", "-R"] if sanitizer else []), program, case=case, folder=tmp_path)
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("case", CASES)
+def test_part_on_emulated_aarch64(case, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "aarch64-linux-gnu-gcc")
+    program = build.compile_program(sources("aarch64"), flags=flags())
+    run("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program, case=case, folder=tmp_path)
