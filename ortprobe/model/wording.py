@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 OUTSTANDING_KINDS = frozenset({"leak", "growth", "retained"})
 MEMORY_RESOURCES = frozenset({"heap", "arena"})
 
+# A line of a built-in probe is nothing that the reader can change.
+_OWN_PROBES = os.path.join(os.path.dirname(os.path.dirname(__file__)), "probes", "")
 # An assertion message is read in a test log; the report object holds the rest.
 _MOST_FINDINGS = 10
 # A handle's own few bytes say nothing. From here on it is keeping something alive.
@@ -173,7 +175,7 @@ def _event(verb: str | None, by: str | None, stack: tuple[Frame, ...]) -> Iterat
     # A plug-in's line says what to fix, and the Python line which of the user's calls led there.
     python = next((frame for frame in stack if is_python(frame)), None)
     for frame in dict.fromkeys((readable, python)):
-        if frame and frame is not stack[0]:
+        if frame and frame is not stack[0] and not (frame.file or "").startswith(_OWN_PROBES):
             yield Line("fact", f"called from {place(frame)}", frame)
 
 
