@@ -11,6 +11,7 @@ The exit status is 0 if every model that the runtime can run is clean, and there
 from __future__ import annotations
 
 import argparse
+import gc
 import multiprocessing
 import os
 import sys
@@ -114,6 +115,7 @@ def judge_model(ort: Runtime, env: Any, model: Path) -> Outcome:
 def judge_batch(library: Path | None, batch: list[Path]) -> list[Outcome]:
     ort = ortprobe.load(library)
     env = ort.api.CreateEnv(FATAL, "sweep")
+    gc.freeze()  # a probe collects before each sample, and would spend most of its time on onnx's modules
     try:
         return [judge_model(ort, env, model) for model in batch]
     finally:
