@@ -69,7 +69,10 @@ _open = functools.cache(Runtime)
 
 
 def load(path: str | os.PathLike[str] | None = None) -> Runtime:
-    """Load a library, or the one in a folder; by default $ORTPROBE_LIB, the onnxruntime package's, or the system's."""
+    """Load a library, or the one in a folder.
+
+    The default is $ORTPROBE_LIB, else the onnxruntime package's, else the system's.
+    """
     return _open(find_library(path))
 
 

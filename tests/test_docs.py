@@ -6,11 +6,12 @@ import subprocess
 import sys
 
 import pytest
+from support import build, models
+from support.cli import run_ortprobe, run_python
+
 from ortprobe.analysis.suppressions import load_suppressions
 from ortprobe.cli.parser import parse
 from ortprobe.contract import read_pairs
-from support import build, models
-from support.cli import run_ortprobe, run_python
 
 PAGES = [build.ROOT / "README.md", *sorted((build.ROOT / "docs").glob("*.md"))]
 
@@ -20,7 +21,9 @@ def blocks(page, language):
 
 
 def pages_with(language):
-    return pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, language)], ids=lambda page: page.name)
+    return pytest.mark.parametrize(
+        "page", [p for p in PAGES if blocks(p, language)], ids=lambda page: page.name
+    )
 
 
 def python(*arguments, cwd):
@@ -43,7 +46,9 @@ def test_python_examples_run(page, tmp_path):
         done = run_ortprobe("run", "test_example.py", cwd=tmp_path)
         assert [result["verdict"] for result in done.results] == ["clean"] * unnamed.count("def probe_")
     elif "def test_" in unnamed:
-        assert f"{unnamed.count('def test_')} passed" in python("pytest", "test_example.py", cwd=tmp_path).stdout
+        assert (
+            f"{unnamed.count('def test_')} passed" in python("pytest", "test_example.py", cwd=tmp_path).stdout
+        )
     else:
         run_python(unnamed, cwd=tmp_path)
     for block in blocks(page, "console"):

@@ -1,6 +1,6 @@
 """One finding per cause: folds what a leaked handle keeps alive into that handle.
 
-Each rule below gives one reason why `part` is there because of `head`. The first rule that some head meets wins.
+Each rule below gives one reason why `part` is there because of `head`. The first that holds wins.
 """
 
 from __future__ import annotations
@@ -168,7 +168,7 @@ def _is_python_sessions(head: Holding, part: Holding) -> bool:
 
 
 def _python_sessions(loose: Sequence[Holding]) -> list[Holding]:
-    """The official package's sessions are no handles. Where whole ones pile up, their largest part stands in."""
+    """The official package's sessions are no handles. Where they pile up, their largest part stands in."""
     parts = [
         h for h in loose if h.kind and h.rate and _function(h) == PYTHON_SESSION and h.site.resource == "heap"
     ]
@@ -194,7 +194,7 @@ def fold(holdings: Iterable[Holding]) -> tuple[list[Cause], list[Holding]]:
     everything = list(holdings)
     handles = [h for h in everything if h.site.is_handle and h.kind and h.site.call]
     memory = [h for h in everything if not h.site.is_handle]
-    # Innermost first; and where one call makes values and the array that lists them, its memory is the values'.
+    # Innermost first. Where one call makes values and an array of them, its memory is the values'.
     handles.sort(key=lambda h: (-len(h.chain), h.site.resource == ALLOCATOR_BLOCK))
     causes = [Cause(handle) for handle in handles]
     cycled = {h.outermost.origin for h in memory if h.rate and h.outermost and makes_session(_function(h))}

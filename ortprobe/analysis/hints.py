@@ -11,7 +11,9 @@ _EXCEPTION_POOLS = (72704, 73728)
 _ALLOCATING_GETTERS = ("KernelContext_GetAllocator", "KernelInfoGetAllocator")
 
 MISUSE: dict[Kind, str] = {
-    "double-release": "remove this release, or set the pointer to NULL after the first; it was not passed on to ORT",
+    "double-release": (
+        "remove this release, or set the pointer to NULL after the first; it was not passed on to ORT"
+    ),
     "wrong-release": "this call releases another type; it was not passed on to ORT",
     "borrowed-release": "ORT still owns this pointer, so remove the release; it was not passed on to ORT",
     "use-after-release": "release it after its last use",
@@ -27,9 +29,15 @@ RETAINED = "made once and kept, as caches and statics are; it does not grow"
 def _for_handle(head: Holding) -> str | None:
     site = head.site
     if head.returned:
-        return "a callback returned this status to ORT, which did not free it; the callback is right, so try a newer ORT"
+        return (
+            "a callback returned this status to ORT, which did not free it; the "
+            "callback is right, so try a newer ORT"
+        )
     if head.kind == "growth":
-        return "they are released in the end, but pile up until then; release each when done with it, or reuse one"
+        return (
+            "they are released in the end, but pile up until then; release "
+            "each when done with it, or reuse one"
+        )
     if site.resource == "OrtEnv":
         return (
             "every CreateEnv call adds a reference to the one environment, and needs a ReleaseEnv of its own"
@@ -38,8 +46,6 @@ def _for_handle(head: Holding) -> str | None:
         return "a status that is not NULL belongs to the caller"
     if site.created_by in _ALLOCATING_GETTERS:
         return f"despite its name, {site.created_by} makes a new allocator on every call"
-    if site.resource == "allocator-block":
-        return "give it back to the allocator that it came from, with AllocatorFree or allocator->Free"
     return None
 
 
@@ -50,14 +56,20 @@ def _for_growth_in_run(head: Holding) -> str | None:
     if call.profiling:
         return "profiling is on, and keeps events from every run; call SessionEndProfiling, or leave it off"
     if not head.steady:
-        return "it grows in steps, as an arena does when blocks leak inside it; with the arena off they show one by one"
+        return (
+            "it grows in steps, as an arena does when blocks leak inside it; "
+            "with the arena off they show one by one"
+        )
     if "." in call.function:
         return (
             "a session keeps events from every run while profiling is on, and a memory pattern for each new "
             "input shape (enable_mem_pattern = False is DisableMemPattern)"
         )
     if call.mem_pattern and head.held_until in ("ReleaseSession", None):
-        return "a session keeps a memory pattern for each new input shape; if shapes vary, call DisableMemPattern"
+        return (
+            "a session keeps a memory pattern for each new input shape; if "
+            "shapes vary, call DisableMemPattern"
+        )
     return None
 
 
@@ -69,11 +81,17 @@ def hint(cause: Cause) -> str | None:
     if call and call.function == PYTHON_SESSION and cause.parts:
         return "whole sessions pile up: drop the references to each InferenceSession, or reuse one"
     if site.resource == "arena":
-        return "bytes in use inside the session's arena; with the arena off (DisableCpuMemArena) they show with a stack"
+        return (
+            "bytes in use inside the session's arena; with the arena off "
+            "(DisableCpuMemArena) they show with a stack"
+        )
     if site.created_by == "malloc" and any(
         head.amount.bytes == n * head.amount.number for n in _EXCEPTION_POOLS
     ):
-        return "a static libstdc++ loses its exception pool each time it is loaded; link it dynamically, or keep it loaded"
+        return (
+            "a static libstdc++ loses its exception pool each time it is loaded; "
+            "link it dynamically, or keep it loaded"
+        )
     if head.kind == "growth" and owner and owner.runtime and (found := _for_growth_in_run(head)):
         return found
     if (
@@ -82,7 +100,10 @@ def hint(cause: Cause) -> str | None:
         and makes_session(call.function)
         and head.held_until == "ReleaseSession"
     ):
-        return "released sessions leave this behind until the last session goes; let them all go from time to time"
+        return (
+            "released sessions leave this behind until the last session goes; "
+            "let them all go from time to time"
+        )
     if not owner or head.kind == "growth":
         return None
     if owner.runtime:

@@ -31,12 +31,14 @@ def process_notes(recording: Recording, growing: set[str]) -> list[str]:
     unexplained = (run[-1].private - run[0].private) - (recording.last.bytes - recording.first.bytes)
     if unexplained > _NOTABLE and _rises([totals.private for totals in run]):
         notes.append(
-            f"RSS grew by {_megabytes(unexplained)} more than the ledger accounts for: look at Python objects "
+            f"RSS grew by {_megabytes(unexplained)} more than the ledger "
+            "accounts for: look at Python objects "
             "that the step keeps, at libraries with an allocator of their own, and at fragmentation"
         )
     elif (kept := end.private - start.private - recording.torn_down.bytes) > _NOTABLE_IN_ALL and not growing:
         notes.append(
-            f"RSS ends {_megabytes(end.rss - start.rss)} up, of which {_megabytes(kept)} is in no live block of "
+            f"RSS ends {_megabytes(end.rss - start.rss)} up, of which "
+            f"{_megabytes(kept)} is in no live block of "
             "ORT's: glibc keeps freed pages for reuse, and malloc_trim(0) gives them back"
         )
     for name, resource, counts in (

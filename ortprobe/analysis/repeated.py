@@ -94,7 +94,7 @@ def unsettled(series: Mapping[Key, Series], samples: int) -> dict[Key, Trend]:
 def doubtful(rising: Mapping[Key, Trend], now: Snapshot, lost: Collection[Key], groups: Groups) -> set[Key]:
     """The groups on which more iterations could change the verdict.
 
-    Heap and arena that grow evenly may be a cache that will fill, unless they are lost or a handle keeps them.
+    Memory that grows evenly may be a cache that will fill, unless it is lost or a handle keeps it.
     """
     keys: dict[Holding, Key] = {}
     for key, found in rising.items():
@@ -102,6 +102,9 @@ def doubtful(rising: Mapping[Key, Trend], now: Snapshot, lost: Collection[Key], 
         kind = "leak" if site.is_handle or key in lost else "growth"
         keys[Holding(site, kind, now.amount(key), found.rate or Rate(0), found.steady)] = key  # type: ignore[arg-type]
     causes, _ = fold(keys)
+    # Beside a certain leak, a single step elsewhere is not worth waiting for.
+    if any(cause.head.kind == "leak" and cause.head.steady for cause in causes):
+        causes = [cause for cause in causes if len(rising[keys[cause.head]].rises) > 1]
     return {
         keys[holding]
         for cause in causes

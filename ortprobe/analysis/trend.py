@@ -25,19 +25,22 @@ class Trend:
 
     `sustained`: such rises go on through the later half, evenly or in ever larger steps.
     `steady`: they do so evenly. `rate` is per sample.
+    `records`: the rises to a level never reached before, as against a thread's block that comes and goes.
     """
 
     rises: tuple[int, ...]
     sustained: bool
     steady: bool
     rate: Rate | None
+    records: tuple[int, ...]
 
     def settled(self, samples: int) -> bool:
         """Whether it has been flat for so long that not even a doubling container would still grow."""
-        if not self.rises:
-            return samples >= QUIET
-        last = self.rises[-1]
-        return samples - last >= (QUIET if len(self.rises) == 1 else max(QUIET, 1.5 * (last + 2)))
+        if not self.records:
+            return samples >= QUIET and not self.sustained
+        last = self.records[-1]
+        wait = QUIET if len(self.records) == 1 else max(QUIET, 1.5 * (last + 2))
+        return samples - last >= wait and not self.sustained
 
 
 def _floor(values: Sequence[int]) -> list[int]:
@@ -47,19 +50,21 @@ def _floor(values: Sequence[int]) -> list[int]:
 def trend(series: Series, *, lost: bool = False) -> Trend:
     """`lost`: nothing points to what was added, so it cannot be a cache and two rises are proof enough."""
     samples = len(series) - 1
-    levels = _floor([number + size for number, size in series])
+    values = [number + size for number, size in series]
+    levels, highs = _floor(values), list(accumulate(values, max))
     rises = tuple(i for i in range(1, samples + 1) if levels[i] > levels[i - 1])
+    records = tuple(i for i in rises if levels[i] > highs[i - 1])
     quarters = {(4 * i - 1) // samples for i in rises}
     steady = len(rises) >= max(min(_RISES, samples), 3) and {2, 3} <= quarters
     steps = [levels[i] - levels[i - 1] for i in rises[-3:]]
     doubling = len(rises) >= _RISES and all(b >= _GEOMETRIC * a for a, b in pairwise(steps))
     late = len(rises) >= 2 and rises[-1] > 0.45 * samples
     if not (steady or (late and (doubling or lost))):
-        return Trend(rises, sustained=False, steady=False, rate=None)
+        return Trend(rises, sustained=False, steady=False, rate=None, records=records)
     # From rise to rise, so that a period that does not divide the run does not blur the rate.
     last = rises[-1]
     first = max((i for i in rises[:-1] if i <= samples / 2), default=rises[0])
     number, size = (
         (floor[last] - floor[first]) / (last - first) for floor in map(_floor, zip(*series, strict=True))
     )
-    return Trend(rises, sustained=True, steady=steady or lost, rate=Rate(number, size))
+    return Trend(rises, sustained=True, steady=steady or lost, rate=Rate(number, size), records=records)

@@ -79,7 +79,7 @@ def _foreign(site: Site) -> bool:
 def holding(
     group: Group, live: Amount, births: Births, exact_calls: int, detail: str | None, *, finished: bool
 ) -> Holding | None:
-    """The verdict on one group. `finished`: the exit handlers have run, so what is live is never given back."""
+    """The verdict on one group. `finished`: the exit handlers have run, so what is live stays so."""
     site, batch, calls = group.site, group.batch, group.calls
     rate = _rate(births, calls, exact_calls)
     if site.call is None and not site.is_handle and detail and len(births) >= 3 and not rate:

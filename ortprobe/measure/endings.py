@@ -125,12 +125,13 @@ def judge_watched(ledger: LedgerFile, ending: Ending | None, *, running: bool = 
             notes.append(f"outstanding {'now' if running else 'at the end'}: {_listed(outstanding)}")
         if running:
             error = error or "the process is still running"
-        elif not finished and not ledger.full and (
-            outstanding or any(holding.kind and not holding.given_back for holding in holdings)
+        elif (
+            not finished
+            and not ledger.full
+            and (outstanding or any(holding.kind and not holding.given_back for holding in holdings))
         ):
-            error = (
-                error
-                or "the process ended without running its exit handlers, which might have released what is left"
+            error = error or (
+                "the process ended without running its exit handlers, which might have released what is left"
             )
         return scope.result(
             ledger.command,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -121,6 +121,20 @@ def _exactly(sampler: _Sampler, step: Step, iterations: int, epoch: int) -> tupl
     )
 
 
+@contextmanager
+def _old_objects_set_aside() -> Iterator[None]:
+    """Keeps the collection before each sample from walking all that the process had already."""
+    if gc.get_freeze_count():
+        yield
+        return
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def _check_number(name: str, value: object, least: int) -> None:
     if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < least):  # type: ignore[operator]
         raise UsageError(f"{name} is {value!r}", f"give a whole number of at least {least}, or leave it out")
@@ -134,7 +148,7 @@ def record(
     _check_number("warmup", warmup, 0)
     sampler = _Sampler()
     sampler.mark("set-up")
-    with probe as step:
+    with probe as step, _old_objects_set_aside():
         sampler.mark("set-up")
         for _ in range(_WARMUP if warmup is None else warmup):
             if sampler.steps:

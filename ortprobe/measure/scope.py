@@ -28,7 +28,7 @@ def name_addresses(addresses: Iterable[Address]) -> dict[Address, tuple[Frame, .
 
 
 class Scope:
-    """From now on, or with `from_start` the ledger's whole life. `runtime` leaves out other runtimes' calls."""
+    """From now on, or with `from_start` the ledger's whole life. `runtime` leaves out the others."""
 
     def __init__(self, ledger: Ledger, runtime: Path | None = None, *, from_start: bool = False) -> None:
         self.ledger = ledger

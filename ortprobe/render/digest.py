@@ -17,7 +17,7 @@ _MOST_NAMES = 8
 
 @dataclass
 class Group:
-    """One finding, and the same one in other results. The largest is first and stands for all."""
+    """One finding, and the same one in other results. The first stands for all."""
 
     members: list[tuple[Finding, Result]] = field(default_factory=list)
 
@@ -54,6 +54,11 @@ def groups(report: Report) -> list[Group]:
         )
         repeats[key, id(result)] += 1
         found[key, repeats[key, id(result)]].members.append((finding, result))
+    for group in found.values():
+        # A probe whose step makes the call once shows what one call costs.
+        group.members.sort(
+            key=lambda member: not (member[0].per_iteration and member[0].per_iteration.count == 1)
+        )
     return list(found.values())
 
 

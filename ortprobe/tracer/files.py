@@ -54,7 +54,8 @@ class LedgerFile(Ledger):
         except (OSError, ValueError, TypeError, IndexError, OverflowError, struct.error) as error:
             raise UsageError(
                 f"the ledger {self.path} cannot be read: {error}",
-                "make sure that the temporary folder has room and that nothing else writes to it, then run again",
+                "make sure that the temporary folder has room and that nothing "
+                "else writes to it, then run again",
             ) from None
 
     @property

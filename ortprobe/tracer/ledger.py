@@ -224,7 +224,7 @@ class Ledger:
     def births(self) -> dict[Key, list[tuple[int, int, int]]]:
         """The ticks at which each group's live resources were made, ascending, with their number and bytes.
 
-        Beyond 256 ticks, neighbours are merged under the latest. Groups from the first call alone are left out.
+        Beyond 256 ticks, neighbours are merged. Groups from the first call alone are left out.
         """
         cells, recent = [], []
         for source in (self._handles, self._blocks, self._system):

@@ -57,7 +57,7 @@ class Tracer(Ledger):
         atexit.register(self._library.ortprobe_set_place_finder, None)
 
     def _follow_python_module(self) -> None:
-        """Names the calls of an onnxruntime imported before the tracer came; a later one is seen by itself."""
+        """Names the calls of an onnxruntime imported already. The tracer sees a later one by itself."""
         module = sys.modules.get(_PYTHON_MODULE)
         members = list(vars(module).values()) if module else []
         members += [m for owner in members if isinstance(owner, type) for m in vars(owner).values()]

@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from ortprobe.analysis.trend import trend
 from ortprobe.model.report import Rate
 

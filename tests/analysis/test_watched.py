@@ -1,6 +1,7 @@
 """The verdict under `watch`, on synthetic births and late batches."""
 
 import pytest
+
 from ortprobe.analysis.notes import application_notes
 from ortprobe.analysis.watched import holding
 from ortprobe.model.report import Rate

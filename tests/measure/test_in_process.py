@@ -2,13 +2,17 @@
 
 import os
 
-import ortprobe
 import pytest
 from support.cli import run_python
 
+import ortprobe
+
 
 def test_the_public_surface_is_what_was_promised():
-    promised = "Finding Frame InconclusiveError LeakError OrtError Report Result Runtime Tracker UnsupportedError UsageError add_pairs load probe track"
+    promised = (
+        "Finding Frame InconclusiveError LeakError OrtError Report Result Runtime Tracker "
+        "UnsupportedError UsageError add_pairs load probe track"
+    )
     assert ortprobe.__all__ == promised.split()
     assert all(getattr(ortprobe, name).__name__ == name for name in ortprobe.__all__)
 
@@ -71,14 +75,21 @@ def test_any_number_of_iterations_gives_the_exact_count(ort, iterations):
     assert iterations == 1 or leak.per_iteration.count == 1
 
 
-@pytest.mark.parametrize("arguments", [{"iterations": 0}, {"iterations": 2.5}, {"warmup": -1}, {"fail_on": "x"}])
+@pytest.mark.parametrize(
+    "arguments", [{"iterations": 0}, {"iterations": 2.5}, {"warmup": -1}, {"fail_on": "x"}]
+)
 def test_bad_arguments_are_named(ort, arguments):
     with pytest.raises(ortprobe.UsageError, match=next(iter(arguments)).replace("_", ".")):
         ort.probe(lambda: None, **arguments)
 
 
 def test_with_no_runtime_in_the_process_nothing_is_clean():
-    code = "import ortprobe\nwith ortprobe.track() as t: pass\nprint(t.report.verdict, ortprobe.probe(int).verdict)"
+    code = """
+import ortprobe
+with ortprobe.track() as tracker:
+    pass
+print(tracker.report.verdict, ortprobe.probe(int).verdict)
+"""
     assert run_python(code) == "inconclusive inconclusive\n"
 
 

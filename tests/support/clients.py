@@ -27,7 +27,7 @@ def merged(names):
 
 
 def python(version):
-    """conda-forge's CPython "3.10" or "3.11". It has ctypes and zlib, no packages and no ortprobe."""
+    """conda-forge's CPython, "3.10" to "3.13". It has ctypes and zlib, no packages and no ortprobe."""
     return merged([f"python-{version}", "python-libffi", "python-libzlib"]) / "bin" / f"python{version}"
 
 

@@ -6,10 +6,11 @@ import subprocess
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support import build, watching
+
 from ortprobe import UsageError
 from ortprobe.measure import Ending, judge_watched
 from ortprobe.tracer import LedgerFile, layout, ledger_files, preload_environment
-from support import build, watching
 
 SOURCE = build.ROOT / "ortprobe" / "tracer" / "c"
 
@@ -82,7 +83,9 @@ def test_an_undamaged_ledger_is_read(ledger):
     assert [(f.resource, f.count) for f in judged(ledger).findings if f.fails] == [("OrtMemoryInfo", 50)]
 
 
-@pytest.mark.parametrize("size", [0, 4, 5000, layout.HEADER.itemsize + 100, layout.LOG_END, layout.LOG_END + 10])
+@pytest.mark.parametrize(
+    "size", [0, 4, 5000, layout.HEADER.itemsize + 100, layout.LOG_END, layout.LOG_END + 10]
+)
 def test_a_truncated_ledger_is_a_clear_error(ledger, tmp_path, size):
     path = copy(ledger, tmp_path / "cut.ledger")
     os.truncate(path, size)

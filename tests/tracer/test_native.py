@@ -31,11 +31,25 @@ def generated():
 
 def sources(machine):
     shared = [path for path in sorted(SOURCE.glob("*.c")) if path.name != "attach.c"]
-    return ["tracer/unit.c", *shared, *sorted((SOURCE / machine).glob("*.[cS]")), generated() / "rule_tables.c"]
+    return [
+        "tracer/unit.c",
+        *shared,
+        *sorted((SOURCE / machine).glob("*.[cS]")),
+        generated() / "rule_tables.c",
+    ]
 
 
 def flags():
-    return ["-O2", "-Werror", "-D_GNU_SOURCE", "-fexceptions", "-fno-strict-aliasing", "-iquote", SOURCE, f"-I{generated()}"]
+    return [
+        "-O2",
+        "-Werror",
+        "-D_GNU_SOURCE",
+        "-fexceptions",
+        "-fno-strict-aliasing",
+        "-iquote",
+        SOURCE,
+        f"-I{generated()}",
+    ]
 
 
 def run(*command, case, folder):
