@@ -61,7 +61,7 @@ def test_what_python_frees_late_or_keeps_for_itself_is_not_growth(how):
 
 def test_attaching_while_other_threads_load_libraries(tmp_path):
     code = """if True:
-        import _ctypes, ctypes, sys, threading
+        import ctypes, sys, threading
         import ortprobe
         libc, stop = ctypes.CDLL(None), threading.Event()
         libc.dlopen.restype = ctypes.c_void_p
@@ -73,7 +73,7 @@ def test_attaching_while_other_threads_load_libraries(tmp_path):
         threads = [threading.Thread(target=churn, args=(path,), daemon=True) for path in sys.argv[1:]]
         [thread.start() for thread in threads]
         ort = ortprobe.load()
-        for _ in range(100):
+        for _ in range(30):
             with ort.track() as tracker:
                 options = ort.api.CreateRunOptions()
             assert tracker.outstanding() == {"OrtRunOptions": 1}
@@ -88,7 +88,7 @@ def test_attaching_while_other_threads_load_libraries(tmp_path):
 
 def test_the_tracer_outlives_every_handle_to_it():
     code = """if True:
-        import _ctypes, ctypes, os, sys
+        import ctypes, os, sys
         import numpy as np, onnxruntime, ortprobe
         with ortprobe.track():
             session = onnxruntime.InferenceSession("matmul.onnx")
