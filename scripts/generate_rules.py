@@ -45,6 +45,8 @@ EFFECTS = {
     "CustomOpDomain_Add": ("HOOK_OPERATOR", 1, "0"),
 }
 SIZE_OF_BLOCK = {"AllocatorAlloc": "size", "KernelContext_GetScratchBuffer": "count_or_bytes"}
+# A map taken from a sequence does not use the allocator, so no order can be demanded.
+KEEPS_ONLY_SOMETIMES = {"GetValue"}
 STATIC_RESULTS = {"GetAllocatorWithDefaultOptions"}
 CALLED_BY_TRACER = [
     "AllocatorGetStats",
@@ -112,7 +114,7 @@ def holder_steps(function: Function, rule: Rule) -> Iterator[Step]:
     """Steps for a handle that another goes on using. They come last, when the holder has its record."""
     index, holder = position(function, rule.parameter), position(function, rule.holder)
     kept, keeper = function.parameters[index], function.parameters[holder]
-    if kept.depth != 1:
+    if kept.depth != 1 or function.name in KEEPS_ONLY_SOMETIMES:
         return
     pairs = {(row["dependent"], row["needed"]) for row in read_rows("lifetimes.tsv")}
     if rule.ownership == "kept" and (keeper.base, kept.base) in pairs:
@@ -172,6 +174,8 @@ def steps(function: Function) -> list[Step]:
         found.append(Step(action, index, 0, other))
     if function.name in RUNS:
         found.append(Step("RUN", 0))
+        if all(rule.ownership != "owned-async" for rule in function.rules):
+            found.append(Step("RAN", 0))
     order = {action: rank for rank, action in enumerate(BEFORE + ALWAYS)}
     return sorted(found, key=lambda step: order.get(step.action, len(order)))
 

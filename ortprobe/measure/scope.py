@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -25,6 +26,14 @@ def name_addresses(addresses: Iterable[Address]) -> dict[Address, tuple[Frame, .
     from ortprobe.tracer.symbols import symbolize
 
     return symbolize(wanted)
+
+
+def _why_stopped(error: int) -> str:
+    if error == errno.EDEADLK:
+        return "recording stopped, because a signal handler that uses ORT or the heap interrupted the tracer"
+    if error:
+        return f"the ledger is full, so recording stopped: it could not grow ({os.strerror(error)})"
+    return "the ledger is full, so recording stopped; raise ORTPROBE_LEDGER_MB (16384 by default)"
 
 
 class Scope:
@@ -91,10 +100,7 @@ class Scope:
         if not runtimes:
             doubts.append("no ONNX Runtime is loaded in the process, so there was nothing to look at")
         if ledger.full:
-            doubts.append(
-                "the ledger is full, so recording stopped; make room in the temporary folder, "
-                "or raise ORTPROBE_LEDGER_MB (16384 by default)"
-            )
+            doubts.append(_why_stopped(int(ledger.header["full_because"])))
         if ledger.has(layout.STATUS_UNHOOKED):
             doubts.append("some imports could not be hooked, so resources may have been missed")
         if ledger.header["unmodelled_calls"] != self._unmodelled:

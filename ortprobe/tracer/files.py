@@ -84,7 +84,7 @@ class LedgerFile(Ledger):
         with open(self.path, "rb") as file:
             for index in range(shards):
                 if table == "blocks":
-                    part += self.header["young"][index].tobytes()
+                    part += self.header["young"]["record"][index].tobytes()
                 part += self._slots(file.fileno(), table, index)
                 if len(part) > _PART or index == shards - 1:
                     slots = np.frombuffer(part, layout.TABLES[table])

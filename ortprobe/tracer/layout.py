@@ -31,8 +31,8 @@ STATUS_FULL, STATUS_UNHOOKED, STATUS_SANITIZER, STATUS_FINISHED, STATUS_FORKED =
 STATUS_UNFOLLOWED = 64
 
 ENTRY = struct.Struct("<HHI")
-# ticks, clock, origin, (two words), previous; then the late batch
-SITE_STATE = struct.Struct("<III8xI" + "Q8xQIIIHH")
+# ticks, clock, origin, previous; then the late batch
+SITE_STATE = struct.Struct("<III4xI12x" + "Q8xQIIIHH")
 # kind, depth, traits, function, type, runtime, call, subject, place
 SITE_KEY = struct.Struct("<BBHIIIIII4x")
 
@@ -67,8 +67,8 @@ HEADER = np.dtype(
     [
         ("magic", "S8"),
         *[(name, "<u4") for name in _WORDS.split()],
-        *[(name, "<u4") for name in ("crash_signal", "crash_call", "crash_depth")],
-        ("unused", "<u4", 3),
+        *[(name, "<u4") for name in ("crash_signal", "crash_call", "crash_depth", "full_because")],
+        ("unused", "<u4", 2),
         ("crash_frames", "<u8", 32),
         ("command", "S256"),
         ("samples", "<u8", (32, 4)),
@@ -77,6 +77,6 @@ HEADER = np.dtype(
         *[(name, _SHARD, 256) for name in ("blocks", "handles", "links")],
         ("system", _SHARD, (1,)),
         ("threads", _THREAD, 512),
-        ("young", BLOCK, (256, 128)),
+        ("young", [("record", BLOCK), ("padding", "V8")], (256, 128)),
     ]
 )

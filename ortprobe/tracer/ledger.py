@@ -72,7 +72,7 @@ class Ledger:
 
     def totals(self) -> tuple[int, int]:
         """Live handles and heap bytes, without reading the tables."""
-        young = self.header["young"]
+        young = self.header["young"]["record"]
         sizes = young["packed"][young["key"] != 0] & np.uint64((1 << layout.BLOCK_SIZE_BITS) - 1)
         return int(self.header["handles"]["weight"].sum()), int(
             self.header["blocks"]["weight"].sum() + sizes.sum()

@@ -1,6 +1,7 @@
 #include "allocators.h"
 
 #include "handles.h"
+#include "heap.h"
 #include "image.h"
 #include "rules.h"
 #include "stubs.h"
@@ -30,7 +31,7 @@ static __attribute__((noinline)) word alloc_for_program(word allocator, word siz
 }
 
 /* What ORT allocates for itself, such as a tensor's data, is not a handle. What it passes on, its rules say. */
-static bool called_by_runtime(const caller *from) {
+INLINE bool called_by_runtime(const caller *from) {
     const module *m = module_at(from->pc);
     return m && (m->is_tracer || LOAD(m->flags) & MODULE_RUNTIME);
 }
@@ -66,17 +67,24 @@ static void replace(word *member, route how, u32 runtime) {
     if (!b || !image_write(member, stub_address(b))) store_mark(STATUS_UNHOOKED);
 }
 
-bool allocators_hook(word allocator) {
+allocator_kind allocators_hook(word allocator) {
     ort_allocator *a = (ort_allocator *)allocator;
     word function = LOAD(a->free);
-    if (LIKELY(is_stub(function)) || !function) return function;
-    INSIDE_TRACER;
-    const module *home = module_at(function);
-    u32 runtime = home && home->flags & MODULE_RUNTIME ? home->id : 0;
-    /* A program's own allocator may have uses that are no concern of ORT's, so only its Free is followed. */
-    if (runtime) replace(&a->alloc, DIRECT(on_alloc), runtime);
-    replace(&a->free, DIRECT(on_free), runtime);
-    return true;
+    if (!function) return ALLOCATOR_LENDING;
+    const module *home = module_at(unstubbed(function));
+    if (UNLIKELY(!is_stub(function))) {
+        INSIDE_TRACER;
+        u32 runtime = home && home->flags & MODULE_RUNTIME ? home->id : 0;
+        /* Another's allocator may have uses that are no concern of ORT's, so only its Free is followed. */
+        if (runtime) replace(&a->alloc, DIRECT(on_alloc), runtime);
+        replace(&a->free, DIRECT(on_free), runtime);
+    }
+    return home && !(home->flags & (MODULE_OWNED | MODULE_FFI)) ? ALLOCATOR_PROGRAMS : ALLOCATOR_FOLLOWED;
+}
+
+bool allocators_will_see_end(allocator_kind kind, word block) {
+    u64 size;
+    return kind == ALLOCATOR_FOLLOWED || (kind == ALLOCATOR_PROGRAMS && heap_mark(block, UINT64_MAX, &size));
 }
 
 bool allocators_is_runtimes(word allocator) {

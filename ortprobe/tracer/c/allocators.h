@@ -4,8 +4,17 @@
 #include "base.h"
 
 void allocators_start(void);
-/* Returns false for an allocator with no Free: it lends memory that nobody has to give back. */
-bool allocators_hook(word allocator);
+
+typedef enum {
+    ALLOCATOR_FOLLOWED,
+    ALLOCATOR_PROGRAMS, /* the program may call its Free directly, or empty a pool at once */
+    ALLOCATOR_LENDING,  /* it has no Free, so nobody has to give anything back */
+} allocator_kind;
+
+allocator_kind allocators_hook(word allocator);
+
+/* Whether a block from such an allocator can be called a leak if its end is not seen. */
+bool allocators_will_see_end(allocator_kind kind, word block);
 
 /* Whether ORT implements it. Only then have all of its blocks been seen. */
 bool allocators_is_runtimes(word allocator);

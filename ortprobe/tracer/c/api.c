@@ -1,5 +1,6 @@
 #include "api.h"
 
+#include <errno.h>
 #include <stdlib.h>
 
 #include "allocators.h"
@@ -18,7 +19,8 @@ typedef struct {
     frame *frame;
     int runtime;
     word result;
-    bool has_run, lends;
+    bool has_run;
+    allocator_kind allocator;
     u32 may_be_needed; /* a bit for each argument */
     word *remembered;  /* an array's elements on entry, inverted */
     word few[16];
@@ -41,7 +43,7 @@ static size_t count(const visit *v, const step *s) {
 }
 
 INLINE void own(visit *v, u8 type, word address, u64 size) {
-    if (!address || (type == TYPE_ALLOCATOR_BLOCK && v->lends)) return;
+    if (!address || (type == TYPE_ALLOCATOR_BLOCK && !allocators_will_see_end(v->allocator, address))) return;
     handles_create(call_birth(&v->call), type, address, size, v->call.made_inside);
     for (call *outer = v->call.outer; outer; outer = outer->outer) outer->made_inside = true;
 }
@@ -49,7 +51,7 @@ INLINE void own(visit *v, u8 type, word address, u64 size) {
 static void remember(visit *v, const word *elements, size_t n) {
     INSIDE_TRACER;
     v->remembered = n <= LENGTH(v->few) ? v->few : malloc(n * sizeof(word));
-    if (!v->remembered) store_give_up();
+    if (!v->remembered) store_give_up(ENOMEM);
     for (size_t i = 0; v->remembered && i < n; i++) v->remembered[i] = ~elements[i];
 }
 
@@ -93,9 +95,8 @@ INLINE bool before(visit *v, const step *s) {
             if (elements[i]) handles_use(c, s->type, elements[i], &room);
         break;
     case STEP_RELEASE:
-        if (s->type == TYPE_SESSION) arena_forget(value);
         return handles_release(c, s->type, value, s->type != TYPE_ALLOCATOR_BLOCK || allocators_is_runtimes(arg(v, 0)));
-    case STEP_HOOK_ALLOCATOR: v->lends = !allocators_hook(value); break;
+    case STEP_HOOK_ALLOCATOR: v->allocator = allocators_hook(value); break;
     case STEP_HOOK_OPERATOR: callbacks_hook_operator(value); break;
     case STEP_REMEMBER_ARRAY: remember(v, elements, count(v, s)); break;
     case STEP_CHECK_OPTIONS: order_check_options(c, value); break;
@@ -103,7 +104,9 @@ INLINE bool before(visit *v, const step *s) {
         v->async = callbacks_wrap_run(c, elements, count(v, s), argument(v->frame, s->argument + 1),
                                       argument(v->frame, s->argument + 2));
         break;
-    case STEP_RUN: arena_note_run(c, value, v->runtime, v->has_run); break;
+    case STEP_RUN:
+        if (v->has_run) arena_before_run(c, value, v->runtime);
+        break;
     }
     return true;
 }
@@ -157,6 +160,9 @@ INLINE void after(visit *v, const step *s) {
     case STEP_SET_TRAIT: change_traits(value, s->other, 0, 0); break;
     case STEP_CLEAR_TRAIT: change_traits(value, 0, s->other, 0); break;
     case STEP_DEFER_BLOCK: change_traits(arg(v, 0), TRAIT_DEFERRED, 0, value); break;
+    case STEP_RAN:
+        if (!v->has_run) arena_after_first_run(c, value, v->runtime);
+        break;
     case STEP_HOOK_NEW_ALLOCATOR:
         if (*elements) allocators_hook(*elements);
         break;
@@ -168,17 +174,23 @@ INLINE void finish(visit *v) {
     call_leave(&v->call);
 }
 
+/* Returns the runtime's module. */
+INLINE u32 note_use(const binding *b) {
+    runtime_entry *runtime = &ledger->runtimes[b->data & 0xff];
+    if (UNLIKELY(!LOAD(runtime->used))) STORE(runtime->used, 1);
+    return runtime->module;
+}
+
 word api_dispatch(frame *f, const binding *b) {
     if (!recording()) return pass_through(f, b);
     const function_rule *rule = &function_rules[b->data >> 8];
-    runtime_entry *runtime = &ledger->runtimes[b->data & 0xff];
-    if (UNLIKELY(!LOAD(runtime->used))) STORE(runtime->used, 1);
     ON_LEAVING(finish) visit v;
-    v.call = (call){.from = &f->from, .function = names[b->data >> 8], .runtime = runtime->module};
+    v.call = (call){.from = &f->from, .function = names[b->data >> 8], .runtime = note_use(b)};
     v.call.shares = rule->shares;
     v.frame = f;
     v.runtime = b->data & 0xff;
-    v.result = v.may_be_needed = v.has_run = v.lends = 0;
+    v.result = v.may_be_needed = v.has_run = 0;
+    v.allocator = ALLOCATOR_FOLLOWED;
     v.remembered = NULL;
     v.async = NULL;
     call_enter(&v.call, false);
@@ -197,6 +209,17 @@ word api_dispatch(frame *f, const binding *b) {
         if (v.async) callbacks_cancel_run(v.async);
     }
     return v.result;
+}
+
+word api_release(word address, UNUSED word second, UNUSED word third, const binding *b) {
+    void (*original)(word) = (void (*)(word))b->original;
+    if (!address || !recording()) return original(address), 0;
+    u8 type = function_rules[b->data >> 8].steps->type;
+    ON_LEAVING(call_leave) call c = {.from = CALLER(), .function = names[b->data >> 8], .runtime = note_use(b)};
+    call_enter(&c, false);
+    if (type == TYPE_SESSION) arena_forget(address);
+    if (handles_release(&c, type, address, true)) original(address);
+    return 0;
 }
 
 word api_dispatch_unknown(frame *f, const binding *b) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #define STUB_COUNT 32768
+#define FIRST_DIRECT_STUB 24576
 #define STUB_SIZE 16
 #define BINDING_SIZE 32
 
@@ -12,8 +13,16 @@
 
 #if defined(__x86_64__)
 enum { REGISTER_ARGUMENTS = 6, RELOC_SLOT = R_X86_64_JUMP_SLOT, RELOC_GOT = R_X86_64_GLOB_DAT, RELOC_DATA = R_X86_64_64 };
+
+INLINE word arch_thread_pointer(void) {
+    word pointer;
+    __asm__("mov %%fs:0, %0" : "=r"(pointer));
+    return pointer;
+}
 #elif defined(__aarch64__)
 enum { REGISTER_ARGUMENTS = 8, RELOC_SLOT = R_AARCH64_JUMP_SLOT, RELOC_GOT = R_AARCH64_GLOB_DAT, RELOC_DATA = R_AARCH64_ABS64 };
+
+INLINE word arch_thread_pointer(void) { return (word)__builtin_thread_pointer(); }
 #else
 #error "ortprobe runs on x86-64 and aarch64 only"
 #endif
@@ -40,12 +49,9 @@ INLINE word *argument(frame *f, int index) {
     return index < REGISTER_ARGUMENTS ? &f->registers[index] : (word *)(f + 1) + (index - REGISTER_ARGUMENTS);
 }
 
-/* Stub i enters through the first word of binding i. */
+/* Stub i calls the handler of binding i: as handler(frame, binding), or from FIRST_DIRECT_STUB on by a jump to
+ * handler(first, second, third, binding). */
 extern const char arch_stubs[];
-/* Calls handler(frame, binding). */
-void arch_enter_with_frame(void);
-/* Jumps to handler(first, second, third, binding). */
-void arch_enter_directly(void);
 /* Calls `function` with the frame's arguments, whatever their number and types. */
 word arch_forward(frame *f, word function);
 

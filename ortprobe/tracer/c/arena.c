@@ -11,11 +11,10 @@
 
 enum { ARENA_ALLOCATOR = 1, DEFAULT_MEMORY = 0 };
 
-/* Keeps a session from being released while it is measured. Not taken by a run that only finds its record. */
+/* Keeps a session from being released while it is measured. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
-void arena_lock(void) { pthread_mutex_lock(&mutex); }
-void arena_unlock(void) { pthread_mutex_unlock(&mutex); }
+void arena_restart(void) { mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER; }
 
 static word api(int runtime, int slot, word first, word second, word third) {
     return ((word(*)(word, word, word))runtimes_function(runtime, slot))(first, second, third);
@@ -56,28 +55,32 @@ static void measure(word session, int runtime) {
     system_unlock();
 }
 
-void arena_note_run(call *c, word session, int runtime, bool has_run) {
-    u32 id = call_birth(c).site;
+void arena_before_run(call *c, word session, int runtime) {
+    u32 tick = call_birth(c).tick;
+    if (watching && !(tick & (tick - 1))) measure(session, runtime);
+}
+
+void arena_after_first_run(call *c, word session, int runtime) {
+    if (!runtimes_function(runtime, SLOT_ALLOCATOR_GET_STATS)) return;
+    birth born = call_birth(c);
     /* A session that was not seen created might be released unseen. */
-    if (!id || !c->subject || !runtimes_function(runtime, SLOT_ALLOCATOR_GET_STATS)) return;
-    if (!has_run) {
-        handle_record *found = handles_lock(session);
-        bool first = found && !(found->traits & TRAIT_HAS_RUN);
-        if (first) found->traits |= TRAIT_HAS_RUN;
-        handles_unlock(session, true);
-        birth born = {site_for(&(site_key){.kind = SITE_ARENA, .call = id}, NULL), c->tick};
-        if (first) system_add(SITE_ARENA, session, &(system_record){.extra = (u64)runtime}, born);
-    } else if (watching && !(c->tick & (c->tick - 1))) measure(session, runtime);
+    handle_record *found = handles_lock(session);
+    bool first = handle_is_held(found) && !(found->traits & TRAIT_HAS_RUN);
+    if (first) found->traits |= TRAIT_HAS_RUN;
+    handles_unlock(session, first);
+    if (!first || !born.site) return;
+    born.site = site_for(&(site_key){.kind = SITE_ARENA, .call = born.site}, NULL);
+    system_add(SITE_ARENA, session, &(system_record){.extra = (u64)runtime}, born);
 }
 
 void arena_forget(word session) {
-    arena_lock();
+    pthread_mutex_lock(&mutex);
     system_remove(SITE_ARENA, session);
-    arena_unlock();
+    pthread_mutex_unlock(&mutex);
 }
 
 void arena_measure_all(void) {
-    arena_lock();
+    pthread_mutex_lock(&mutex);
     for (word previous = 0;;) {
         word session = 0;
         int runtime = 0;
@@ -91,5 +94,5 @@ void arena_measure_all(void) {
         if (!session) break;
         measure(previous = session, runtime);
     }
-    arena_unlock();
+    pthread_mutex_unlock(&mutex);
 }

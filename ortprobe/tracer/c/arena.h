@@ -3,11 +3,13 @@
 
 #include "calls.h"
 
-void arena_note_run(call *c, word session, int runtime, bool has_run);
+/* Only a session that has run is measured: one that is not ready has no allocator to ask. */
+void arena_after_first_run(call *c, word session, int runtime);
+void arena_before_run(call *c, word session, int runtime);
 /* Before the session is released. */
 void arena_forget(word session);
 /* Measures every session that has run. */
 void arena_measure_all(void);
 
-void arena_lock(void);
-void arena_unlock(void);
+/* In a forked child. */
+void arena_restart(void);

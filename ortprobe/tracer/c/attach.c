@@ -27,35 +27,30 @@
 static char directory[PATH_MAX];
 static bool started, preloaded;
 
-/* A child must not inherit a lock that another thread holds. The shards' locks are not among these: the child
- * starts with empty tables. Hooks pass through meanwhile, because other fork handlers run in between. */
+/* Only a scan is waited for, as it holds a lock of the loader's. Holding more across other fork handlers
+ * could deadlock, so the child makes the other locks anew, and starts with empty tables. */
 static void before_fork(void) {
-    self.busy++;
-    arena_lock();
     scan_lock();
-    references_lock();
-    stubs_lock();
-    image_lock();
-    log_lock();
+    self.busy += !store_closes_at_fork();
 }
 
 static void after_fork(void) {
-    log_unlock();
-    image_unlock();
-    stubs_unlock();
-    references_unlock();
+    self.busy -= !store_closes_at_fork();
     scan_unlock();
-    arena_unlock();
-    self.busy--;
 }
 
 static void in_child(void) {
-    thread_restart();
-    if (store_detach()) {
-        log_adopt();
-        store_restart();
-    }
     after_fork();
+    INSIDE_TRACER;
+    thread_restart();
+    if (watching) process_next_sample = 1;
+    arena_restart();
+    references_restart();
+    stubs_restart();
+    image_restart();
+    if (!store_detach()) return;
+    log_adopt();
+    store_restart();
 }
 
 static void read_pairs(void) {

@@ -1,7 +1,6 @@
 /* Small things that every file of the tracer uses. */
 #pragma once
 
-#include <sched.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -34,14 +33,3 @@ INLINE u64 mix(u64 hash, u64 value) {
     unsigned __int128 product = (unsigned __int128)(hash ^ value) * 0x9e3779b97f4a7c15u;
     return (u64)product ^ (u64)(product >> 64);
 }
-
-/* Held for nanoseconds, so a waiter only gives way to a holder that has lost its processor. */
-typedef u32 spinlock;
-
-INLINE void spin_lock(spinlock *lock) {
-    while (UNLIKELY(__atomic_exchange_n(lock, 1, __ATOMIC_ACQUIRE)))
-        for (int tries = 0; LOAD(*lock); tries++)
-            if (tries > 200) sched_yield();
-}
-
-INLINE void spin_unlock(spinlock *lock) { PUBLISH(*lock, 0); }

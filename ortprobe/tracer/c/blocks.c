@@ -37,8 +37,9 @@ bool blocks_peek(word address, block_record *record) {
 /* Locks the shard with all of its blocks in the hash table. */
 static void lock_aged(shard *s) {
     spin_lock(&s->lock);
-    for (block_record *young = young_slot(s, 0); young < young_slot(s, 0) + YOUNG_BLOCKS; young++)
-        if (young->key) blocks_age(s, young);
+    size_t first = (size_t)(s - ledger->blocks) * YOUNG_BLOCKS;
+    for (size_t i = first; i < first + YOUNG_BLOCKS; i++)
+        if (ledger->young[i].record.key) blocks_age(s, &ledger->young[i].record);
 }
 
 bool blocks_cover(word address) {

@@ -12,8 +12,8 @@ INLINE u64 block_size(u64 packed) { return packed & BLOCK_LARGEST; }
 INLINE u32 block_site(u64 packed) { return (u32)(packed >> BLOCK_SITE_SHIFT); }
 INLINE u8 block_family(u64 packed) { return packed >> BLOCK_FAMILY_SHIFT & 3; }
 
-INLINE block_record *young_slot(const shard *s, word address) {
-    return &ledger->young[s - ledger->blocks][(address >> 4) % YOUNG_BLOCKS];
+INLINE block_record *young_slot(word address) {
+    return &ledger->young[shard_number(address) * YOUNG_BLOCKS + (address >> 4) % YOUNG_BLOCKS].record;
 }
 
 /* With the shard's lock held. */
@@ -22,7 +22,7 @@ block_record blocks_extract_old(shard *s, word address);
 
 INLINE void blocks_insert(word address, u64 packed, u32 epoch, u32 tick) {
     shard *s = shard_for(ledger->blocks, address);
-    block_record *slot = young_slot(s, address);
+    block_record *slot = young_slot(address);
     spin_lock(&s->lock);
     if (slot->key && slot->key != ~address) blocks_age(s, slot);
     slot->packed = packed;
@@ -35,7 +35,7 @@ INLINE void blocks_insert(word address, u64 packed, u32 epoch, u32 tick) {
 /* `packed` is 0 if there was none. */
 INLINE block_record blocks_extract(word address) {
     shard *s = shard_for(ledger->blocks, address);
-    block_record *slot = young_slot(s, address), record;
+    block_record *slot = young_slot(address), record;
     spin_lock(&s->lock);
     if (slot->key == ~address) {
         record = (block_record){0, slot->packed, slot->epoch, slot->tick};
@@ -50,7 +50,7 @@ INLINE block_record blocks_extract(word address) {
 
 /* With the shard's lock held. */
 INLINE block_record *blocks_find(shard *s, word address) {
-    block_record *slot = young_slot(s, address);
+    block_record *slot = young_slot(address);
     return slot->key == ~address ? slot : table_find(s, BLOCK, address);
 }
 

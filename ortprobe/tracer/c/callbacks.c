@@ -1,5 +1,6 @@
 #include "callbacks.h"
 
+#include <errno.h>
 #include <stdlib.h>
 
 #include "handles.h"
@@ -57,7 +58,7 @@ async_run *callbacks_wrap_run(call *c, const word *outputs, size_t count, word *
     INSIDE_TRACER;
     async_run *run = malloc(sizeof *run + count);
     if (!run) {
-        store_give_up();
+        store_give_up(ENOMEM);
         return NULL;
     }
     *run = (async_run){(run_callback)*callback, *user_data, born, count};

@@ -3,9 +3,6 @@
 #include <signal.h>
 
 #include "modules.h"
-#include "process.h"
-#include "scan.h"
-#include "valgrind.h"
 
 place_finder find_place;
 bool watching;
@@ -16,6 +13,7 @@ static u64 shared_call;
 
 void calls_start(bool is_watching) {
     watching = is_watching;
+    process_next_sample = watching ? 1 : UINT32_MAX;
     exit_text = log_text("exit");
     ledger->any_call = site_for(&(site_key){.kind = SITE_CALL}, NULL);
 }
@@ -39,28 +37,12 @@ static COLD void ask_python(call *c, place_finder finder) {
     if (place & PLACE_HELPER) c->traits |= TRAIT_HELPER;
 }
 
-void call_enter(call *c, bool from_python) {
+void calls_prepare(call *c, bool from_python) {
     place_finder finder = LOAD(find_place);
     if (finder && (from_python || module_flags_at(c->from->pc) & MODULE_FFI)) ask_python(c, finder);
-    if (UNLIKELY(!self.enrolled)) thread_enrol();
-    if (UNLIKELY(self.loaded)) scan_libraries();
-    c->outer = self.call;
-    c->entered = true;
-    self.call = c;
-    if (c->outer) return;
-    if (self.slot) STORE(self.slot->function, c->function);
-    if (UNLIKELY(valgrind_listens)) valgrind_enter(c->function);
-    u32 calls = calls_tick(ledger->any_call);
-    if (watching && UNLIKELY(!LOAD(ledger->samples[31 - __builtin_clz(calls | 1)].calls))) process_sample_now(calls);
-}
-
-void call_leave(call *c) {
-    if (!c->entered) return;
-    if (UNLIKELY(self.loaded)) scan_libraries();
-    self.call = c->outer;
-    if (c->outer) return;
-    if (self.slot) STORE(self.slot->function, 0);
-    if (UNLIKELY(valgrind_listens)) valgrind_leave();
+    if (!self.enrolled) thread_enrol();
+    if (self.loaded) scan_libraries();
+    if (valgrind_listens && !self.call) valgrind_enter(c->function);
 }
 
 birth calls_outside(void) {

@@ -4,17 +4,21 @@
  * it, which is how growth is judged in a program that knows nothing of iterations. */
 #pragma once
 
+#include "process.h"
+#include "scan.h"
 #include "sites.h"
 #include "thread.h"
+#include "valgrind.h"
 
 typedef struct call {
     struct call *outer;
     const caller *from;
+    word released; /* a handle whose block is about to be freed, as its record says already */
     u32 function, runtime, subject, place;
     u32 site; /* 0 until something needs it: most calls make nothing */
     u32 tick;
     u16 traits;
-    bool entered, dated;
+    bool dated;
     bool shares;      /* ORT's threads may work for it */
     bool made_inside; /* a nested call made a handle */
 } call;
@@ -32,8 +36,8 @@ extern place_finder find_place;
 void calls_start(bool watching);
 
 /* The caller fills in `from`, `function` and `runtime`, and declares the call with ON_LEAVING(call_leave). */
-void call_enter(call *c, bool from_python);
-void call_leave(call *c);
+INLINE void call_enter(call *c, bool from_python);
+INLINE void call_leave(call *c);
 /* Lets ORT's threads book their work to this call. */
 void call_share(call *c);
 
@@ -75,7 +79,7 @@ u32 calls_learn_site(u8 kind, u32 function, u16 traits, u32 in_call, const calle
 
 INLINE birth birth_here(u8 kind, u32 function, u16 traits, const caller *from) {
     birth now = call_current();
-    if (UNLIKELY(self.initialising)) traits |= TRAIT_ONCE;
+    if (UNLIKELY(self.initialising)) return (birth){calls_learn_site(kind, function, traits | TRAIT_ONCE, now.site, from, 0), now.tick};
     u64 tag = site_tag(from, (u64)function << 32 | now.site, (u64)traits << 8 | kind);
     const known_stack *known = site_recall(tag, from);
     now.site = LIKELY(known) ? known->site : calls_learn_site(kind, function, traits, now.site, from, tag);
@@ -86,3 +90,23 @@ INLINE birth birth_here(u8 kind, u32 function, u16 traits, const caller *from) {
 INLINE bool working_for_runtime(void) { return self.call || self.pooled; }
 
 extern bool watching;
+
+void calls_prepare(call *c, bool from_python);
+
+INLINE void call_enter(call *c, bool from_python) {
+    if (UNLIKELY(LOAD(find_place) || !self.enrolled || self.loaded || valgrind_listens)) calls_prepare(c, from_python);
+    c->outer = self.call;
+    self.call = c;
+    if (UNLIKELY(c->outer)) return;
+    if (LIKELY(self.slot)) STORE(self.slot->function, c->function);
+    u32 calls = calls_tick(ledger->any_call);
+    if (UNLIKELY(calls >= LOAD(process_next_sample))) process_sample_now(calls);
+}
+
+INLINE void call_leave(call *c) {
+    if (UNLIKELY(self.loaded)) scan_libraries();
+    self.call = c->outer;
+    if (UNLIKELY(c->outer)) return;
+    if (LIKELY(self.slot)) STORE(self.slot->function, 0);
+    if (UNLIKELY(valgrind_listens)) valgrind_leave();
+}

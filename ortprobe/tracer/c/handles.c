@@ -188,6 +188,11 @@ bool handles_release(call *c, u8 type, word address, bool may_accuse) {
     handle_record was = *found;
     bool fits = was.type == type && was.state == HANDLE_LIVE;
     if (LIKELY(fits)) retire(address, found, HANDLE_RELEASED, by);
+    /* Saves a second look-up when the block goes. Should it stay, certainly_gone() will still find it. */
+    if (fits && c && (was.flags & (HANDLE_BACKED | HANDLE_NEEDED)) == HANDLE_BACKED) {
+        found->flags = HANDLE_FREED;
+        c->released = address;
+    }
     handles_unlock(address, fits);
     if (LIKELY(fits)) {
         if (UNLIKELY(was.needs)) order_check(c, &was, true);

@@ -16,10 +16,11 @@ typedef word (*heap_function)(word, word, word);
 /* A stub's data: the function's name, its family, and what is known of the importing library. */
 INLINE u32 name_of(const binding *b) { return (u32)(b->data >> 8); }
 
+/* In a library with operators of its own, `malloc` and `free` may well be those operators, and match anything.
+ * The table has two bits for each family and value of IMPORTER_SHARES_OPERATORS. */
 INLINE u8 family_of(const binding *b) {
-    u8 family = b->data >> IMPORTER_BITS & 3;
-    /* In a library with operators of its own, `malloc` and `free` may well be those operators. */
-    return family == FAMILY_MALLOC && !(b->data & IMPORTER_SHARES_OPERATORS) ? FAMILY_ANY : family;
+    const u32 table = FAMILY_MALLOC << 6 | FAMILY_NEW * 5 << 8 | FAMILY_NEW_ARRAY * 5 << 12;
+    return table >> (b->data & 0xe) & 3;
 }
 
 INLINE bool wanted(const binding *b) {
@@ -39,9 +40,9 @@ static COLD void report_mismatch(u32 allocated_at, const binding *b, const calle
 
 INLINE void ended(word address, block_record record, const binding *b, const caller *from) {
     u8 family = block_family(record.packed);
-    if (UNLIKELY(family != family_of(b) && family && family_of(b))) report_mismatch(block_site(record.packed), b, from);
+    if (UNLIKELY(family != family_of(b)) && family && family_of(b)) report_mismatch(block_site(record.packed), b, from);
     late_note_block(block_site(record.packed), record.epoch, record.tick, block_size(record.packed));
-    if (record.packed & BLOCK_IS_HANDLE) handles_block_freed(address, from->pc);
+    if (record.packed & BLOCK_IS_HANDLE && !(self.call && self.call->released == address)) handles_block_freed(address, from->pc);
 }
 
 INLINE void stop_allocating(UNUSED const bool *mark) { self.allocating = false; }
@@ -52,19 +53,17 @@ INLINE word allocate(const binding *b, word first, word second, word third) {
     return ((heap_function)b->original)(first, second, third);
 }
 
-/* The recording half is a function of its own so that the other half stays a bare jump. */
-#define ALLOCATOR(name, address, size)                                                                 \
-    static __attribute__((noinline)) word record_##name(word first, word second, word third, const binding *b, \
-                                                        const caller *from) {                          \
-        word result = allocate(b, first, second, third);                                               \
-        remember(address, size, b, from);                                                              \
-        return result;                                                                                 \
-    }                                                                                                  \
-    static word on_##name(word first, word second, word third, const binding *b) {                     \
-        if (!wanted(b)) return ((heap_function)b->original)(first, second, third);                     \
-        word result = record_##name(first, second, third, b, CALLER());                                \
-        __asm__ volatile("" ::: "memory"); /* no tail call: the frame record must stay */              \
-        return result;                                                                                 \
+/* The recording half is a function of its own so that the other half is a bare jump. Being entered by a jump
+ * too, it has the program as its caller; unoptimised, stacks would start in the tracer and be empty. */
+#define ALLOCATOR(name, address, size)                                                                        \
+    static __attribute__((noinline)) word record_##name(word first, word second, word third, const binding *b) { \
+        word result = allocate(b, first, second, third);                                                      \
+        remember(address, size, b, CALLER());                                                                 \
+        return result;                                                                                        \
+    }                                                                                                         \
+    static word on_##name(word first, word second, word third, const binding *b) {                            \
+        if (!wanted(b)) return ((heap_function)b->original)(first, second, third);                            \
+        return record_##name(first, second, third, b);                                                        \
     }
 
 ALLOCATOR(malloc, result, first)
@@ -84,19 +83,18 @@ static word on_realloc(word address, word size, word third, const binding *b) {
     return result;
 }
 
-static __attribute__((noinline)) void record_free(word address, word second, word third, const binding *b, const caller *from) {
+static __attribute__((noinline)) word record_free(word address, word second, word third, const binding *b) {
     block_record record = blocks_extract(address);
-    if (record.packed) ended(address, record, b, from);
+    if (record.packed) ended(address, record, b, CALLER());
     self.freeing = address;
-    ((heap_function)b->original)(address, second, third);
+    word result = ((heap_function)b->original)(address, second, third);
     self.freeing = 0;
+    return result;
 }
 
 static word on_free(word address, word second, word third, const binding *b) {
     if (address == self.freeing || !address || !recording()) return ((heap_function)b->original)(address, second, third);
-    record_free(address, second, third, b, CALLER());
-    __asm__ volatile("" ::: "memory");
-    return 0;
+    return record_free(address, second, third, b);
 }
 
 bool heap_mark(word address, u64 largest, u64 *size) {

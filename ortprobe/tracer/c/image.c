@@ -9,8 +9,7 @@
 /* Keeps one thread from protecting a page again while another is about to write to it. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
-void image_lock(void) { pthread_mutex_lock(&mutex); }
-void image_unlock(void) { pthread_mutex_unlock(&mutex); }
+void image_restart(void) { mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER; }
 
 static void read_dynamic(module *m, const Elf64_Dyn *entry) {
     word values[DT_NUM] = {0}, relative = 0;
@@ -101,13 +100,13 @@ bool image_write(word *where, word value) {
     size_t size = (size_t)getpagesize();
     void *page = (void *)((word)where & ~(size - 1));
     int protection = PROT_READ | (access & PF_X ? PROT_EXEC : 0), saved = errno;
-    image_lock();
+    pthread_mutex_lock(&mutex);
     bool ok = mprotect(page, size, protection | PROT_WRITE) == 0;
     if (ok) {
         PUBLISH(*where, value);
         mprotect(page, size, protection);
     }
-    image_unlock();
+    pthread_mutex_unlock(&mutex);
     errno = saved;
     return ok;
 }

@@ -16,5 +16,5 @@ u32 image_access(word address);
 
 /* Stores one word, in read-only pages too. */
 bool image_write(word *where, word value);
-void image_lock(void);
-void image_unlock(void);
+/* In a forked child. */
+void image_restart(void);

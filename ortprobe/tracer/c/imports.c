@@ -113,6 +113,18 @@ void imports_patch(module *m) {
     m->hooks_seen = hook_count;
 }
 
+bool imports_survive(module *m) {
+    if (!m->witness || *m->witness == m->witnessed) return true;
+    m->witness = NULL;
+    m->hooks_seen = 0;
+    for (int table = 0; table < 2; table++)
+        for (const Elf64_Rela *r = m->relocations[table].first; r < m->relocations[table].end; r++) {
+            word type = ELF64_R_TYPE(r->r_info), slot = m->base + r->r_offset;
+            if ((type == RELOC_SLOT || type == RELOC_GOT) && (slot < m->start || slot >= m->end || is_stub(*(word *)slot))) return true;
+        }
+    return false;
+}
+
 bool imports_wanted_by_dlsym(const char *name) {
     const hook *h = slot_for(name);
     return OBSERVE(h->name) && h->flags & HOOK_BY_DLSYM;

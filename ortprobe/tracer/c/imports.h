@@ -29,6 +29,10 @@ bool imports_add(const char *name, route how, word data, u32 flags);
 /* Applies the hooks that this library has not seen yet. */
 void imports_patch(module *m);
 
+/* False for a library that was loaded anew at the same address. One whose imports someone else has changed is
+ * patched again. */
+bool imports_survive(module *m);
+
 bool imports_wanted_by_dlsym(const char *name);
 /* What dlsym() should give the library at `pc` in place of `function`. */
 word imports_wrap(const char *name, word function, word pc);

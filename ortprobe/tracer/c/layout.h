@@ -4,7 +4,7 @@
  * written so that a process killed at any instruction leaves a readable ledger. */
 #pragma once
 
-#include "base.h"
+#include "spinlock.h"
 
 #define LEDGER_MAGIC 0x316567646c74726fu /* "ortldge1" */
 
@@ -101,8 +101,9 @@ typedef struct {
     u32 clock;  /* the site whose ticks date this site's resources */
     u32 origin; /* of a call: the same function and stack, whatever the context */
     u32 last_handle_site;
+    u32 previous; /* links the sites of handles and misuses */
+    u32 unused;
     spinlock late_lock; /* one batch is several words */
-    u32 previous;       /* links the sites of handles and misuses */
     late_batch late;
 } site; /* followed by its site_key */
 
@@ -153,7 +154,7 @@ typedef struct {
     u32 capacity, count;
     spinlock lock; /* guards the rest. Shards split by address, so threads rarely meet */
     u32 version;   /* changes whenever a handle does */
-    u8 padding[24];
+    u8 padding[20];
 } shard;
 
 typedef struct {
@@ -200,7 +201,9 @@ typedef struct {
     u32 unmodelled;       /* a text: the latest function called that has no rules */
     u32 unmodelled_calls;
     u32 last_counted; /* the newest site of handles or of a misuse */
-    u32 crash_signal, crash_call, crash_depth, unused[3];
+    u32 crash_signal, crash_call, crash_depth;
+    u32 full_because; /* an errno, or 0 for a stated limit */
+    u32 unused[2];
     u64 crash_frames[MAX_FRAMES];
     char command[256];
     process_sample samples[32];
@@ -209,5 +212,8 @@ typedef struct {
     /* A forked child starts with everything from here on cleared. */
     shard blocks[SHARDS], handles[SHARDS], links[SHARDS], system;
     thread_slot threads[MAX_THREADS];
-    block_record young[SHARDS][YOUNG_BLOCKS];
+    struct {
+        block_record record;
+        u64 padding;
+    } young[SHARDS * YOUNG_BLOCKS];
 } ledger_header;

@@ -1,22 +1,15 @@
 #include "log.h"
 
+#include <errno.h>
 #include <pthread.h>
 #include <string.h>
 #include <sys/mman.h>
 
-/* Guards the index and the log's end. Only the first sight of a stack comes here. */
+/* Guards the index and the log's end. Only the first sight of a stack comes here. A fork may come at any
+ * moment, so the child builds its index anew. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static u32 *index_slots;
 static size_t index_capacity, index_count;
-static u32 used_at_fork, counted_at_fork;
-
-void log_lock(void) {
-    pthread_mutex_lock(&mutex);
-    used_at_fork = ledger->log_used;
-    counted_at_fork = ledger->last_counted;
-}
-
-void log_unlock(void) { pthread_mutex_unlock(&mutex); }
 
 static const void *key_bytes(const log_entry *entry) { return (const char *)(entry + 1) + entry->state_size; }
 
@@ -44,7 +37,7 @@ static bool make_room(void) {
     size_t old_capacity = index_capacity, capacity = old_capacity ? old_capacity * 4 : 1 << 14;
     u32 *old = index_slots, *fresh = store_private(capacity * sizeof *fresh);
     if (!fresh) {
-        store_give_up();
+        store_give_up(ENOMEM);
         return false;
     }
     index_slots = fresh;
@@ -98,14 +91,17 @@ u8 log_type(const char *resource, const char *release) {
 }
 
 void log_adopt(void) {
-    ledger->log_used = used_at_fork;
-    ledger->last_counted = counted_at_fork;
-    for (u32 id = sizeof *ledger / LOG_UNIT; id < used_at_fork;) {
+    mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    index_slots = NULL;
+    index_capacity = index_count = ledger->last_counted = 0;
+    for (u32 id = sizeof *ledger / LOG_UNIT; id < ledger->log_used && make_room(); index_count++) {
         log_entry *entry = entry_at(id);
+        *slot_for(entry->type, key_bytes(entry), entry->key_size) = id;
         if (entry->type == ENTRY_SITE) {
             site *s = site_at(id);
-            s->ticks = s->last_handle_site = s->late_lock = 0;
+            s->late_lock = s->ticks = s->last_handle_site = 0;
             s->late = (late_batch){0};
+            if (site_is_counted(key_of(id))) ledger->last_counted = id;
         }
         id += units(entry->state_size, entry->key_size);
     }

@@ -13,10 +13,9 @@ u32 log_module(const char *path, u32 flags);
 /* The index of a handle type, which is added if it is new. */
 u8 log_type(const char *resource, const char *release);
 
-/* Around fork(). In the child, log_adopt() takes over what the parent added while the ledger was shared. */
-void log_lock(void);
-void log_unlock(void);
+/* In a forked child: takes over the parent's entries, without their counts. */
 void log_adopt(void);
 
 INLINE site *site_at(u32 id) { return entry_at(id); }
 INLINE const site_key *key_of(u32 id) { return (const site_key *)(site_at(id) + 1); }
+INLINE bool site_is_counted(const site_key *key) { return key->kind == SITE_HANDLE || key->kind >= SITE_DOUBLE_RELEASE; }

@@ -32,8 +32,7 @@ static u64 hash_name(const char *name) {
 module *module_known(const struct dl_phdr_info *info) {
     FOR_EACH_MODULE(m) {
         if (m->segments != info->dlpi_phdr || m->base != info->dlpi_addr) continue;
-        if (m->name != info->dlpi_name || m->name_hash != hash_name(info->dlpi_name)) continue;
-        if (!m->witness || *m->witness == m->witnessed) return m;
+        if (m->name == info->dlpi_name && m->name_hash == hash_name(info->dlpi_name)) return m;
     }
     return NULL;
 }

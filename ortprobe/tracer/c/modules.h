@@ -23,7 +23,7 @@ typedef struct {
     struct {
         Elf64_Rela *first, *end;
     } relocations[2];
-    /* One patched import. If it has changed, the library was unloaded and loaded again unseen. */
+    /* One patched import. If it has changed, the library may have been unloaded and loaded again unseen. */
     word *witness, witnessed;
     u32 hooks_seen;
 } module;

@@ -1,6 +1,5 @@
 #include "process.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <malloc.h>
 #include <signal.h>
@@ -44,20 +43,20 @@ static _Unwind_Reason_Code note_frame(struct _Unwind_Context *context, void *rea
     return ledger->crash_depth < MAX_FRAMES ? _URC_NO_REASON : _URC_END_OF_STACK;
 }
 
-/* The disposition is back to its default by now, so a second fault in here simply ends the process. */
-static void on_fault(int number, siginfo_t *info, UNUSED void *context) {
+/* Stands in for the default action, also when a later handler calls it. */
+static void on_fault(int number) {
+    signal(number, SIG_DFL);
     if (system_recording() && !__atomic_exchange_n(&ledger->crash_signal, (u32)number, __ATOMIC_RELAXED)) {
         ledger->crash_call = call_current().site;
         bool reached_fault = false;
         _Unwind_Backtrace(note_frame, &reached_fault);
     }
-    /* A real fault happens again on return, with its own address. */
-    if (info->si_code <= 0) raise(number);
+    raise(number);
 }
 
 void process_start(void) {
     static const int faults[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT};
-    struct sigaction ours = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_RESETHAND | SA_ONSTACK | SA_NODEFER}, theirs;
+    struct sigaction ours = {.sa_handler = on_fault, .sa_flags = SA_ONSTACK}, theirs;
     for (size_t i = 0; i < LENGTH(faults); i++)
         if (sigaction(faults[i], NULL, &theirs) == 0 && theirs.sa_handler == SIG_DFL) sigaction(faults[i], &ours, NULL);
     /* exit() runs its thread's thread_local destructors before any other handler. */
@@ -85,14 +84,16 @@ static u64 heap_in_use(void) {
 #endif
 }
 
+u32 process_next_sample;
+
 void process_sample_now(u32 calls) {
+    STORE(process_next_sample, calls >> 31 ? UINT32_MAX : 2u << (31 - __builtin_clz(calls | 1)));
     process_sample *sample = &ledger->samples[31 - __builtin_clz(calls | 1)];
     /* The exchange settles which of two threads takes the sample. */
     if (__atomic_exchange_n(&sample->calls, calls, __ATOMIC_RELAXED)) return;
     INSIDE_TRACER;
-    int saved = errno;
+    UNDISTURBED;
     sample->heap = heap_in_use();
     sample->recorded = blocks_footprint();
     sample->resident = private_resident_bytes();
-    errno = saved;
 }

@@ -7,4 +7,5 @@
 void process_start(void);
 
 /* Takes one sample for each doubling of the number of calls. */
+extern u32 process_next_sample;
 void process_sample_now(u32 calls);

@@ -8,6 +8,8 @@
 #include "thread.h"
 
 enum { PAGES = 64, FOUND = 1, FOLLOWED = 2 };
+/* An owner points at a block's start, or just past a header or padding. Further in, stale pointers abound. */
+enum { NEAR_START = 256 };
 #define MOST_BYTES ((u64)8 << 30)
 #define ADDRESS_BITS (((word)1 << 48) - 1)
 
@@ -43,7 +45,7 @@ static void search_range(search *s, word start, word end, bool is_root) {
             if (block == s->count || (is_root && block_at(s, ~(start + (word)i * 8)) != s->count)) continue;
             /* The next chunk's header may begin in a block's last word, and the allocator points there. */
             u64 offset = s->keys[block] - inverted;
-            if (!offset || offset % 16 || offset + 8 < s->sizes[block]) s->reached[block] |= FOUND;
+            if (!offset || (offset <= NEAR_START && (offset % 16 || offset + 8 < s->sizes[block]))) s->reached[block] |= FOUND;
         }
     }
 }

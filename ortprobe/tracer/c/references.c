@@ -12,8 +12,7 @@ enum { CANDIDATES = 16 };
 /* Keeps a count and its numbered records in step. Counted handles are rare. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
-void references_lock(void) { pthread_mutex_lock(&mutex); }
-void references_unlock(void) { pthread_mutex_unlock(&mutex); }
+void references_restart(void) { mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER; }
 
 static u64 reference_key(u32 serial, u64 number) { return KEY_REFERENCE | (u64)serial << 32 | number; }
 
@@ -36,7 +35,7 @@ void references_add(call *c, u8 type, u64 key) {
     handle_record reference = {.site = born.site, .epoch = LOAD(ledger->epoch), .tick = born.tick, .type = type, .state = HANDLE_LIVE};
     u64 size;
     bool backed = key < KEY_VENDOR && heap_mark(key, UINT64_MAX, &size);
-    references_lock();
+    pthread_mutex_lock(&mutex);
     handle_record *found = handles_lock(key), shared = reference;
     /* References that were never seen may have kept the object alive since the last one that was. */
     if (found && found->type == type && !(found->flags & HANDLE_FREED)) shared = *found;
@@ -46,7 +45,7 @@ void references_add(call *c, u8 type, u64 key) {
     handles_store(key, shared, false);
     handles_unlock(key, true);
     put(slot, reference, true);
-    references_unlock();
+    pthread_mutex_unlock(&mutex);
 }
 
 /* References are interchangeable, so which one a release ends is a choice. ortprobe's helpers end their own.
@@ -61,7 +60,7 @@ static u64 likeness(const handle_record *reference, const site_key *release) {
 void references_drop(call *c, u64 key) {
     u32 by = call_site(c);
     if (!by) return;
-    references_lock();
+    pthread_mutex_lock(&mutex);
     handle_record *shared = handles_lock(key), ended = {0};
     bool held = shared && shared->state == HANDLE_SHARED;
     u32 serial = held ? shared->serial : 0;
@@ -82,6 +81,6 @@ void references_drop(call *c, u64 key) {
         ended = get(reference_key(serial, chosen), true);
         if (chosen != last) put(reference_key(serial, chosen), get(reference_key(serial, last), true), false);
     }
-    references_unlock();
+    pthread_mutex_unlock(&mutex);
     if (ended.site) late_note(ended.site, ended.epoch, ended.tick, 0);
 }

@@ -6,5 +6,5 @@
 void references_add(call *c, u8 type, u64 key);
 void references_drop(call *c, u64 key);
 
-void references_lock(void);
-void references_unlock(void);
+/* In a forked child. */
+void references_restart(void);

@@ -39,6 +39,7 @@ enum {
     STEP_CLEAR_TRAIT,
     STEP_DEFER_BLOCK,
     STEP_HOOK_NEW_ALLOCATOR,
+    STEP_RAN,
 };
 
 enum { NO_ARGUMENT = 255 };

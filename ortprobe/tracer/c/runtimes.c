@@ -64,8 +64,9 @@ static bool patch_known(word *const tables[], const size_t lengths[], int runtim
     for (int i = 0; i < FUNCTION_COUNT; i++) {
         const function_rule *rule = &function_rules[i];
         word *table = tables[rule->table];
-        if (table && rule->slot < lengths[rule->table] && !patch(&table[rule->slot], FRAMED(api_dispatch), api_data(i, runtime)))
-            return false;
+        bool only_releases = rule->argument_count == 1 && rule->total == 1 && rule->steps->action == STEP_RELEASE;
+        route how = only_releases ? DIRECT(api_release) : FRAMED(api_dispatch);
+        if (table && rule->slot < lengths[rule->table] && !patch(&table[rule->slot], how, api_data(i, runtime))) return false;
     }
     return true;
 }

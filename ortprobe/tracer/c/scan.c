@@ -21,6 +21,9 @@ static bool (*begin_recording)(void);
 static enum { WAITING, RECORDING, FAILED } phase;
 static bool first_scan = true;
 static u32 dlopen_text;
+static bool skipped_one;
+/* _dl_find_object, from glibc 2.35. */
+static int (*find_object)(const void *address, void *result);
 
 void scan_lock(void) { pthread_mutex_lock(&mutex); }
 void scan_unlock(void) { pthread_mutex_unlock(&mutex); }
@@ -72,12 +75,21 @@ static void forget(module *m) {
 
 static int mark_present(struct dl_phdr_info *info, UNUSED size_t size, UNUSED void *unused) {
     module *m = module_known(info);
-    if (m) m->present = true;
+    if (m) m->present = imports_survive(m) || info->dlpi_subs == scanned.subs;
     return 0;
+}
+
+/* A library is listed before it is relocated. */
+static bool is_relocated(const struct dl_phdr_info *info) {
+    word result[16];
+    for (int i = 0; find_object && i < info->dlpi_phnum; i++)
+        if (info->dlpi_phdr[i].p_type == PT_LOAD) return !find_object((void *)(info->dlpi_addr + info->dlpi_phdr[i].p_vaddr), result);
+    return true;
 }
 
 static int add_new(struct dl_phdr_info *info, UNUSED size_t size, UNUSED void *unused) {
     if (module_known(info)) return 0;
+    if (!is_relocated(info)) return skipped_one = true, 0;
     module *m = module_add(info, !first_scan && working_for_runtime());
     if (m && runtimes_recognise(m)) begin_once();
     if (!m && phase == RECORDING) store_mark(STATUS_UNHOOKED);
@@ -114,9 +126,10 @@ static int read_counts(struct dl_phdr_info *info, UNUSED size_t size, void *coun
 }
 
 static int update_if_settled(struct dl_phdr_info *info, UNUSED size_t size, void *expected) {
-    if (info->dlpi_adds != ((loader_counts *)expected)->adds) return -1;
+    if (!find_object && info->dlpi_adds != ((loader_counts *)expected)->adds) return -1;
+    skipped_one = false;
     update();
-    STORE(scanned.adds, info->dlpi_adds);
+    STORE(scanned.adds, skipped_one ? 0 : info->dlpi_adds);
     STORE(scanned.subs, info->dlpi_subs);
     return 1;
 }
@@ -130,10 +143,10 @@ void scan_libraries(void) {
         loader_counts now;
         dl_iterate_phdr(read_counts, &now);
         if (now.adds == LOAD(scanned.adds) && now.subs == LOAD(scanned.subs)) break;
-        /* A library is listed before it is relocated. dladdr waits for the loader's lock, so everything that
-         * was counted above is complete afterwards. */
+        /* Where there is no asking whether a library is ready: dladdr waits for the loader's lock, so everything
+         * that was counted above is complete afterwards. */
         Dl_info unused;
-        dladdr(&scanned, &unused);
+        if (!find_object) dladdr(&scanned, &unused);
         scan_lock();
         settled = dl_iterate_phdr(update_if_settled, &now);
         scan_unlock();
@@ -146,7 +159,11 @@ void scan_again(void) {
     scan_libraries();
 }
 
-void scan_start(bool (*begin)(void)) { begin_recording = begin; }
+void scan_start(bool (*begin)(void)) {
+    *(void **)&find_object = dlsym(RTLD_DEFAULT, "_dl_find_object");
+    if (!find_object) dlerror();
+    begin_recording = begin;
+}
 
 bool scan_begin_now(void) {
     {

@@ -8,7 +8,7 @@
 void scan_start(bool (*begin)(void));
 bool scan_begin_now(void);
 
-/* Cheap when nothing has changed. Waits for a dlopen in another thread to finish. */
+/* Cheap when nothing has changed. A library that another thread is still loading is left for later. */
 void scan_libraries(void);
 /* The same after new hooks were added. */
 void scan_again(void);

@@ -38,7 +38,7 @@ static void prepare(u32 id, void *origin) {
     site *s = site_at(id);
     s->clock = key->call ? site_at(key->call)->clock : key->kind == SITE_CALL ? id : ledger->any_call;
     s->origin = *(u32 *)origin ? *(u32 *)origin : id;
-    if (key->kind != SITE_HANDLE && key->kind < SITE_DOUBLE_RELEASE) return;
+    if (!site_is_counted(key)) return;
     s->previous = ledger->last_counted;
     PUBLISH(ledger->last_counted, id);
 }
@@ -107,12 +107,12 @@ u32 site_learn(const site_key *key, const caller *from, u64 tag) {
     word pcs[CALL_FRAMES], places[CALL_FRAMES];
     int depth = unwind(key, from, pcs, places);
     u32 id = look_up(key, pcs, depth);
-    if (!self.scratch || !depth || !places[0] || places[depth - 1] > UINT16_MAX) return id;
-    known_stack *pair = self.scratch->stacks[tag % LENGTH(self.scratch->stacks)];
+    if (!self.scratch || !tag || !depth || !places[0] || places[depth - 1] > UINT16_MAX) return id;
+    known_stack *pair = self.scratch->stacks[tag >> (64 - STACK_BITS)];
     known_stack *known = !pair[0].tag ? &pair[0] : !pair[1].tag ? &pair[1] : &pair[self.scratch->turn++ >> 1 & 1];
     known->tag = tag;
     known->site = id;
-    known->count = (u16)(depth - 1);
+    known->places[depth - 1] = 0;
     for (int i = 1; i < depth; i++) {
         known->places[i - 1] = (u16)places[i];
         known->pcs[i - 1] = (u32)pcs[i];

@@ -15,24 +15,24 @@ extern u64 site_salt;
 
 /* `context` and `more` stand for the key. */
 INLINE u64 site_tag(const caller *from, u64 context, u64 more) {
-    return mix(mix(LOAD(site_salt) + more, context) + (word)from, from->pc);
+    return context * 0x9e3779b97f4a7c15u + from->pc * 0xc2b2ae3d27d4eb4fu + (word)from * 0x165667b19e3779f9u + LOAD(site_salt) + more;
 }
 
 /* In order, so that each read is of a frame that the one before vouches for. */
 INLINE __attribute__((no_sanitize("address", "thread"))) bool stack_matches(const known_stack *known, const caller *from) {
-    for (unsigned i = 0, n = known->count; i < n; i++)
-        if ((u32)((const word *)from)[known->places[i]] != known->pcs[i]) return false;
+    for (size_t i = 0, place; (place = known->places[i]); i++)
+        if ((u32)((const word *)from)[place] != known->pcs[i]) return false;
     return true;
 }
 
 INLINE const known_stack *site_recall(u64 tag, const caller *from) {
     if (UNLIKELY(!self.scratch)) return NULL;
-    const known_stack *pair = self.scratch->stacks[tag % LENGTH(self.scratch->stacks)];
+    const known_stack *pair = self.scratch->stacks[tag >> (64 - STACK_BITS)];
     if (LIKELY(pair[0].tag == tag && stack_matches(&pair[0], from))) return &pair[0];
     return pair[1].tag == tag && stack_matches(&pair[1], from) ? &pair[1] : NULL;
 }
 
-/* As site_for(), and site_recall() will know it next time. */
+/* As site_for(), and site_recall() will know it next time unless `tag` is 0. */
 u32 site_learn(const site_key *key, const caller *from, u64 tag);
 
 /* A return address as the ledger stores it: the module, and an offset inside the call instruction. */

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,12 +25,28 @@ static size_t log_reserved;
 /* Atomic, because shards grow independently. */
 static u64 next_offset, bytes_used;
 static u64 limit;
+static bool closes_at_fork;
 
 bool store_is_file(void) { return folder[0]; }
 
 void store_mark(u32 status) { __atomic_fetch_or(&ledger->status, status, __ATOMIC_RELAXED); }
 
-void store_give_up(void) {
+bool store_closes_at_fork(void) { return closes_at_fork; }
+
+disturbance store_hush(void) {
+    disturbance saved = {.error = errno};
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &saved.cancellation);
+    errno = 0;
+    return saved;
+}
+
+void store_unhush(const disturbance *saved) {
+    pthread_setcancelstate(saved->cancellation, NULL);
+    errno = saved->error;
+}
+
+void store_give_up(int error) {
+    STORE(ledger->full_because, (u32)error);
     store_mark(STATUS_FULL);
     STORE(gate.open, false);
 }
@@ -42,27 +59,27 @@ void *store_private(size_t bytes) {
 /* Claims the disk space now: a write to a hole on a full disk would kill the program with SIGBUS. */
 static bool claim(int fd, u64 offset, u64 bytes) {
     struct rlimit size;
-    if (getrlimit(RLIMIT_FSIZE, &size) == 0 && offset + bytes > size.rlim_cur) return false;
+    if (getrlimit(RLIMIT_FSIZE, &size) == 0 && offset + bytes > size.rlim_cur) return errno = EFBIG, false;
     int error;
     do error = posix_fallocate(fd, (off_t)offset, (off_t)bytes);
     while (error == EINTR);
-    return error == 0;
+    return (errno = error) == 0;
 }
 
 static bool within_limit(u64 bytes) { return ADD(bytes_used, bytes) <= limit; }
 
 bool store_reserve_log(size_t end) {
     if (end <= log_reserved) return true;
+    UNDISTURBED;
     size_t more = (end - log_reserved + LOG_STEP - 1) / LOG_STEP * LOG_STEP;
     bool ok = log_reserved + more <= LOG_END && within_limit(more);
     if (ok && store_is_file()) {
-        int saved = errno, fd = open(path, O_RDWR | O_CLOEXEC);
+        int fd = open(path, O_RDWR | O_CLOEXEC);
         ok = fd >= 0 && claim(fd, log_reserved, more);
         if (fd >= 0) close(fd);
-        errno = saved;
     }
     if (ok) log_reserved += more;
-    else store_give_up();
+    else store_give_up(errno);
     return ok;
 }
 
@@ -80,22 +97,20 @@ static void *map_from_file(size_t bytes, u32 *page) {
 }
 
 void *store_map(size_t bytes, u32 *page) {
-    int saved = errno;
+    UNDISTURBED;
     void *memory = NULL;
     *page = 0;
     if (within_limit(bytes)) memory = store_is_file() ? map_from_file(bytes, page) : store_private(bytes);
     if (memory) madvise(memory, bytes, MADV_DONTFORK);
-    else store_give_up();
-    errno = saved;
+    else store_give_up(errno);
     return memory;
 }
 
 void store_unmap(void *memory, size_t bytes, u32 page) {
-    int saved = errno;
+    UNDISTURBED;
     if (page) madvise(memory, bytes, MADV_REMOVE);
     munmap(memory, bytes);
     ADD(bytes_used, -(u64)bytes);
-    errno = saved;
 }
 
 /* Writes the private header and log to a new file and maps that in their place. A file that could not be
@@ -117,6 +132,7 @@ static bool move_to_file(void) {
 }
 
 static bool begin(void) {
+    UNDISTURBED;
     ledger->pid = (u32)getpid();
     next_offset = LOG_END;
     bytes_used = log_reserved;
@@ -142,7 +158,7 @@ bool store_open(const char *directory) {
     ledger->log_used = sizeof *ledger / LOG_UNIT;
     log_reserved = (sizeof *ledger / LOG_STEP + 1) * LOG_STEP;
     read_command();
-    madvise(&gate, sizeof gate, MADV_WIPEONFORK);
+    closes_at_fork = madvise(&gate, sizeof gate, MADV_WIPEONFORK) == 0;
     return begin();
 }
 
@@ -152,6 +168,7 @@ bool store_detach(void) {
     if (!copy) return false;
     /* The parent may be appending meanwhile; whatever `log_used` covers is complete. */
     memcpy(copy, ledger, offsetof(ledger_header, blocks));
+    copy->log_used = OBSERVE(ledger->log_used);
     if ((size_t)copy->log_used * LOG_UNIT > log_reserved) log_reserved = (size_t)copy->log_used * LOG_UNIT;
     memcpy(copy + 1, ledger + 1, (size_t)copy->log_used * LOG_UNIT - sizeof *copy);
     if (mremap(copy, LOG_END, LOG_END, MREMAP_MAYMOVE | MREMAP_FIXED, ledger) == MAP_FAILED) return false;

@@ -5,10 +5,10 @@
 #include "arch.h"
 
 typedef struct {
-    void (*enter)(void);
     void (*handler)(void);
     word original;
     word data;
+    word anchor; /* 0 while the stub is free */
 } binding;
 
 typedef word (*frame_handler)(frame *f, const binding *b);
@@ -16,20 +16,20 @@ typedef word (*frame_handler)(frame *f, const binding *b);
 /* A handler and the way into it: FRAMED for a frame_handler, DIRECT for one that takes three integer
  * arguments and then the binding. */
 typedef struct {
-    void (*enter)(void);
+    bool direct;
     void (*handler)(void);
 } route;
 
-#define FRAMED(handler) ((route){arch_enter_with_frame, (void (*)(void))(frame_handler){handler}})
-#define DIRECT(handler) ((route){arch_enter_directly, (void (*)(void))(handler)})
+#define FRAMED(handler) ((route){false, (void (*)(void))(frame_handler){handler}})
+#define DIRECT(handler) ((route){true, (void (*)(void))(handler)})
 
 /* A stub that lasts until the library containing `anchor` is unloaded. NULL when the pool is used up. */
 binding *stub_new(route how, word original, word data, word anchor);
 /* The same, but equal requests get the same stub, so function pointers that were equal stay equal. */
 binding *stub_shared(route how, word original, word data);
 void stubs_forget(word start, word end);
-void stubs_lock(void);
-void stubs_unlock(void);
+/* In a forked child. */
+void stubs_restart(void);
 
 extern binding bindings[STUB_COUNT];
 

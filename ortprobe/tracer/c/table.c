@@ -21,10 +21,12 @@ bool table_resize(shard *s, size_t stride, bool (*keep)(const void *record)) {
     }
     u32 old_page = (u32)(s->region >> 32);
     PUBLISH(s->region, (u64)page << 32 | fresh.capacity);
-    if (s->slots) store_unmap(s->slots, bytes_for(s->capacity, stride), old_page);
+    void *old = s->slots;
+    size_t old_bytes = bytes_for(s->capacity, stride);
     s->slots = fresh.slots;
     s->capacity = fresh.capacity;
     s->count = (u32)wanted;
+    if (old) store_unmap(old, old_bytes, old_page);
     return true;
 }
 

@@ -23,18 +23,19 @@ typedef struct {
 
 /* Deep enough to get from an unoptimised std::vector or Ort:: wrapper to the user's code. */
 enum { RESOURCE_FRAMES = 14, CALL_FRAMES = 20 };
+enum { STACK_BITS = 10 };
 
 /* A stack that this thread has had: where its return addresses beyond the first lay, and their low halves. */
 typedef struct {
     u64 tag;
     u32 site;
-    u16 count, places[CALL_FRAMES - 1];
+    u16 places[CALL_FRAMES]; /* ends with 0 */
     u32 pcs[CALL_FRAMES - 1];
 } known_stack;
 
 /* Caches that belong to one thread at a time, and so need no lock. */
 typedef struct {
-    known_stack stacks[1024][2];
+    known_stack stacks[1 << STACK_BITS][2];
     prompt_batch prompt[64];
     checked_handle checked[16];
     u8 turn; /* which of a pair of stacks to replace */

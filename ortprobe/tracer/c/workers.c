@@ -19,10 +19,10 @@ typedef struct {
 
 static u32 create_text;
 
-static void arrive(launch *l, pthread_t thread) {
+static void arrive(launch *l, const pthread_t *thread) {
     spin_lock(&l->lock);
     bool first = !l->arrivals++;
-    if (first && LOAD(gate.open)) system_add(SITE_THREAD, thread, &(system_record){.extra = l->flags}, l->born);
+    if (first && LOAD(gate.open)) system_add(SITE_THREAD, *thread, &(system_record){.extra = l->flags}, l->born);
     spin_unlock(&l->lock);
     if (!first) free(l);
 }
@@ -40,7 +40,7 @@ static void *start(void *context) {
     launch *l = context;
     void *(*run)(void *) = l->run, *argument = l->argument;
     self.pooled = l->pooled;
-    arrive(l, pthread_self());
+    arrive(l, &(pthread_t){pthread_self()});
     ON_LEAVING(on_thread_end) UNUSED const int mark = 0;
     return run(argument);
 }
@@ -60,7 +60,7 @@ static word on_create(frame *f, const binding *b) {
     f->registers[3] = (word)l;
     int error = (int)call_original(f, b);
     if (error) free(l);
-    else arrive(l, *thread);
+    else arrive(l, thread);
     return (word)error;
 }
 

@@ -37,28 +37,29 @@
     .text
 FUNCTION(arch_stubs)
     .set offset, 0
-    .rept STUB_COUNT
+    .rept FIRST_DIRECT_STUB
     adrp x17, bindings + offset
     add x17, x17, :lo12:bindings + offset
-    ldr x16, [x17]
+    b enter_with_frame
+    nop
+    .set offset, offset + BINDING_SIZE
+    .endr
+    .rept STUB_COUNT - FIRST_DIRECT_STUB
+    adrp x3, bindings + offset
+    add x3, x3, :lo12:bindings + offset
+    ldr x16, [x3]
     br x16
     .set offset, offset + BINDING_SIZE
     .endr
 END(arch_stubs)
 
-FUNCTION(arch_enter_directly)
-    mov x3, x17
-    ldr x16, [x17, 8]
-    br x16
-END(arch_enter_directly)
-
-FUNCTION(arch_enter_with_frame)
+FUNCTION(enter_with_frame)
     open_frame 208
     transfer stp, str, sp
     str xzr, [sp, 200]
     mov x0, sp
     mov x1, x17
-    ldr x16, [x17, 8]
+    ldr x16, [x17]
     blr x16
     ldr x16, [sp, 200]
     cbnz x16, 1f
@@ -69,7 +70,7 @@ FUNCTION(arch_enter_with_frame)
     transfer ldp, ldr, sp
     close_frame
     br x16
-END(arch_enter_with_frame)
+END(enter_with_frame)
 
 FUNCTION(arch_forward)
     open_frame 48

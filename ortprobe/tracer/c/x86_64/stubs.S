@@ -25,24 +25,23 @@
     .text
 FUNCTION(arch_stubs)
     .set offset, 0
-    .rept STUB_COUNT
+    .rept FIRST_DIRECT_STUB
+    .p2align 4
     endbr64
     lea bindings + offset(%rip), %r11
-    jmp *(%r11)
-    int3
-    int3
+    jmp enter_with_frame
+    .set offset, offset + BINDING_SIZE
+    .endr
+    .rept STUB_COUNT - FIRST_DIRECT_STUB
+    .p2align 4
+    endbr64
+    lea bindings + offset(%rip), %rcx
+    jmp *(%rcx)
     .set offset, offset + BINDING_SIZE
     .endr
 END(arch_stubs)
 
-FUNCTION(arch_enter_directly)
-    endbr64
-    mov %r11, %rcx
-    jmp *8(%r11)
-END(arch_enter_directly)
-
-FUNCTION(arch_enter_with_frame)
-    endbr64
+FUNCTION(enter_with_frame)
     push %rbp
     .cfi_def_cfa_offset 16
     .cfi_offset %rbp, -16
@@ -67,7 +66,7 @@ FUNCTION(arch_enter_with_frame)
     movq $0, 184(%rsp)
     mov %rsp, %rdi
     mov %r11, %rsi
-    call *8(%r11)
+    call *(%r11)
     mov 184(%rsp), %r11
     test %r11, %r11
     jnz 1f
@@ -80,7 +79,7 @@ FUNCTION(arch_enter_with_frame)
     leave
     .cfi_def_cfa %rsp, 8
     jmp *%r11
-END(arch_enter_with_frame)
+END(enter_with_frame)
 
 FUNCTION(arch_forward)
     endbr64
