@@ -23,8 +23,10 @@ set_target_properties(ortprobe PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidd
 target_include_directories(ortprobe PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_definitions(ortprobe PRIVATE _GNU_SOURCE)
 # -fexceptions: C++ exceptions pass through the hooks, which must tidy up as they do.
+# -foptimize-sibling-calls: the heap hooks rely on tail calls, to have the program as their caller.
 # -iquote: the tracer's file names must not hide the system's headers.
-target_compile_options(ortprobe PRIVATE -O2 -Wall -Wextra -fexceptions -fno-strict-aliasing "SHELL:-iquote \"${SOURCE}\""
+target_compile_options(ortprobe PRIVATE -O2 -Wall -Wextra -fexceptions -fno-strict-aliasing -foptimize-sibling-calls
+                                        "SHELL:-iquote \"${SOURCE}\""
                                         $<$<BOOL:${ORTPROBE_WERROR}>:-Werror>)
 # nodelete: patched tables point into the tracer for as long as the process lives.
 # now: a hook must never call the loader to bind one of its own imports.

@@ -219,11 +219,12 @@ def _measure(
         if getattr(item, "_excinfo", None):
             raise _HasOwnOutcome
 
-    if repeat is not None:
-        return probe(step, iterations=repeat, suppress=suppressions, fail_on=fail_on), True
     with track(suppress=suppressions, fail_on=fail_on) as tracker:
         step()
-    return tracker.report, tracker.used
+    if repeat is None or tracker.report.verdict == "failed":
+        return tracker.report, tracker.used
+    # That run was the first half of the warm-up.
+    return probe(step, iterations=repeat, warmup=1, suppress=suppressions, fail_on=fail_on), True
 
 
 def _marker_options(marker: pytest.Mark | None) -> tuple[int | None, list[Suppression], str]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ortprobe import contract
 from ortprobe.analysis.holdings import Holding
@@ -20,7 +20,7 @@ BLOCKS_OF_A_SESSION = 40
 
 # These hold a reference to their session's allocator, and so keep its arena alive after the session.
 _PINNING = {"OrtAllocator", "OrtValue", "OrtIoBinding"}
-_IN_ARENAS = {"arena", "OrtValue", ALLOCATOR_BLOCK}
+_IN_ARENAS = {"arena", "OrtValue", "OrtIoBinding", ALLOCATOR_BLOCK}
 
 Rule = Callable[[Holding, Holding], bool]
 
@@ -64,10 +64,14 @@ def _same_session(head: Holding, part: Holding) -> bool:
 
 
 def _can_keep(head: Holding, part: Holding) -> bool:
+    # A run does far more than make its outputs, and what it loses is a leak of its own.
+    if part.lost and part.in_run:
+        return False
     if head.kind == "growth":
-        return part.rate is not None and part.kind != "leak"
+        together = len({head.held_until, part.held_until} - {None, "teardown"}) < 2
+        return part.rate is not None and part.kind != "leak" and together
     if part.given_back:
-        return part.held_until == "exit"
+        return part.held_until == "exit" and head.rate is not None
     # Many handles and one block: the first call set something up for good.
     return part.rate is not None or part.amount.number > 1 or head.amount.number == 1 or _is_region(part)
 
@@ -77,22 +81,40 @@ def _in_step(head: Holding, part: Holding) -> bool:
     return _can_keep(head, part) and bool(head.rate or not part.rate)
 
 
+def _is_kernels_own(head: Holding, part: Holding) -> bool:
+    """Outputs are ORT's memory, whatever else a kernel allocates during the same run."""
+    return part.in_run and head.site.call is head.outermost and bool(part.rate) and not _by_runtime(part)
+
+
 def _made(head: Holding) -> Call:
     assert head.site.call is not None
     return head.site.call
 
 
 def _made_by_the_same_call(head: Holding, part: Holding) -> bool:
-    return part.site.call is _made(head) and _in_step(head, part)
+    return part.site.call is _made(head) and _made_with_it(head, part)
 
 
 def _made_with_it(head: Holding, part: Holding) -> bool:
-    return any(call.origin == _made(head).origin for call in part.chain) and _in_step(head, part)
+    same_call = any(call.origin == _made(head).origin for call in part.chain)
+    return same_call and _in_step(head, part) and not _is_kernels_own(head, part)
 
 
 def _added_to_it(head: Holding, part: Holding) -> bool:
     worked_on = any(call.mutates and call.subject == _made(head).origin for call in part.chain)
-    return worked_on and (_in_step if head.site.resource == "OrtEnv" else _can_keep)(head, part)
+    # What grows with every run of one session may be a second cause, unless the profiler accounts for it.
+    unexplained = part.in_run and not (_by_runtime(part) and part.chain[-1].profiling)
+    return worked_on and (_in_step if head.site.resource == "OrtEnv" or unexplained else _can_keep)(
+        head, part
+    )
+
+
+def _holds_its_values(head: Holding, part: Holding) -> bool:
+    """A binding or a sequence keeps the values in it after their own handles are released."""
+    container = head.site.resource == "OrtIoBinding" or head.site.created_by == "CreateValue"
+    of_values = part.in_run or _concerns(_function(part), "OrtValue")
+    in_step = _in_step(head, part) or bool(head.rate and part.site.resource == "arena")
+    return container and of_values and _by_runtime(part) and in_step
 
 
 def _shared_with_its_options(head: Holding, part: Holding) -> bool:
@@ -120,7 +142,11 @@ def _pins(cycled: set[int]) -> Rule:
         call = part.outermost
         if head.site.resource not in _PINNING or head.kind != "leak" or part.given_back or not call:
             return False
-        each_time = bool(head.rate and part.rate) and not cycled.isdisjoint({call.origin, call.subject})
+        each_time = (
+            bool(head.rate and part.rate)
+            and not (part.lost and part.in_run)
+            and not cycled.isdisjoint({call.origin, call.subject})
+        )
         its_arena = each_time or (_is_region(part) and _same_session(head, part))
         return its_arena and part.site.resource == "heap" and _by_runtime(part)
 
@@ -149,7 +175,8 @@ def _is_arenas_bookkeeping(head: Holding, part: Holding) -> bool:
     """An arena that fills takes more regions, and longer lists of its chunks."""
     in_steps = head.site.resource == "arena" or (head.steady and (not part.steady or _is_region(part)))
     of_arena = head.site.resource in _IN_ARENAS and _by_runtime(part) and part.kind == "growth"
-    return of_arena and in_steps and _together(head, part)
+    bound = head.site.resource == "OrtIoBinding" and part.in_run
+    return of_arena and in_steps and (bound or _together(head, part))
 
 
 def _describes_it(head: Holding, part: Holding) -> bool:
@@ -176,6 +203,13 @@ def _python_sessions(loose: Sequence[Holding]) -> list[Holding]:
     return [max(parts, key=lambda h: h.amount.bytes)] if whole else []
 
 
+def _perhaps_kept(part: Holding, handles: Sequence[Holding]) -> Holding:
+    """Memory that a leaked session might have given back is not known to be more than growth."""
+    sessions = {_made(h).origin for h in handles if h.site.resource == "OrtSession" and h.kind == "leak"}
+    of_leaked = part.outermost and part.outermost.subject in sessions
+    return replace(part, kind="growth") if part.kind == "leak" and of_leaked and not part.lost else part
+
+
 def _house(parts: Iterable[Holding], causes: Sequence[Cause], *rules: Rule) -> list[Holding]:
     """Adds each part to its cause, and returns those that have none."""
     homeless = []
@@ -199,13 +233,14 @@ def fold(holdings: Iterable[Holding]) -> tuple[list[Cause], list[Holding]]:
     causes = [Cause(handle) for handle in handles]
     cycled = {h.outermost.origin for h in memory if h.rate and h.outermost and makes_session(_function(h))}
     rules = _made_by_the_same_call, _made_with_it, _added_to_it, _holds_its_data, _pins(cycled)
-    loose = _house(memory, causes, *rules, _filed_in_its_arena, _shared_with_its_options)
+    loose = _house(memory, causes, *rules, _holds_its_values, _filed_in_its_arena, _shared_with_its_options)
 
     for cause in list(causes):
         if session := next((c for c in causes if _belongs_to_session(c.head, cause.head)), None):
             session.parts += [cause.head, *cause.parts]
             causes.remove(cause)
 
+    loose = [_perhaps_kept(h, handles) for h in loose]
     sessions = [Cause(head) for head in _python_sessions(loose)]
     judged = _house(
         (h for h in loose if h.kind and all(h is not s.head for s in sessions)), sessions, _is_python_sessions

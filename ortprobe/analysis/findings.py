@@ -33,15 +33,23 @@ def _whole(value: float) -> float:
     return int(value) if value == int(value) else round(value, 3)
 
 
+def _goes_with(head: Holding, part: Holding) -> bool:
+    """An arena's regions, for one, are part of a pile's story but are given back at another time."""
+    return not part.given_back or (head.given_back and part.held_until in (head.held_until, "teardown"))
+
+
 def _size(cause: Cause) -> tuple[int, float]:
     """Its bytes and their rate. A block's own size and the heap behind it are the same bytes, and so are an
     arena's bytes in use and its regions."""
     head = cause.head
-    parts = [p for p in cause.parts if not p.given_back or head.given_back]
-    kept = [p for p in parts if p.site.resource != "arena"]
-    arena = sum(p.rate.bytes or 0 for p in parts if p.rate and p.site.resource == "arena")
-    total = sum(p.amount.bytes for p in kept)
-    rate = arena + sum(p.rate.bytes or 0 for p in kept if p.rate and (p.steady or not arena))
+    # An arena goes with its session, but until then it has the head's data.
+    arenas = [p for p in cause.parts if p.site.resource == "arena" and p.rate]
+    kept = [p for p in cause.parts if p.site.resource != "arena" and _goes_with(head, p)]
+    stepwise = sum(p.amount.bytes for p in kept if not p.steady)
+    total = sum(p.amount.bytes for p in kept if p.steady) + max(stepwise, sum(p.amount.bytes for p in arenas))
+    rate = sum(
+        p.rate.bytes or 0 for p in (*arenas, *kept) if p.rate and (p.steady or p in arenas or not arenas)
+    )
     own_rate = (head.rate.bytes or 0) if head.rate else 0
     if head.site.resource == "arena":
         return head.amount.bytes, own_rate

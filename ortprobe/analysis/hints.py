@@ -34,10 +34,7 @@ def _for_handle(head: Holding) -> str | None:
             "callback is right, so try a newer ORT"
         )
     if head.kind == "growth":
-        return (
-            "they are released in the end, but pile up until then; release "
-            "each when done with it, or reuse one"
-        )
+        return "they pile up as the work repeats; release each when done with it, or reuse one"
     if site.resource == "OrtEnv":
         return (
             "every CreateEnv call adds a reference to the one environment, and needs a ReleaseEnv of its own"
@@ -51,19 +48,19 @@ def _for_handle(head: Holding) -> str | None:
 
 def _for_growth_in_run(head: Holding) -> str | None:
     call = head.outermost
-    if not call or not call.function.lower().rpartition(".")[2].startswith("run"):
+    if not call or not head.in_run:
         return None
     if call.profiling:
         return "profiling is on, and keeps events from every run; call SessionEndProfiling, or leave it off"
+    if call.function.startswith("InferenceSession."):
+        return (
+            "either the arrays that it returns are being kept, or the session keeps events because profiling "
+            "is on, or a memory pattern for each new input shape (enable_mem_pattern is DisableMemPattern)"
+        )
     if not head.steady:
         return (
             "it grows in steps, as an arena does when blocks leak inside it; "
             "with the arena off they show one by one"
-        )
-    if "." in call.function:
-        return (
-            "a session keeps events from every run while profiling is on, and a memory pattern for each new "
-            "input shape (enable_mem_pattern = False is DisableMemPattern)"
         )
     if call.mem_pattern and head.held_until in ("ReleaseSession", None):
         return (

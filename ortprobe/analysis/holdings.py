@@ -8,13 +8,15 @@ from typing import Literal
 from ortprobe.model.report import Rate
 from ortprobe.model.snapshot import Amount, Call, Module, Site
 
+_RUNS = ("Run", "RunWithBinding", "RunAsync")
+
 
 @dataclass(frozen=True, eq=False)
 class Holding:
     """`kind` is None for memory that is no finding by itself, though a leaked handle may be what keeps it.
 
     `rate` is set if the group keeps growing, and `steady` if it does so evenly. `given_back`: it is gone by
-    now, so no leaked handle can have kept it.
+    now, so no leaked handle can have kept it. `lost`: nothing points to it, not even a leaked handle.
     """
 
     site: Site
@@ -26,6 +28,7 @@ class Holding:
     given_back: bool = False
     returned: bool = False
     detail: str | None = None
+    lost: bool = False
 
     @property
     def outermost(self) -> Call | None:
@@ -34,6 +37,12 @@ class Holding:
     @property
     def chain(self) -> list[Call]:
         return self.site.call.chain if self.site.call else []
+
+    @property
+    def in_run(self) -> bool:
+        """Whether it was made during `Run`, one of its kin, or their Python counterparts."""
+        function = self.outermost.function if self.outermost else ""
+        return function in _RUNS or function.startswith("InferenceSession.run")
 
     @property
     def owner(self) -> Module | None:
@@ -51,7 +60,7 @@ def owner_of(site: Site) -> Module | None:
         if call.runtime and not (site.is_handle and call is site.call):
             return call.runtime
         for module, _ in call.native:
-            if not module.system:
+            if not (module.system or module.calls_for_python):
                 return module
         if call.python and call.python[0].file:
             return Module(call.python[0].file, python=True)

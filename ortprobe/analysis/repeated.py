@@ -3,57 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 
 from ortprobe.analysis.causes import fold
 from ortprobe.analysis.holdings import Holding
 from ortprobe.analysis.trend import Series, Trend, trend
 from ortprobe.model.report import Rate
-from ortprobe.model.snapshot import Amount, Group, Key, Recording, Snapshot
+from ortprobe.model.snapshot import Amount, Group, Key, Recording, Site, Snapshot
 
 Groups = Callable[[Key], Group]
 
 
-def _holding(key: Key, group: Group, snapshot: Snapshot) -> Holding:
-    kind = "leak" if group.site.is_handle else None
-    detail = snapshot.details.get(key)
-    return Holding(group.site, kind, snapshot.amount(key), returned=group.returned, detail=detail)  # type: ignore[arg-type]
+def _plain(key: Key, snapshot: Snapshot, groups: Groups) -> Holding:
+    """A handle that is there is a leak; memory is no finding until it is seen to grow."""
+    group = groups(key)
+    return Holding(
+        group.site,
+        "leak" if group.site.is_handle else None,
+        snapshot.amount(key),
+        returned=group.returned,
+        detail=snapshot.details.get(key),
+    )
 
 
 def in_window(made: Snapshot, groups: Groups) -> list[Holding]:
-    """Handles are leaks. One pass cannot tell leaked memory from a cache."""
-    return [_holding(key, groups(key), made) for key in made]
+    """One pass cannot tell leaked memory from a cache."""
+    return [_plain(key, made, groups) for key in made]
 
 
-def _trends(recording: Recording) -> dict[Key, tuple[Rate, bool]]:
-    """The rate of each group that keeps growing, and whether it is steady."""
-    trends = {key: trend(series, lost=key in recording.lost) for key, series in recording.series.items()}
-    stride = recording.stride
-    return {
-        key: (Rate(found.rate.count / stride, (found.rate.bytes or 0) / stride), found.steady)
-        for key, found in trends.items()
-        if found.rate
-    }
+def _growing(recording: Recording, groups: Groups) -> dict[Key, Holding]:
+    """Each group that keeps growing, as it was after the last iteration."""
+    growing = {}
+    for key, series in recording.series.items():
+        lost = key in recording.lost
+        if (found := trend(series, lost=lost)).rate:
+            rate = Rate(found.rate.count / recording.stride, (found.rate.bytes or 0) / recording.stride)
+            plain = _plain(key, recording.last, groups)
+            growing[key] = replace(plain, kind="growth", rate=rate, steady=found.steady, lost=lost)
+    return growing
 
 
 def while_running(recording: Recording, groups: Groups) -> list[Holding]:
     """What the iterations added, where the process goes on and nothing is known of its end."""
-    rising, holdings = _trends(recording), []
+    growing, holdings = _growing(recording, groups), []
     for key in recording.last.changed_since(recording.first):
         before, after = recording.first.amount(key), recording.last.amount(key)
-        added = Amount(max(after.number - before.number, 0), max(after.bytes - before.bytes, 0))
-        if not any(added):
-            continue
-        group, (rate, steady) = groups(key), rising.get(key, (None, False))
-        if group.site.is_handle and not added.number:
-            continue
-        amount = Amount(max(added.number, 1), added.bytes)
-        detail = recording.last.details.get(key)
-        if group.site.is_handle:
-            holdings.append(Holding(group.site, "leak", amount, rate, steady, returned=group.returned))
-        else:
-            holdings.append(
-                Holding(group.site, "growth" if rate else None, amount, rate, steady, detail=detail)
-            )
+        number, size = after.number - before.number, after.bytes - before.bytes
+        holding = growing.get(key) or _plain(key, recording.last, groups)
+        if number > 0 or (size > 0 and not holding.site.is_handle):
+            kind = "leak" if holding.site.is_handle else holding.kind
+            holdings.append(replace(holding, kind=kind, amount=Amount(max(number, 1), max(size, 0))))
     return holdings
 
 
@@ -62,28 +61,25 @@ def after_exit(
 ) -> list[Holding]:
     """`left` has survived the exit handlers, and `left_from_run` is the part of it made after warm-up.
     `kept` is what only the exit handlers gave back."""
-    rising, holdings = _trends(recording), []
-    for key in sorted({*left, *rising, *kept}):
-        group, (rate, steady) = groups(key), rising.get(key, (None, False))
-        site, detail = group.site, left.details.get(key) or recording.last.details.get(key)
-        grown = sum(recording.last.amount(key)) - sum(recording.first.amount(key))
-        stays = key in left and (site.is_handle or 2 * sum(left_from_run.amount(key)) >= grown)
-        if stays and (site.is_handle or (rate and site.resource != "arena")):
-            holding = Holding(
-                site, "leak", left.amount(key), rate, steady, None, False, group.returned, detail
-            )
-        elif rate:
-            freed_by = group.batch.freed_by if group.batch else None
-            until = freed_by or ("exit" if key in recording.torn_down else "teardown")
-            piled = recording.last.amount(key)
-            holding = Holding(site, "growth", piled, rate, steady, until, not stays, group.returned, detail)
-        elif site.is_handle:
+    growing = _growing(recording, groups)
+    holdings = {key: _plain(key, left, groups) for key in left}
+    piles = []
+    for key, grown in growing.items():
+        added = sum(recording.last.amount(key)) - sum(recording.first.amount(key))
+        if key in left and 2 * sum(left_from_run.amount(key)) >= added and grown.site.resource != "arena":
+            holdings[key] = replace(grown, kind="leak", amount=left.amount(key))
             continue
-        else:
-            amount = (left if key in left else kept).amount(key)
-            holding = Holding(site, None, amount, given_back=key not in left, detail=detail)
-        holdings.append(holding)
-    return holdings
+        batch = groups(key).batch
+        until = (batch and batch.freed_by) or ("exit" if key in recording.torn_down else "teardown")
+        piles.append(replace(grown, held_until=until, given_back=True))
+    once = (_plain(key, kept, groups) for key in kept if key not in growing)
+    return [*holdings.values(), *piles, *(replace(h, given_back=True) for h in once if not h.site.is_handle)]
+
+
+def too_short(recording: Recording) -> bool:
+    """Whether something grew in every iteration, and there were too few to judge it."""
+    trends = (trend(series, lost=key in recording.lost) for key, series in recording.series.items())
+    return any(len(found.rises) == recording.iterations and not found.sustained for found in trends)
 
 
 def unsettled(series: Mapping[Key, Series], samples: int) -> dict[Key, Trend]:
@@ -96,17 +92,20 @@ def doubtful(rising: Mapping[Key, Trend], now: Snapshot, lost: Collection[Key], 
 
     Memory that grows evenly may be a cache that will fill, unless it is lost or a handle keeps it.
     """
-    keys: dict[Holding, Key] = {}
+    keys: dict[Site, Key] = {}
+    holdings = []
     for key, found in rising.items():
-        site = groups(key).site
-        kind = "leak" if site.is_handle or key in lost else "growth"
-        keys[Holding(site, kind, now.amount(key), found.rate or Rate(0), found.steady)] = key  # type: ignore[arg-type]
-    causes, _ = fold(keys)
+        plain = _plain(key, now, groups)
+        keys[plain.site] = key
+        certain = plain.kind == "leak" or key in lost
+        plain = replace(plain, rate=found.rate or Rate(0), steady=found.steady, lost=key in lost)
+        holdings.append(replace(plain, kind="leak" if certain else "growth"))
+    causes, _ = fold(holdings)
     # Beside a certain leak, a single step elsewhere is not worth waiting for.
     if any(cause.head.kind == "leak" and cause.head.steady for cause in causes):
-        causes = [cause for cause in causes if len(rising[keys[cause.head]].rises) > 1]
+        causes = [cause for cause in causes if len(rising[keys[cause.head.site]].rises) > 1]
     return {
-        keys[holding]
+        keys[holding.site]
         for cause in causes
         if not cause.head.steady
         or (cause.head.kind == "growth" and cause.head.site.resource in ("heap", "arena"))

@@ -14,6 +14,8 @@ QUIET = 8
 _RISES = 4
 # Containers grow by a factor of 1.5 or 2.
 _GEOMETRIC = 1.3
+# A cache that is filled at random rises ever more rarely. This is the later half's rises over the earlier's.
+_FADING = 0.25
 
 Series = Sequence[tuple[int, int]]
 """Number and bytes, at evenly spaced samples."""
@@ -33,6 +35,11 @@ class Trend:
     steady: bool
     rate: Rate | None
     records: tuple[int, ...]
+
+    def slowing(self, samples: int) -> bool:
+        """Whether it rises clearly less often than it did, and may yet stop."""
+        later = sum(2 * i > samples for i in self.rises)
+        return self.steady and later < 0.6 * (len(self.rises) - later)
 
     def settled(self, samples: int) -> bool:
         """Whether it has been flat for so long that not even a doubling container would still grow."""
@@ -55,7 +62,9 @@ def trend(series: Series, *, lost: bool = False) -> Trend:
     rises = tuple(i for i in range(1, samples + 1) if levels[i] > levels[i - 1])
     records = tuple(i for i in rises if levels[i] > highs[i - 1])
     quarters = {(4 * i - 1) // samples for i in rises}
-    steady = len(rises) >= max(min(_RISES, samples), 3) and {2, 3} <= quarters
+    later = sum(2 * i > samples for i in rises)
+    fading = later < _FADING * (len(rises) - later) and not lost
+    steady = len(rises) >= max(min(_RISES, samples), 3) and {2, 3} <= quarters and not fading
     steps = [levels[i] - levels[i - 1] for i in rises[-3:]]
     doubling = len(rises) >= _RISES and all(b >= _GEOMETRIC * a for a, b in pairwise(steps))
     late = len(rises) >= 2 and rises[-1] > 0.45 * samples

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -51,7 +51,7 @@ def _piled(batch: Batch | None, calls: int) -> bool:
     if not batch or batch.at < calls - calls // 4 or batch.amount.number < _PILE:
         return False
     quarters = [batch.births >> 16 * i & 0xFFFF for i in range(4)]
-    return all(quarters[1:]) and batch.births.bit_count() >= min(_PILE, batch.at)
+    return all(quarters[1:]) and batch.births.bit_count() >= _PILE
 
 
 def _regrown(batch: Batch | None, calls: int, live: Births) -> bool:
@@ -76,45 +76,73 @@ def _foreign(site: Site) -> bool:
     return outside and bool(owner and not (owner.owned or owner.program or owner.python))
 
 
-def holding(
+def _live(
     group: Group, live: Amount, births: Births, exact_calls: int, detail: str | None, *, finished: bool
-) -> Holding | None:
-    """The verdict on one group. `finished`: the exit handlers have run, so what is live stays so."""
+) -> Holding:
     site, batch, calls = group.site, group.batch, group.calls
     rate = _rate(births, calls, exact_calls)
-    if site.call is None and not site.is_handle and detail and len(births) >= 3 and not rate:
-        # The same file again and again, though not in step with the API calls.
-        rate = Rate(live.number / max(exact_calls, 1), live.bytes / max(exact_calls, 1))
+    if site.call is None and not site.is_handle and len(births) >= 3 and (detail or rate):
+        # Made outside any API call, so each making counts as an iteration.
+        rate = Rate(1, live.bytes / live.number)
     # A ring that is never emptied holds only the newest.
     if rate and batch and batch.batches > 2 and births[0][0] > calls / 4 and not site.is_handle:
         rate = None
+    found = Holding(site, None, live, returned=group.returned, detail=detail)
     certain = _session_mapping(site, detail) or (site.is_handle and not _foreign(site))
-    if live.number and finished and (certain or rate) and site.resource != "arena":
-        return Holding(site, "leak", live, rate, bool(rate), returned=group.returned, detail=detail)
-    if rate and live.number >= _PILE:
-        return Holding(site, "growth", live, rate, True, returned=group.returned, detail=detail)
-    piled = _piled(batch, calls)
-    if batch and (piled or _regrown(batch, calls, births)):
-        amount = batch.amount if piled or not live.number else live
-        gone = piled or not live.number
-        rate = Rate(amount.number / exact_calls if piled else 0, amount.bytes / exact_calls)
-        until = (batch.freed_by or "teardown") if gone else "exit" if finished else None
-        return Holding(site, "growth", amount, rate, piled, until, gone, detail=detail)
-    return Holding(site, None, live, detail=detail) if live.number and not site.is_handle else None
+    if finished and (certain or rate) and site.resource != "arena":
+        return replace(found, kind="leak", rate=rate, steady=bool(rate))
+    if rate and len(births) >= _PILE:
+        return replace(found, kind="growth", rate=rate, steady=True)
+    if _regrown(batch, calls, births):
+        return replace(
+            found,
+            kind="growth",
+            rate=Rate(0, live.bytes / exact_calls),
+            held_until="exit" if finished else None,
+        )
+    return found
 
 
-def spare_living_sessions(holdings: list[Holding]) -> list[Holding]:
-    """Python may leave an InferenceSession undestroyed at exit, and then its mappings have outlived nothing.
+def holdings(
+    group: Group, live: Amount, births: Births, exact_calls: int, detail: str | None, *, finished: bool
+) -> Iterator[Holding]:
+    """The verdict on what one group still has, and on what it gave back late.
+
+    `finished`: the exit handlers have run, so what is live stays so.
+    """
+    batch, held = group.batch, None
+    if live.number:
+        held = _live(group, live, births, exact_calls, detail, finished=finished)
+        if held.kind or not group.site.is_handle:
+            yield held
+    piled = _piled(batch, group.calls) and not (held and held.rate)
+    if batch and (piled or (not held and _regrown(batch, group.calls, births))):
+        rate = Rate(batch.amount.number / exact_calls if piled else 0, batch.amount.bytes / exact_calls)
+        yield Holding(
+            group.site, "growth", batch.amount, rate, piled, batch.freed_by or "teardown", given_back=True
+        )
+
+
+def _spared(holding: Holding) -> Holding:
+    call = holding.outermost
+    if (
+        holding.kind != "leak"
+        or holding.site.is_handle
+        or not call
+        or not call.function.startswith("InferenceSession.")
+    ):
+        return holding
+    return replace(holding, kind="growth", held_until="exit") if holding.rate else replace(holding, kind=None)
+
+
+def spare_living_sessions(found: list[Holding]) -> list[Holding]:
+    """Python may leave an InferenceSession undestroyed at exit, and then what it holds has outlived nothing.
 
     Such a session is no handle, but its graph is a great many blocks, where a destroyed one leaves a few.
     """
     blocks = sum(
         h.amount.number
-        for h in holdings
+        for h in found
         if h.outermost and h.outermost.function == PYTHON_SESSION and not (h.site.once or h.given_back)
     )
-    if blocks < BLOCKS_OF_A_SESSION:
-        return holdings
-    return [
-        replace(h, kind=None) if _session_mapping(h.site, h.detail) and not h.rate else h for h in holdings
-    ]
+    return found if blocks < BLOCKS_OF_A_SESSION else [_spared(holding) for holding in found]

@@ -68,6 +68,9 @@ class OpStructs:
             "GetStartVersion": lambda op: 1,
             "GetEndVersion": lambda op: _LAST_OPSET,
         }
+        if self.can_fail:
+            # 1.16 uses the V2 members only where the older ones are NULL.
+            del functions["KernelCompute"], functions["CreateKernel"]
         fields = dict(library.ffi.typeof("OrtCustomOp").fields)
         self._callbacks = {
             name: library.ffi.callback(fields[name].type, fn) for name, fn in functions.items()

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from ortprobe.analysis import repeated, watched
 from ortprobe.analysis.findings import crash_finding, explains_crash
 from ortprobe.analysis.holdings import Holding
-from ortprobe.analysis.notes import application_notes
-from ortprobe.measure.repeat import recording_notes
+from ortprobe.analysis.notes import application_notes, process_notes
+from ortprobe.measure.repeat import too_few_iterations
 from ortprobe.measure.scope import Scope, name_addresses
 from ortprobe.model.report import Finding, Point, Result
 from ortprobe.model.snapshot import Recording, Snapshot
@@ -73,6 +73,8 @@ def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, endi
             error = error or "the probe did not run to its end"
         elif not ledger.used:
             error = error or "the probe never called ONNX Runtime"
+        else:
+            error = error or too_few_iterations(recording)
         growing = {finding.resource or "" for finding in findings if finding.kind != "retained"}
         last = Point(recording.timeline[-1].at + 1, "exit", left.handles, left.bytes) if recording else None
         return scope.result(
@@ -81,7 +83,7 @@ def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, endi
             scope.outstanding(left),
             error=error,
             iterations=recording.iterations if recording else None,
-            notes=recording_notes(recording, growing) if recording else [],
+            notes=process_notes(recording, growing) if recording else [],
             exit_code=ending.exit_code,
             signal=ending.signal,
             timeline=[*recording.timeline, last] if recording and last else [],
@@ -93,13 +95,13 @@ def _watched_holdings(ledger: LedgerFile, left: Snapshot, *, finished: bool) -> 
     left = ledger.condensed(left, {*births, *batched})
     groups = {key: ledger.group(key) for key in sorted({*left, *batched})}
     calls = ledger.exact_calls(list(groups))
-    found = (
-        watched.holding(
+    holdings = [
+        holding
+        for key, group in groups.items()
+        for holding in watched.holdings(
             group, left.amount(key), births.get(key, []), calls[key], left.details.get(key), finished=finished
         )
-        for key, group in groups.items()
-    )
-    holdings = [holding for holding in found if holding]
+    ]
     return watched.spare_living_sessions(holdings)
 
 

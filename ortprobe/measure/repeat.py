@@ -30,8 +30,6 @@ _MOST_SAMPLES = 256
 _CHECKPOINTS = {QUIET: 60.0, 16: 40.0, 32: 25.0, 80: 1.0, 160: 1.0, _MOST_SAMPLES: 0.0}
 # Running longer must not take the machine down.
 _MOST_GROWTH = 2 << 30
-# The fewest in which growth can be told from a one-off.
-_FEWEST_FOR_MEMORY = 3
 
 
 class _Sampler:
@@ -99,10 +97,12 @@ def _until_exact(sampler: _Sampler, step: Step, first: Snapshot, epoch: int) -> 
             return now, lost
         if sampler.samples not in _CHECKPOINTS:
             continue
+        lost |= sampler.lost({key for key, found in rising.items() if found.steady}, epoch)
         doubtful = repeated.doubtful(rising, now, lost, sampler.tracer.group)
-        lost |= sampler.lost({key for key in doubtful if rising[key].steady}, epoch)
-        out_of_time = time.monotonic() - started >= _CHECKPOINTS[sampler.samples]
-        if out_of_time or not repeated.doubtful(rising, now, lost, sampler.tracer.group):
+        slowing = any(rising[key].slowing(sampler.samples) for key in doubtful)
+        if not doubtful or time.monotonic() - started >= _CHECKPOINTS[sampler.samples] * (
+            10 if slowing else 1
+        ):
             return now, lost
 
 
@@ -116,9 +116,7 @@ def _exactly(sampler: _Sampler, step: Step, iterations: int, epoch: int) -> tupl
         elif remaining % stride == 0:
             now = sampler.sample()
     trends = {key: trend(values) for key, values in sampler.series.items()}
-    return now, sampler.lost(
-        {key for key, t in trends.items() if len(t.rises) >= 2 and not t.sustained}, epoch
-    )
+    return now, sampler.lost({key for key, found in trends.items() if len(found.rises) >= 2}, epoch)
 
 
 @contextmanager
@@ -181,11 +179,10 @@ def record(
     )
 
 
-def recording_notes(recording: Recording, resources: set[str]) -> list[str]:
-    notes = process_notes(recording, resources)
-    if recording.iterations < _FEWEST_FOR_MEMORY:
-        notes.append(f"memory growth is not judged in fewer than {_FEWEST_FOR_MEMORY} iterations")
-    return notes
+def too_few_iterations(recording: Recording) -> str | None:
+    if not repeated.too_short(recording):
+        return None
+    return "something grew in every iteration, but there were too few to judge it; use 3 or more"
 
 
 def measure_step(
@@ -204,7 +201,8 @@ def measure_step(
         findings,
         scope.outstanding(scope.ledger.snapshot(recording.epoch, handles_only=True)),
         iterations=recording.iterations,
-        notes=recording_notes(recording, {finding.resource or "" for finding in findings}),
+        error=too_few_iterations(recording),
+        notes=process_notes(recording, {finding.resource or "" for finding in findings}),
         seconds=time.monotonic() - started,
         timeline=recording.timeline[:-1],
     )

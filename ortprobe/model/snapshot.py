@@ -32,6 +32,7 @@ class Module:
     owned: bool = False
     program: bool = False
     python: bool = False
+    calls_for_python: bool = False
 
     @property
     def name(self) -> str:

@@ -37,7 +37,7 @@ SITE_STATE = struct.Struct("<III4xI12x" + "Q8xQIIIHH")
 SITE_KEY = struct.Struct("<BBHIIIIII4x")
 
 BLOCK = np.dtype([("key", "<u8"), ("packed", "<u8"), ("epoch", "<u4"), ("tick", "<u4")])
-BLOCK_SIZE_BITS, BLOCK_SITE_SHIFT = 37, 40
+BLOCK_SIZE_BITS, BLOCK_IS_HANDLE, BLOCK_SITE_SHIFT = 37, 1 << 39, 40
 
 HANDLE = np.dtype(
     [

@@ -99,7 +99,9 @@ class Tracer(Ledger):
         """The groups of heap blocks with members, made since `epoch`, to which nothing points."""
         (blocks,) = self.records("blocks")
         sites = (blocks["packed"] >> layout.BLOCK_SITE_SHIFT).astype(np.int64)
-        chosen = np.flatnonzero(np.isin(sites, list(keys)))
+        # A handle's own block counts as a root, so what a leaked handle keeps alive is not lost.
+        is_handle = blocks["packed"] & np.uint64(layout.BLOCK_IS_HANDLE) != 0
+        chosen = np.flatnonzero(np.isin(sites, list(keys)) & ~is_handle)
         # Keys are inverted addresses, and stay so: a true address here would be a pointer to the block.
         chosen = chosen[np.argsort(blocks["key"][chosen])[::-1]]
         inverted, reached = blocks["key"][chosen], np.zeros(len(chosen), np.uint8)

@@ -111,6 +111,7 @@ class Log:
                 runtime=bool(flags & layout.MODULE_RUNTIME),
                 owned=bool(flags & layout.MODULE_OWNED),
                 program=bool(flags & layout.MODULE_PROGRAM),
+                calls_for_python=bool(flags & layout.MODULE_FFI),
                 python=bool(flags & _PYTHON and not flags & layout.MODULE_OWNED),
             )
         return self._modules[id_]

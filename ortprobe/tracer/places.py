@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 _HELPER, INTERRUPTED = 1 << 30, 1 << 29
 # Enough to see past a user's own wrappers; each frame costs about 0.1 µs a call.
 _DEPTH = 6
-_USER, _TRANSPARENT, _BINDING, _HELPING, _DRIVER = range(5)
+_USER, _TRANSPARENT, _BINDING, _HELPING, _MEASURING, _DRIVER = range(6)
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -25,7 +25,9 @@ def _role(file: str) -> int:
             return _USER
         if inside.startswith(("bindings/api", "bindings/<api", "bindings/library")):
             return _BINDING
-        return _HELPING if inside.startswith(("bindings", "runtime")) else _DRIVER
+        if inside.startswith(("measure", "runtime")):
+            return _MEASURING
+        return _HELPING if inside.startswith("bindings") else _DRIVER
     if "/onnxruntime/capi/" in file:
         return _BINDING
     if "/_pytest/" in file or "/pluggy/" in file or file in (_LIBRARY + "threading.py", "<frozen runpy>"):

@@ -3,7 +3,7 @@
 import pytest
 
 from ortprobe.analysis.notes import application_notes
-from ortprobe.analysis.watched import holding
+from ortprobe.analysis.watched import holdings
 from ortprobe.model.report import Rate
 from ortprobe.model.snapshot import Amount, Batch, Call, Group, Module, Site
 
@@ -17,7 +17,8 @@ EVERY_PART = 2**64 - 1
 def judge(ticks, calls, *, site=HEAP, batch=None, finished=True):
     births = [(tick, 1, 100) for tick in ticks]
     live = Amount(len(births), 100 * len(births))
-    return holding(Group(site, calls=calls, batch=batch), live, births, calls, None, finished=finished)
+    group = Group(site, calls=calls, batch=batch)
+    return next(holdings(group, live, births, calls, None, finished=finished), None)
 
 
 @pytest.mark.parametrize("calls", [4, 10, 64, 100, 250])

@@ -20,7 +20,8 @@ void allocators_start(void) {
     free_text = log_text("OrtAllocator::Free");
 }
 
-static __attribute__((noinline)) word alloc_for_program(word allocator, word size, const binding *b, const caller *from) {
+static __attribute__((noinline)) word alloc_for_program(word allocator, word size, const binding *b,
+                                                        const caller *from) {
     ON_LEAVING(call_leave) call c = {.from = from, .function = alloc_text, .runtime = (u32)b->data};
     call_enter(&c, false);
     word block = ((allocator_function)b->original)(allocator, size);
@@ -43,7 +44,8 @@ static word on_alloc(word allocator, word size, UNUSED word unused, const bindin
     return block;
 }
 
-static __attribute__((noinline)) void free_for_program(word allocator, word block, const binding *b, const caller *from) {
+static __attribute__((noinline)) void free_for_program(word allocator, word block, const binding *b,
+                                                       const caller *from) {
     ON_LEAVING(call_leave) call c = {.from = from, .function = free_text, .runtime = (u32)b->data};
     call_enter(&c, false);
     if (handles_release(&c, TYPE_ALLOCATOR_BLOCK, block, b->data)) ((allocator_function)b->original)(allocator, block);

@@ -154,7 +154,8 @@ INLINE void after(visit *v, const step *s) {
         break;
     case STEP_LINK:
     case STEP_LINK_OUT:
-        if (v->may_be_needed & 1u << s->argument) order_link(s->action == STEP_LINK ? arg(v, s->other) : behind(v, s->other), value);
+        if (v->may_be_needed & 1u << s->argument)
+            order_link(s->action == STEP_LINK ? arg(v, s->other) : behind(v, s->other), value);
         break;
     case STEP_INHERIT: order_inherit(behind(v, s->other), value); break;
     case STEP_SET_TRAIT: change_traits(value, s->other, 0, 0); break;
@@ -239,9 +240,10 @@ static word on_exported(frame *f, const binding *b) {
 
 void api_start(void) {
 #define APPEND(provider) "OrtSessionOptionsAppendExecutionProvider_" provider
-    static const char *const exported[] = {APPEND("CPU"), APPEND("CUDA"), APPEND("Tensorrt"), APPEND("ROCM"),
+    static const char *const exported[] = {APPEND("CPU"),      APPEND("CUDA"), APPEND("Tensorrt"), APPEND("ROCM"),
                                            APPEND("MIGraphX"), APPEND("Dnnl"), APPEND("OpenVINO")};
-    for (size_t i = 0; i < LENGTH(exported); i++) imports_add(exported[i], FRAMED(on_exported), log_text(exported[i]), HOOK_BY_DLSYM);
+    for (size_t i = 0; i < LENGTH(exported); i++)
+        imports_add(exported[i], FRAMED(on_exported), log_text(exported[i]), HOOK_BY_DLSYM);
     for (int i = 1; i < TYPE_COUNT; i++) log_type(type_names[i][0], type_names[i][1]);
     for (int i = 0; i < FUNCTION_COUNT; i++) names[i] = log_text(function_rules[i].name);
 }

@@ -12,7 +12,12 @@
 #include "base.h"
 
 #if defined(__x86_64__)
-enum { REGISTER_ARGUMENTS = 6, RELOC_SLOT = R_X86_64_JUMP_SLOT, RELOC_GOT = R_X86_64_GLOB_DAT, RELOC_DATA = R_X86_64_64 };
+enum {
+    REGISTER_ARGUMENTS = 6,
+    RELOC_SLOT = R_X86_64_JUMP_SLOT,
+    RELOC_GOT = R_X86_64_GLOB_DAT,
+    RELOC_DATA = R_X86_64_64
+};
 
 INLINE word arch_thread_pointer(void) {
     word pointer;
@@ -20,7 +25,12 @@ INLINE word arch_thread_pointer(void) {
     return pointer;
 }
 #elif defined(__aarch64__)
-enum { REGISTER_ARGUMENTS = 8, RELOC_SLOT = R_AARCH64_JUMP_SLOT, RELOC_GOT = R_AARCH64_GLOB_DAT, RELOC_DATA = R_AARCH64_ABS64 };
+enum {
+    REGISTER_ARGUMENTS = 8,
+    RELOC_SLOT = R_AARCH64_JUMP_SLOT,
+    RELOC_GOT = R_AARCH64_GLOB_DAT,
+    RELOC_DATA = R_AARCH64_ABS64
+};
 
 INLINE word arch_thread_pointer(void) { return (word)__builtin_thread_pointer(); }
 #else

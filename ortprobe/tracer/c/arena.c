@@ -17,7 +17,7 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 void arena_restart(void) { mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER; }
 
 static word api(int runtime, int slot, word first, word second, word third) {
-    return ((word(*)(word, word, word))runtimes_function(runtime, slot))(first, second, third);
+    return ((word (*)(word, word, word))runtimes_function(runtime, slot))(first, second, third);
 }
 
 static bool succeeded(int runtime, word status) {
@@ -30,7 +30,8 @@ static u64 bytes_in_use(word session, int runtime) {
     INSIDE_TRACER;
     word info, allocator, stats;
     u64 bytes = 0;
-    if (!succeeded(runtime, api(runtime, SLOT_CREATE_CPU_MEMORY_INFO, ARENA_ALLOCATOR, DEFAULT_MEMORY, (word)&info))) return 0;
+    if (!succeeded(runtime, api(runtime, SLOT_CREATE_CPU_MEMORY_INFO, ARENA_ALLOCATOR, DEFAULT_MEMORY, (word)&info)))
+        return 0;
     if (succeeded(runtime, api(runtime, SLOT_CREATE_ALLOCATOR, session, info, (word)&allocator))) {
         if (succeeded(runtime, api(runtime, SLOT_ALLOCATOR_GET_STATS, allocator, (word)&stats, 0))) {
             const char *text = (const char *)api(runtime, SLOT_GET_KEY_VALUE, stats, (word) "InUse", 0);
@@ -73,8 +74,22 @@ void arena_after_first_run(call *c, word session, int runtime) {
     system_add(SITE_ARENA, session, &(system_record){.extra = (u64)runtime}, born);
 }
 
+/* If the bytes had been rising and have since been given back, it was a burst and no growth. */
+static void reconsider(word session) {
+    system_record *r = table_find(system_lock(), SYSTEM, system_key(SITE_ARENA, session)),
+                  was = r ? *r : (system_record){0};
+    system_unlock();
+    if (!r || !site_at(was.site)->late.rises || 2 * bytes_in_use(session, (int)was.extra) >= was.size) return;
+    site *s = site_at(was.site);
+    spin_lock(&s->late_lock);
+    s->late.bytes = 0;
+    s->late.count = 0;
+    spin_unlock(&s->late_lock);
+}
+
 void arena_forget(word session) {
     pthread_mutex_lock(&mutex);
+    if (watching) reconsider(session);
     system_remove(SITE_ARENA, session);
     pthread_mutex_unlock(&mutex);
 }
@@ -86,7 +101,8 @@ void arena_measure_all(void) {
         int runtime = 0;
         shard *s = system_lock();
         FOR_EACH_RECORD(system_record, r, s)
-            if (system_kind(r) == SITE_ARENA && system_number(r) > previous && (!session || system_number(r) < session)) {
+            if (system_kind(r) == SITE_ARENA && system_number(r) > previous &&
+                (!session || system_number(r) < session)) {
                 session = system_number(r);
                 runtime = (int)r->extra;
             }

@@ -63,7 +63,8 @@ static void age_all(void) {
 u64 blocks_footprint(void) {
     age_all();
     u64 total = 0;
-    for (shard *s = ledger->blocks; s < ledger->blocks + SHARDS; s++) total += LOAD(s->weight) + OVERHEAD * (u64)LOAD(s->count);
+    for (shard *s = ledger->blocks; s < ledger->blocks + SHARDS; s++)
+        total += LOAD(s->weight) + OVERHEAD * (u64)LOAD(s->count);
     return total;
 }
 

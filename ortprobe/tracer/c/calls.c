@@ -66,8 +66,13 @@ u32 call_make_site(call *c) {
     u64 tag = site_tag(c->from, (u64)c->function << 32 | outer.site, more);
     const known_stack *known = site_recall(tag, c->from);
     if (LIKELY(known)) return c->site = known->site;
-    site_key key = {.kind = SITE_CALL, .traits = c->traits, .function = c->function, .runtime = c->runtime,
-                    .call = outer.site, .subject = c->subject, .place = c->place};
+    site_key key = {.kind = SITE_CALL,
+                    .traits = c->traits,
+                    .function = c->function,
+                    .runtime = c->runtime,
+                    .call = outer.site,
+                    .subject = c->subject,
+                    .place = c->place};
     return c->site = site_learn(&key, c->from, tag);
 }
 

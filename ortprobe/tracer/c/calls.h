@@ -49,7 +49,8 @@ u32 calls_hand_in(u32 id);
 
 /* Adds one to a site's ticks, and returns about how many it has. */
 INLINE u32 calls_tick(u32 id) {
-    if (UNLIKELY(!self.slot || pending_for(id)->site != id || pending_for(id)->ticks == TICK_BATCH)) return calls_hand_in(id);
+    if (UNLIKELY(!self.slot || pending_for(id)->site != id || pending_for(id)->ticks == TICK_BATCH))
+        return calls_hand_in(id);
     pending_for(id)->ticks++;
     return LOAD(site_at(id)->ticks);
 }
@@ -79,7 +80,8 @@ u32 calls_learn_site(u8 kind, u32 function, u16 traits, u32 in_call, const calle
 
 INLINE birth birth_here(u8 kind, u32 function, u16 traits, const caller *from) {
     birth now = call_current();
-    if (UNLIKELY(self.initialising)) return (birth){calls_learn_site(kind, function, traits | TRAIT_ONCE, now.site, from, 0), now.tick};
+    if (UNLIKELY(self.initialising))
+        return (birth){calls_learn_site(kind, function, traits | TRAIT_ONCE, now.site, from, 0), now.tick};
     u64 tag = site_tag(from, (u64)function << 32 | now.site, (u64)traits << 8 | kind);
     const known_stack *known = site_recall(tag, from);
     now.site = LIKELY(known) ? known->site : calls_learn_site(kind, function, traits, now.site, from, tag);

@@ -46,7 +46,9 @@ static word on_open(frame *f, const binding *b) {
     int saved = errno, fd = descriptor_in(result, shape);
     if (fd >= 0) {
         birth born = birth_here(SITE_FD, (u32)(b->data >> NAME_SHIFT), traits, &f->from);
-        const int *pair = shape == PAIR_FIRST ? (int *)f->registers[0] : shape == PAIR_FOURTH ? (int *)f->registers[3] : NULL;
+        const int *pair = shape == PAIR_FIRST    ? (int *)f->registers[0]
+                          : shape == PAIR_FOURTH ? (int *)f->registers[3]
+                                                 : NULL;
         opened(pair ? pair[0] : fd, born);
         if (pair) opened(pair[1], born);
     }
@@ -81,27 +83,40 @@ void descriptors_start(void) {
         const char *symbol, *name;
         word shape, by_path;
     } openers[] = {
-        {"open", "open", PLAIN, BY_PATH},        {"open64", "open", PLAIN, BY_PATH},
-        {"__open_2", "open", PLAIN, BY_PATH},    {"__open64_2", "open", PLAIN, BY_PATH},
-        {"openat", "openat", PLAIN, BY_PATH},    {"openat64", "openat", PLAIN, BY_PATH},
-        {"__openat_2", "openat", PLAIN, BY_PATH}, {"__openat64_2", "openat", PLAIN, BY_PATH},
-        {"creat", "creat", PLAIN, BY_PATH},      {"creat64", "creat", PLAIN, BY_PATH},
-        {"fopen", "fopen", IN_FILE, BY_PATH},    {"fopen64", "fopen", IN_FILE, BY_PATH},
-        {"tmpfile", "tmpfile", IN_FILE, 0},      {"tmpfile64", "tmpfile", IN_FILE, 0},
+        {"open", "open", PLAIN, BY_PATH},
+        {"open64", "open", PLAIN, BY_PATH},
+        {"__open_2", "open", PLAIN, BY_PATH},
+        {"__open64_2", "open", PLAIN, BY_PATH},
+        {"openat", "openat", PLAIN, BY_PATH},
+        {"openat64", "openat", PLAIN, BY_PATH},
+        {"__openat_2", "openat", PLAIN, BY_PATH},
+        {"__openat64_2", "openat", PLAIN, BY_PATH},
+        {"creat", "creat", PLAIN, BY_PATH},
+        {"creat64", "creat", PLAIN, BY_PATH},
+        {"fopen", "fopen", IN_FILE, BY_PATH},
+        {"fopen64", "fopen", IN_FILE, BY_PATH},
+        {"tmpfile", "tmpfile", IN_FILE, 0},
+        {"tmpfile64", "tmpfile", IN_FILE, 0},
         {"opendir", "opendir", IN_DIRECTORY, BY_PATH},
-        {"fcntl", "fcntl", IF_DUPLICATING, 0},   {"fcntl64", "fcntl", IF_DUPLICATING, 0},
-        {"pipe", "pipe", PAIR_FIRST, 0},         {"pipe2", "pipe2", PAIR_FIRST, 0},
+        {"fcntl", "fcntl", IF_DUPLICATING, 0},
+        {"fcntl64", "fcntl", IF_DUPLICATING, 0},
+        {"pipe", "pipe", PAIR_FIRST, 0},
+        {"pipe2", "pipe2", PAIR_FIRST, 0},
         {"socketpair", "socketpair", PAIR_FOURTH, 0},
     };
     static const char *const plain[] = {
-        "socket", "accept", "accept4", "dup", "eventfd", "epoll_create", "epoll_create1", "memfd_create", "shm_open",
-        "timerfd_create", "signalfd", "inotify_init", "inotify_init1", "mkstemp", "mkstemp64", "mkostemp", "mkostemp64",
+        "socket",       "accept",   "accept4",        "dup",      "eventfd",      "epoll_create",  "epoll_create1",
+        "memfd_create", "shm_open", "timerfd_create", "signalfd", "inotify_init", "inotify_init1", "mkstemp",
+        "mkstemp64",    "mkostemp", "mkostemp64",
     };
     u32 flags = HOOK_NOT_IN_ALLOCATORS | HOOK_TELLS_IMPORTER;
     for (size_t i = 0; i < LENGTH(openers); i++)
         imports_add(openers[i].symbol, FRAMED(on_open),
-                    (word)log_text(openers[i].name) << NAME_SHIFT | openers[i].by_path | openers[i].shape << SHAPE_SHIFT, flags);
-    for (size_t i = 0; i < LENGTH(plain); i++) imports_add(plain[i], FRAMED(on_open), (word)log_text(plain[i]) << NAME_SHIFT, flags);
+                    (word)log_text(openers[i].name) << NAME_SHIFT | openers[i].by_path |
+                        openers[i].shape << SHAPE_SHIFT,
+                    flags);
+    for (size_t i = 0; i < LENGTH(plain); i++)
+        imports_add(plain[i], FRAMED(on_open), (word)log_text(plain[i]) << NAME_SHIFT, flags);
     imports_add("close", FRAMED(on_close), PLAIN << SHAPE_SHIFT, HOOK_NOT_IN_ALLOCATORS);
     imports_add("fclose", FRAMED(on_close), IN_FILE << SHAPE_SHIFT, HOOK_NOT_IN_ALLOCATORS);
     imports_add("closedir", FRAMED(on_close), IN_DIRECTORY << SHAPE_SHIFT, HOOK_NOT_IN_ALLOCATORS);

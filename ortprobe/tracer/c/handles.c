@@ -17,7 +17,8 @@ enum { PADDING = 4096, LONGEST_NAME = 65536 };
 enum { ALLOCATOR_OFFSET = sizeof(word) };
 
 INLINE bool mark(u8 type, word address, u64 largest, u64 *size) {
-    return heap_mark(address, largest, size) || (type == TYPE_ALLOCATOR && heap_mark(address - ALLOCATOR_OFFSET, largest, size));
+    return heap_mark(address, largest, size) ||
+           (type == TYPE_ALLOCATOR && heap_mark(address - ALLOCATOR_OFFSET, largest, size));
 }
 
 u32 handles_serial(handle_record *record) {
@@ -43,7 +44,8 @@ static bool worth_keeping(const void *record) {
 
 void handles_store(u64 key, handle_record record, bool counts_as_created) {
     shard *s = shard_for(ledger->handles, key);
-    if (UNLIKELY(table_is_crowded(s) && s->count > 2 * s->weight + ENDED_PER_SHARD)) table_resize(s, HANDLE, worth_keeping);
+    if (UNLIKELY(table_is_crowded(s) && s->count > 2 * s->weight + ENDED_PER_SHARD))
+        table_resize(s, HANDLE, worth_keeping);
     handle_record *slot = table_prepare(s, HANDLE, key);
     if (UNLIKELY(!slot)) return;
     STORE(s->weight, s->weight + (record.state == HANDLE_LIVE) - (slot->key && slot->state == HANDLE_LIVE));
@@ -94,9 +96,15 @@ void handles_create(birth of_call, u8 type, u64 key, u64 size, bool maybe_seen) 
     if (UNLIKELY(taken)) old = *found;
     /* A nested call made it and this one passes it on: one handle, and now this caller's. */
     bool same = taken && maybe_seen && old.type == type;
-    handles_store(key, (handle_record){.size = is_block && !size ? block_size : size, .site = born.site,
-                                       .epoch = LOAD(ledger->epoch), .tick = born.tick, .type = type,
-                                       .state = HANDLE_LIVE, .flags = backed ? HANDLE_BACKED : 0}, !same);
+    handles_store(key,
+                  (handle_record){.size = is_block && !size ? block_size : size,
+                                  .site = born.site,
+                                  .epoch = LOAD(ledger->epoch),
+                                  .tick = born.tick,
+                                  .type = type,
+                                  .state = HANDLE_LIVE,
+                                  .flags = backed ? HANDLE_BACKED : 0},
+                  !same);
     handles_unlock(key, true);
     if (LIKELY(!taken || same)) return;
     if (old.type == TYPE_ALLOCATOR_BLOCK && !(old.flags & HANDLE_BACKED)) keep_as_orphan(old);
@@ -110,7 +118,9 @@ void handles_borrow(call *c, u8 type, word address, bool is_static) {
     handle_record *found = handles_lock(address);
     bool news = born.site && !handle_is_held(found) && !(found && found->state == HANDLE_GIVEN) &&
                 !(found && found->state == HANDLE_BORROWED && found->site == born.site && found->flags == flags);
-    if (news) handles_store(address, (handle_record){.site = born.site, .type = type, .state = HANDLE_BORROWED, .flags = flags}, false);
+    if (news)
+        handles_store(
+            address, (handle_record){.site = born.site, .type = type, .state = HANDLE_BORROWED, .flags = flags}, false);
     handles_unlock(address, news);
 }
 
@@ -146,7 +156,8 @@ void handles_end(u64 key) {
 /* Its block was freed, and nothing lives there now. If something does, the record has no more to say. */
 static bool certainly_gone(word address, const handle_record *r) {
     if (r->state != HANDLE_RELEASED || !(r->flags & HANDLE_FREED)) return false;
-    if (!heap_contains(address) && !(r->type == TYPE_ALLOCATOR && heap_contains(address - ALLOCATOR_OFFSET))) return true;
+    if (!heap_contains(address) && !(r->type == TYPE_ALLOCATOR && heap_contains(address - ALLOCATOR_OFFSET)))
+        return true;
     handle_record *found = handles_lock(address);
     if (found && found->state == HANDLE_RELEASED) handles_erase(address, found);
     handles_unlock(address, true);

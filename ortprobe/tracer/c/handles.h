@@ -49,7 +49,9 @@ INLINE void handles_unlock(u64 key, bool changed) {
     spin_unlock(&s->lock);
 }
 
-INLINE bool handle_is_held(const handle_record *r) { return r && (r->state == HANDLE_LIVE || r->state == HANDLE_SHARED); }
+INLINE bool handle_is_held(const handle_record *r) {
+    return r && (r->state == HANDLE_LIVE || r->state == HANDLE_SHARED);
+}
 
 /* With the lock held. Writes a record over whatever the key had, and keeps the shard's totals. */
 void handles_store(u64 key, handle_record record, bool counts_as_created);

@@ -31,7 +31,8 @@ INLINE void remember(word address, u64 size, const binding *b, const caller *fro
     if (UNLIKELY(!address)) return;
     birth born = birth_here(SITE_HEAP, name_of(b), 0, from);
     u64 packed = (u64)born.site << BLOCK_SITE_SHIFT | (u64)family_of(b) << BLOCK_FAMILY_SHIFT;
-    if (LIKELY(born.site)) blocks_insert(address, packed | (size < BLOCK_LARGEST ? size : BLOCK_LARGEST), LOAD(ledger->epoch), born.tick);
+    if (LIKELY(born.site))
+        blocks_insert(address, packed | (size < BLOCK_LARGEST ? size : BLOCK_LARGEST), LOAD(ledger->epoch), born.tick);
 }
 
 static COLD void report_mismatch(u32 allocated_at, const binding *b, const caller *from) {
@@ -42,7 +43,8 @@ INLINE void ended(word address, block_record record, const binding *b, const cal
     u8 family = block_family(record.packed);
     if (UNLIKELY(family != family_of(b)) && family && family_of(b)) report_mismatch(block_site(record.packed), b, from);
     late_note_block(block_site(record.packed), record.epoch, record.tick, block_size(record.packed));
-    if (record.packed & BLOCK_IS_HANDLE && !(self.call && self.call->released == address)) handles_block_freed(address, from->pc);
+    if (record.packed & BLOCK_IS_HANDLE && !(self.call && self.call->released == address))
+        handles_block_freed(address, from->pc);
 }
 
 INLINE void stop_allocating(UNUSED const bool *mark) { self.allocating = false; }
@@ -55,19 +57,19 @@ INLINE word allocate(const binding *b, word first, word second, word third) {
 
 /* The recording half is a function of its own so that the other half is a bare jump. Being entered by a jump
  * too, it has the program as its caller; unoptimised, stacks would start in the tracer and be empty. */
-#define ALLOCATOR(name, address, size)                                                                        \
-    static __attribute__((noinline)) word record_##name(word first, word second, word third, const binding *b) { \
-        word result = allocate(b, first, second, third);                                                      \
-        remember(address, size, b, CALLER());                                                                 \
-        return result;                                                                                        \
-    }                                                                                                         \
-    static word on_##name(word first, word second, word third, const binding *b) {                            \
-        if (!wanted(b)) return ((heap_function)b->original)(first, second, third);                            \
-        return record_##name(first, second, third, b);                                                        \
+#define ALLOCATOR(name, address, size)                                                                                 \
+    static __attribute__((noinline)) word record_##name(word first, word second, word third, const binding *b) {       \
+        word result = allocate(b, first, second, third);                                                               \
+        remember(address, size, b, CALLER());                                                                          \
+        return result;                                                                                                 \
+    }                                                                                                                  \
+    static word on_##name(word first, word second, word third, const binding *b) {                                     \
+        if (!wanted(b)) return ((heap_function)b->original)(first, second, third);                                     \
+        return record_##name(first, second, third, b);                                                                 \
     }
 
 ALLOCATOR(malloc, result, first)
-ALLOCATOR(calloc, result, first * second)
+ALLOCATOR(calloc, result, first *second)
 ALLOCATOR(memalign, result, second)
 ALLOCATOR(posix_memalign, (int)result ? 0 : *(word *)first, third)
 
@@ -93,7 +95,8 @@ static __attribute__((noinline)) word record_free(word address, word second, wor
 }
 
 static word on_free(word address, word second, word third, const binding *b) {
-    if (address == self.freeing || !address || !recording()) return ((heap_function)b->original)(address, second, third);
+    if (address == self.freeing || !address || !recording())
+        return ((heap_function)b->original)(address, second, third);
     return record_free(address, second, third, b);
 }
 
@@ -119,10 +122,13 @@ bool heap_has_stranger(word address) {
 
 bool heap_made_in(call *c, word address) {
     block_record record;
-    return blocks_peek(address, &record) && key_of(block_site(record.packed))->call == c->site && record.tick == c->tick;
+    return blocks_peek(address, &record) && key_of(block_site(record.packed))->call == c->site &&
+           record.tick == c->tick;
 }
 
-bool heap_contains(word address) { return sanitized ? __sanitizer_get_ownership((void *)address) : blocks_cover(address); }
+bool heap_contains(word address) {
+    return sanitized ? __sanitizer_get_ownership((void *)address) : blocks_cover(address);
+}
 
 word heap_block_around(word address) {
     block_record record;
@@ -162,12 +168,12 @@ void heap_start(void) {
     C_FUNCTION("free", on_free, HOOK_BY_DLSYM);
     C_FUNCTION("free_sized", on_free, 0);
     C_FUNCTION("free_aligned_sized", on_free, 0);
-#define OPERATORS(suffix)                                                                         \
-    add("_Znwm" suffix, "new", DIRECT(on_malloc), FAMILY_NEW, HOOK_NOT_IN_PYTHON);                \
-    add("_Znam" suffix, "new[]", DIRECT(on_malloc), FAMILY_NEW_ARRAY, HOOK_NOT_IN_PYTHON);        \
-    add("_ZdlPv" suffix, "delete", DIRECT(on_free), FAMILY_NEW, 0);                               \
-    add("_ZdlPvm" suffix, "delete", DIRECT(on_free), FAMILY_NEW, 0);                              \
-    add("_ZdaPv" suffix, "delete[]", DIRECT(on_free), FAMILY_NEW_ARRAY, 0);                       \
+#define OPERATORS(suffix)                                                                                              \
+    add("_Znwm" suffix, "new", DIRECT(on_malloc), FAMILY_NEW, HOOK_NOT_IN_PYTHON);                                     \
+    add("_Znam" suffix, "new[]", DIRECT(on_malloc), FAMILY_NEW_ARRAY, HOOK_NOT_IN_PYTHON);                             \
+    add("_ZdlPv" suffix, "delete", DIRECT(on_free), FAMILY_NEW, 0);                                                    \
+    add("_ZdlPvm" suffix, "delete", DIRECT(on_free), FAMILY_NEW, 0);                                                   \
+    add("_ZdaPv" suffix, "delete[]", DIRECT(on_free), FAMILY_NEW_ARRAY, 0);                                            \
     add("_ZdaPvm" suffix, "delete[]", DIRECT(on_free), FAMILY_NEW_ARRAY, 0)
     OPERATORS("");
     OPERATORS("RKSt9nothrow_t");

@@ -21,8 +21,10 @@ static void read_dynamic(module *m, const Elf64_Dyn *entry) {
         case DT_GNU_HASH: m->gnu_hash = (const u32 *)address; break;
         case DT_HASH: m->sysv_hash = (const u32 *)address; break;
         case DT_RELACOUNT: relative = value; break;
-        case DT_RELA: case DT_JMPREL: values[entry->d_tag] = address; break;
-        case DT_RELASZ: case DT_PLTRELSZ: values[entry->d_tag] = value; break;
+        case DT_RELA:
+        case DT_JMPREL: values[entry->d_tag] = address; break;
+        case DT_RELASZ:
+        case DT_PLTRELSZ: values[entry->d_tag] = value; break;
         }
     }
     m->relocations[0].first = (Elf64_Rela *)(values[DT_RELA] + relative * sizeof(Elf64_Rela));

@@ -45,7 +45,9 @@ static bool applies(const hook *h, const module *m) {
     return !(h->flags & HOOK_ONLY_IN_RUNTIMES) || m->flags & MODULE_RUNTIME;
 }
 
-static word data_for(const hook *h, word importer) { return h->flags & HOOK_TELLS_IMPORTER ? h->data | importer : h->data; }
+static word data_for(const hook *h, word importer) {
+    return h->flags & HOOK_TELLS_IMPORTER ? h->data | importer : h->data;
+}
 
 static word first_definition(const char *name) {
     FOR_EACH_MODULE(m) {
@@ -120,7 +122,9 @@ bool imports_survive(module *m) {
     for (int table = 0; table < 2; table++)
         for (const Elf64_Rela *r = m->relocations[table].first; r < m->relocations[table].end; r++) {
             word type = ELF64_R_TYPE(r->r_info), slot = m->base + r->r_offset;
-            if ((type == RELOC_SLOT || type == RELOC_GOT) && (slot < m->start || slot >= m->end || is_stub(*(word *)slot))) return true;
+            if ((type == RELOC_SLOT || type == RELOC_GOT) &&
+                (slot < m->start || slot >= m->end || is_stub(*(word *)slot)))
+                return true;
         }
     return false;
 }

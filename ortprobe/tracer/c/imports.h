@@ -11,10 +11,10 @@ enum {
     HOOK_NOT_IN_PYTHON = 1,     /* Python's own calls are of no interest */
     HOOK_NOT_IN_ALLOCATORS = 2, /* an allocator's mappings are counted as the blocks that it hands out */
     HOOK_ONLY_IN_RUNTIMES = 4,
-    HOOK_NOT_IN_VENDORS = 8,    /* what a vendor's library makes for itself belongs to its own handles */
-    HOOK_BY_DLSYM = 16,         /* also when the function is looked up by name */
+    HOOK_NOT_IN_VENDORS = 8, /* what a vendor's library makes for itself belongs to its own handles */
+    HOOK_BY_DLSYM = 16,      /* also when the function is looked up by name */
     HOOK_DEFINES_VENDOR = 32,
-    HOOK_TELLS_IMPORTER = 64,   /* the stub's data gets IMPORTER_ bits */
+    HOOK_TELLS_IMPORTER = 64, /* the stub's data gets IMPORTER_ bits */
 };
 
 enum {

@@ -18,7 +18,8 @@ void late_note(u32 id, u32 epoch, u32 tick, u64 bytes) {
     if (is_prompt(s, epoch, tick)) {
         /* Not late, and the site is not written to, so threads do not meet here. It is set aside in case it
          * turns out to be the newest of a pile that is being released from the top. */
-        if (prompt) *prompt = (prompt_batch){id, now, joins ? prompt->count + 1 : 1, bytes + (joins ? prompt->bytes : 0)};
+        if (prompt)
+            *prompt = (prompt_batch){id, now, joins ? prompt->count + 1 : 1, bytes + (joins ? prompt->bytes : 0)};
         return;
     }
     u32 occasion = call_occasion();

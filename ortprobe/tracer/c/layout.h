@@ -15,9 +15,9 @@ enum {
     MAX_THREADS = 512,
     MAX_RUNTIMES = 32,
     MAX_FRAMES = 32,
-    LOG_UNIT = 16,      /* an id is an offset from the header, in these units */
-    LOG_END = 1 << 28,  /* so that an id fits in 24 bits */
-    OFFSET_BITS = 40,   /* a frame is a module's id above an offset of this many bits */
+    LOG_UNIT = 16,     /* an id is an offset from the header, in these units */
+    LOG_END = 1 << 28, /* so that an id fits in 24 bits */
+    OFFSET_BITS = 40,  /* a frame is a module's id above an offset of this many bits */
 };
 
 enum { ENTRY_TEXT = 1, ENTRY_MODULE, ENTRY_SITE };
@@ -58,11 +58,11 @@ enum {
 };
 
 enum {
-    TRAIT_PROFILING = 1,      /* of session options, and of the sessions made from them */
-    TRAIT_NO_MEM_PATTERN = 2, /* the same */
-    TRAIT_MUTATES = 4,        /* of a call: it may change its subject */
-    TRAIT_HELPER = 8,         /* of a call: made by one of ortprobe's own context managers */
-    TRAIT_HARMLESS = 16,      /* of a misuse */
+    TRAIT_PROFILING = 1,       /* of session options, and of the sessions made from them */
+    TRAIT_NO_MEM_PATTERN = 2,  /* the same */
+    TRAIT_MUTATES = 4,         /* of a call: it may change its subject */
+    TRAIT_HELPER = 8,          /* of a call: made by one of ortprobe's own context managers */
+    TRAIT_HARMLESS = 16,       /* of a misuse */
     TRAIT_UNLESS_PYTHONS = 32, /* of a resource: not recorded if Python asked for it */
     TRAIT_DEFERRED = 64,       /* of compile options: `size` is where the output buffer will be written */
     TRAIT_HAS_RUN = 128,       /* of a session */
@@ -148,8 +148,8 @@ typedef struct {
 } system_record;
 
 typedef struct {
-    u64 region;   /* the slots' offset in the file in pages, above 32 bits of capacity: one atomic store */
-    u64 weight;   /* bytes, or live handles */
+    u64 region; /* the slots' offset in the file in pages, above 32 bits of capacity: one atomic store */
+    u64 weight; /* bytes, or live handles */
     void *slots;
     u32 capacity, count;
     spinlock lock; /* guards the rest. Shards split by address, so threads rarely meet */
@@ -197,8 +197,8 @@ typedef struct {
     u32 pid, status;
     u32 log_used; /* in LOG_UNITs */
     u32 epoch;
-    u32 any_call;         /* the site whose ticks count all outermost calls */
-    u32 unmodelled;       /* a text: the latest function called that has no rules */
+    u32 any_call;   /* the site whose ticks count all outermost calls */
+    u32 unmodelled; /* a text: the latest function called that has no rules */
     u32 unmodelled_calls;
     u32 last_counted; /* the newest site of handles or of a misuse */
     u32 crash_signal, crash_call, crash_depth;

@@ -18,4 +18,6 @@ void log_adopt(void);
 
 INLINE site *site_at(u32 id) { return entry_at(id); }
 INLINE const site_key *key_of(u32 id) { return (const site_key *)(site_at(id) + 1); }
-INLINE bool site_is_counted(const site_key *key) { return key->kind == SITE_HANDLE || key->kind >= SITE_DOUBLE_RELEASE; }
+INLINE bool site_is_counted(const site_key *key) {
+    return key->kind == SITE_HANDLE || key->kind >= SITE_DOUBLE_RELEASE;
+}

@@ -39,9 +39,9 @@ module *module_known(const struct dl_phdr_info *info) {
 
 static bool is_system(const char *path) {
     static const char *const names[] = {
-        "libc.so",     "libm.so",     "libdl.so",    "librt.so",     "libpthread.so", "ld-linux",   "linux-vdso",
-        "libstdc++",   "libc++",      "libgcc_s",    "libjemalloc",  "libtcmalloc",   "libmimalloc", "libtbbmalloc",
-        "libasan.so",  "liblsan.so",  "libtsan.so",  "libubsan.so",  "libclang_rt.",  "vgpreload_",
+        "libc.so",    "libm.so",    "libdl.so",   "librt.so",    "libpthread.so", "ld-linux",    "linux-vdso",
+        "libstdc++",  "libc++",     "libgcc_s",   "libjemalloc", "libtcmalloc",   "libmimalloc", "libtbbmalloc",
+        "libasan.so", "liblsan.so", "libtsan.so", "libubsan.so", "libclang_rt.",  "vgpreload_",
     };
     const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
     for (size_t i = 0; i < LENGTH(names); i++)
@@ -55,7 +55,8 @@ static u32 role(const module *m, bool loaded_by_runtime) {
     if (image_defines(m, "Py_Initialize")) return flags | MODULE_INTERPRETER;
     if (image_defines(m, "ffi_call") || image_defines(m, "PyInit__cffi_backend")) return flags | MODULE_FFI;
     if (flags) return flags;
-    if (image_defines(m, "RegisterCustomOps") || image_defines(m, "CreateEpFactories") || image_defines(m, "GetProvider"))
+    if (image_defines(m, "RegisterCustomOps") || image_defines(m, "CreateEpFactories") ||
+        image_defines(m, "GetProvider"))
         return MODULE_OWNED;
     if (image_imports(m, "PyModule")) return MODULE_EXTENSION;
     return loaded_by_runtime ? MODULE_OWNED : 0;

@@ -32,8 +32,8 @@ enum { MAX_MODULES = 4096 };
 extern module modules[MAX_MODULES];
 extern size_t module_count;
 
-#define FOR_EACH_MODULE(m)                                     \
-    for (module *m = modules; m < modules + module_count; m++) \
+#define FOR_EACH_MODULE(m)                                                                                             \
+    for (module *m = modules; m < modules + module_count; m++)                                                         \
         if (m->end)
 
 module *module_search(word address);

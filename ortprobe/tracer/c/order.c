@@ -53,7 +53,8 @@ static const lifetime *lifetime_of(u8 dependent, u8 needed) {
 
 static void attach(word dependent, u32 needed_serial, u8 needed_type) {
     handle_record *found = handles_lock(dependent);
-    bool fits = found && found->state == HANDLE_LIVE && found->needs < UINT8_MAX && lifetime_of(found->type, needed_type);
+    bool fits =
+        found && found->state == HANDLE_LIVE && found->needs < UINT8_MAX && lifetime_of(found->type, needed_type);
     u64 key = fits ? link_key(handles_serial(found), found->needs++) : 0;
     handles_unlock(dependent, fits);
     if (!fits) return;

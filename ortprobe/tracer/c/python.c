@@ -33,7 +33,8 @@ static word on_method(frame *f, const binding *b) {
     const module *home = module_at(b->original);
     for (runtime_entry *r = ledger->runtimes; home && r < ledger->runtimes + MAX_RUNTIMES && r->module; r++)
         if (r->module == home->id && !LOAD(r->used)) STORE(r->used, 1);
-    ON_LEAVING(call_leave) call c = {.from = &f->from, .function = (u32)(LOAD(*data) >> 1), .runtime = home ? home->id : 0};
+    ON_LEAVING(call_leave)
+    call c = {.from = &f->from, .function = (u32)(LOAD(*data) >> 1), .runtime = home ? home->id : 0};
     c.shares = true;
     call_enter(&c, true);
     call_share(&c);

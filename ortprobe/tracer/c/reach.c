@@ -45,7 +45,8 @@ static void search_range(search *s, word start, word end, bool is_root) {
             if (block == s->count || (is_root && block_at(s, ~(start + (word)i * 8)) != s->count)) continue;
             /* The next chunk's header may begin in a block's last word, and the allocator points there. */
             u64 offset = s->keys[block] - inverted;
-            if (!offset || (offset <= NEAR_START && (offset % 16 || offset + 8 < s->sizes[block]))) s->reached[block] |= FOUND;
+            if (!offset || (offset <= NEAR_START && (offset % 16 || offset + 8 < s->sizes[block])))
+                s->reached[block] |= FOUND;
         }
     }
 }
@@ -88,8 +89,15 @@ static bool search_all(search *s, FILE *maps) {
 bool reach_search(const u64 *keys, const u64 *sizes, u8 *reached, size_t count) {
     INSIDE_TRACER;
     size_t page = (size_t)getpagesize();
-    search s = {keys, sizes, reached, count, page, open("/proc/self/mem", O_RDONLY | O_CLOEXEC),
-                open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC), store_private(PAGES * page), 0};
+    search s = {keys,
+                sizes,
+                reached,
+                count,
+                page,
+                open("/proc/self/mem", O_RDONLY | O_CLOEXEC),
+                open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC),
+                store_private(PAGES * page),
+                0};
     FILE *maps = fopen("/proc/self/maps", "re");
     bool ok = count && maps && s.memory >= 0 && s.buffer && search_all(&s, maps);
     if (maps) fclose(maps);

@@ -32,7 +32,8 @@ static handle_record get(u64 key, bool erase) {
 void references_add(call *c, u8 type, u64 key) {
     birth born = handles_birth(call_birth(c), type);
     if (!born.site) return;
-    handle_record reference = {.site = born.site, .epoch = LOAD(ledger->epoch), .tick = born.tick, .type = type, .state = HANDLE_LIVE};
+    handle_record reference = {
+        .site = born.site, .epoch = LOAD(ledger->epoch), .tick = born.tick, .type = type, .state = HANDLE_LIVE};
     u64 size;
     bool backed = key < KEY_VENDOR && heap_mark(key, UINT64_MAX, &size);
     pthread_mutex_lock(&mutex);
@@ -53,7 +54,7 @@ void references_add(call *c, u8 type, u64 key) {
 static u64 likeness(const handle_record *reference, const site_key *release) {
     if (!reference->site) return 0;
     const site_key *creation = key_of(key_of(reference->site)->call);
-    return (u64)!((creation->traits ^ release->traits) & TRAIT_HELPER) << 40 | (u64)reference->epoch << 1 |
+    return (u64) !((creation->traits ^ release->traits) & TRAIT_HELPER) << 40 | (u64)reference->epoch << 1 |
            (creation->depth == release->depth);
 }
 

@@ -42,7 +42,8 @@ static const api_base *find_hidden(const module *m) {
             if (at[0] < m->start || at[0] >= m->end || at[1] < m->start || at[1] >= m->end || !is_code(at[1])) continue;
             const char *version = (const char *)arch_constant_returned(at[1]);
             if (minor_version(version) < 1 || !strchr(version + 2, '.') || !is_code(at[0])) continue;
-            if (code_run(((const api_base *)at)->get_api(1), SHORTEST_TABLE) == SHORTEST_TABLE) return (const api_base *)at;
+            if (code_run(((const api_base *)at)->get_api(1), SHORTEST_TABLE) == SHORTEST_TABLE)
+                return (const api_base *)at;
         }
     }
     return NULL;
@@ -66,7 +67,8 @@ static bool patch_known(word *const tables[], const size_t lengths[], int runtim
         word *table = tables[rule->table];
         bool only_releases = rule->argument_count == 1 && rule->total == 1 && rule->steps->action == STEP_RELEASE;
         route how = only_releases ? DIRECT(api_release) : FRAMED(api_dispatch);
-        if (table && rule->slot < lengths[rule->table] && !patch(&table[rule->slot], how, api_data(i, runtime))) return false;
+        if (table && rule->slot < lengths[rule->table] && !patch(&table[rule->slot], how, api_data(i, runtime)))
+            return false;
     }
     return true;
 }
@@ -82,7 +84,8 @@ static size_t count_newer(const word *table, size_t known, const api_base *base)
     }
     const word *at = table + known, *end = at + code_run(at, MOST_UNKNOWN_SLOTS);
     bool is_main = known >= SHORTEST_TABLE;
-    while (at < end && (const void *)at != base && !is_stub(*at) && (is_main || (*at + NEARBY > lowest && *at < highest + NEARBY)))
+    while (at < end && (const void *)at != base && !is_stub(*at) &&
+           (is_main || (*at + NEARBY > lowest && *at < highest + NEARBY)))
         at++;
     return (size_t)(at - table) - known;
 }
@@ -107,7 +110,7 @@ static const char *hook(const api_base *base, int minor, int runtime) {
         return "its function table is shorter than its version promises, as in a pre-release build";
     for (int t = 1; t < TABLE_COUNT; t++) {
         lengths[t] = table_rules[t].length[version];
-        if (lengths[t]) tables[t] = ((word *(*)(void))unstubbed(tables[0][table_rules[t].getter]))();
+        if (lengths[t]) tables[t] = ((word * (*)(void)) unstubbed(tables[0][table_rules[t].getter]))();
         if (tables[t]) lengths[t] = code_run(tables[t], lengths[t]);
     }
     bool ok = patch_known(tables, lengths, runtime);
@@ -125,7 +128,8 @@ static const char *hook(const api_base *base, int minor, int runtime) {
 void runtimes_attach(module *m) {
     if (!(m->flags & MODULE_RUNTIME) || !m->id) return;
     int runtime = 0;
-    while (runtime < MAX_RUNTIMES && ledger->runtimes[runtime].module && ledger->runtimes[runtime].module != m->id) runtime++;
+    while (runtime < MAX_RUNTIMES && ledger->runtimes[runtime].module && ledger->runtimes[runtime].module != m->id)
+        runtime++;
     if (runtime == MAX_RUNTIMES) {
         store_mark(STATUS_UNHOOKED);
         return;
@@ -137,7 +141,7 @@ void runtimes_attach(module *m) {
     entry->version = log_text(version ? version : "unknown");
     entry->module = m->id;
     int minor = version && version[0] == '1' && version[1] == '.' ? atoi(version + 2) : 0;
-    const char *refusal = !base      ? "its function table was not found"
+    const char *refusal = !base       ? "its function table was not found"
                           : minor < 1 ? "its version is not of the form 1.N"
                                       : hook(base, minor, runtime);
     entry->refusal = refusal ? log_text(refusal) : 0;

@@ -83,7 +83,8 @@ static int mark_present(struct dl_phdr_info *info, UNUSED size_t size, UNUSED vo
 static bool is_relocated(const struct dl_phdr_info *info) {
     word result[16];
     for (int i = 0; find_object && i < info->dlpi_phnum; i++)
-        if (info->dlpi_phdr[i].p_type == PT_LOAD) return !find_object((void *)(info->dlpi_addr + info->dlpi_phdr[i].p_vaddr), result);
+        if (info->dlpi_phdr[i].p_type == PT_LOAD)
+            return !find_object((void *)(info->dlpi_addr + info->dlpi_phdr[i].p_vaddr), result);
     return true;
 }
 
@@ -107,7 +108,8 @@ static void record_library(const module *m) {
 static void update(void) {
     FOR_EACH_MODULE(m) m->present = false;
     dl_iterate_phdr(mark_present, NULL);
-    FOR_EACH_MODULE(m) if (!m->present) forget(m);
+    FOR_EACH_MODULE(m)
+        if (!m->present) forget(m);
     dl_iterate_phdr(add_new, NULL);
     first_scan = false;
     if (phase != RECORDING) return;

@@ -50,14 +50,17 @@ static u32 intern(const site_key *key, u32 origin) {
 
 static u32 make(const site_key *key, const word *pcs, int depth) {
     INSIDE_TRACER;
-    if ((key->kind == SITE_HEAP || key->kind == SITE_THREAD || key->traits & TRAIT_UNLESS_PYTHONS) && is_pythons(pcs, depth))
+    if ((key->kind == SITE_HEAP || key->kind == SITE_THREAD || key->traits & TRAIT_UNLESS_PYTHONS) &&
+        is_pythons(pcs, depth))
         return IGNORED;
     full_key full = {.key = *key};
     u64 *frames = full.words + sizeof(site_key) / 8;
     for (int i = 0; i < depth; i++) {
         const module *m = module_at(pcs[i] - 1);
         /* Python's frame is kept only where there would be nothing else to show. */
-        if (module_ends_stacks(m) && (i || key->place || (m && (m->is_tracer || (key->kind == SITE_CALL && m->flags & MODULE_INTERPRETER))))) break;
+        if (module_ends_stacks(m) &&
+            (i || key->place || (m && (m->is_tracer || (key->kind == SITE_CALL && m->flags & MODULE_INTERPRETER)))))
+            break;
         frames[full.key.depth++] = site_frame(pcs[i]);
         if (m && !full.key.owner && !(m->flags & MODULE_SYSTEM)) full.key.owner = m->id;
     }
@@ -83,7 +86,8 @@ static COLD u32 search(const site_key *key, const word *pcs, int depth, u64 hash
 }
 
 static u32 look_up(const site_key *key, const word *pcs, int depth) {
-    u64 hash = mix(LOAD(site_salt) + key->kind + ((u64)key->traits << 8) + ((u64)key->type << 24), (u64)key->function << 32);
+    u64 hash =
+        mix(LOAD(site_salt) + key->kind + ((u64)key->traits << 8) + ((u64)key->type << 24), (u64)key->function << 32);
     hash = mix(mix(hash, (u64)key->call << 32 | key->subject), (u64)key->place << 32 | key->runtime);
     for (int i = 0; i < depth; i++) hash = mix(hash, pcs[i]);
     u64 entry = OBSERVE(cache[hash % CACHE_SIZE]);
@@ -93,7 +97,8 @@ static u32 look_up(const site_key *key, const word *pcs, int depth) {
 
 static int unwind(const site_key *key, const caller *from, word *pcs, word *places) {
     /* ORT's own statics would be tens of thousands of stacks that nobody reads. */
-    if (!from || (key->traits & TRAIT_ONCE && key->call && module_flags_at(from->pc) & (MODULE_RUNTIME | MODULE_SYSTEM)))
+    if (!from ||
+        (key->traits & TRAIT_ONCE && key->call && module_flags_at(from->pc) & (MODULE_RUNTIME | MODULE_SYSTEM)))
         return 0;
     return arch_unwind(from, pcs, places, key->kind == SITE_CALL ? CALL_FRAMES : RESOURCE_FRAMES);
 }
@@ -122,7 +127,8 @@ u32 site_learn(const site_key *key, const caller *from, u64 tag) {
 
 void site_misuse(u8 kind, u8 type, u32 made_at, u32 offender, u32 other, u16 traits) {
     u32 creator = made_at ? key_of(key_of(made_at)->call)->function : 0;
-    site_key key = {.kind = kind, .traits = traits, .function = creator, .type = type, .call = offender, .subject = other};
+    site_key key = {
+        .kind = kind, .traits = traits, .function = creator, .type = type, .call = offender, .subject = other};
     u32 id = site_for(&key, NULL);
     if (!id) return;
     /* Atomic, because every thread that makes this mistake counts in the same place. */

@@ -15,11 +15,13 @@ extern u64 site_salt;
 
 /* `context` and `more` stand for the key. */
 INLINE u64 site_tag(const caller *from, u64 context, u64 more) {
-    return context * 0x9e3779b97f4a7c15u + from->pc * 0xc2b2ae3d27d4eb4fu + (word)from * 0x165667b19e3779f9u + LOAD(site_salt) + more;
+    return context * 0x9e3779b97f4a7c15u + from->pc * 0xc2b2ae3d27d4eb4fu + (word)from * 0x165667b19e3779f9u +
+           LOAD(site_salt) + more;
 }
 
 /* In order, so that each read is of a frame that the one before vouches for. */
-INLINE __attribute__((no_sanitize("address", "thread"))) bool stack_matches(const known_stack *known, const caller *from) {
+INLINE __attribute__((no_sanitize("address", "thread"))) bool stack_matches(const known_stack *known,
+                                                                            const caller *from) {
     for (size_t i = 0, place; (place = known->places[i]); i++)
         if ((u32)((const word *)from)[place] != known->pcs[i]) return false;
     return true;

@@ -42,7 +42,7 @@ INLINE word unstubbed(word address) {
 /* For functions of up to six integer arguments. */
 INLINE word call_original(frame *f, const binding *b) {
     word *r = f->registers;
-    return ((word(*)(word, word, word, word, word, word))b->original)(r[0], r[1], r[2], r[3], r[4], r[5]);
+    return ((word (*)(word, word, word, word, word, word))b->original)(r[0], r[1], r[2], r[3], r[4], r[5]);
 }
 
 /* Leaves no trace of the stub on the stack. */

@@ -75,8 +75,8 @@ closed:
     if (UNLIKELY(--s->count < s->capacity / 16 && s->capacity * stride > (256 << 10))) table_resize(s, stride, NULL);
 }
 
-#define FOR_EACH_RECORD(type, record, s)                                                         \
-    for (type *record = (s)->slots; record && record < (type *)(s)->slots + (s)->capacity; record++) \
+#define FOR_EACH_RECORD(type, record, s)                                                                               \
+    for (type *record = (s)->slots; record && record < (type *)(s)->slots + (s)->capacity; record++)                   \
         if (record->key)
 
 /* Copies the records of `n` shards, each under its lock, and returns how many there are. */

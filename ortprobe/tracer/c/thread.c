@@ -22,7 +22,8 @@ void thread_enrol(void) {
     self.enrolled = true;
     for (int i = 0; i < MAX_THREADS; i++) {
         /* The exchange settles which of two new threads gets the slot. */
-        if (LOAD(ledger->threads[i].taken) || __atomic_exchange_n(&ledger->threads[i].taken, 1, __ATOMIC_ACQUIRE)) continue;
+        if (LOAD(ledger->threads[i].taken) || __atomic_exchange_n(&ledger->threads[i].taken, 1, __ATOMIC_ACQUIRE))
+            continue;
         if (!scratches[i]) scratches[i] = store_private(sizeof(thread_scratch));
         self.slot = &ledger->threads[i];
         self.scratch = scratches[i];

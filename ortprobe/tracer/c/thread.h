@@ -42,16 +42,16 @@ typedef struct {
 } thread_scratch;
 
 typedef struct {
-    struct call *call;  /* the innermost API call in progress */
-    thread_slot *slot;  /* NULL before the first API call, and beyond MAX_THREADS */
+    struct call *call; /* the innermost API call in progress */
+    thread_slot *slot; /* NULL before the first API call, and beyond MAX_THREADS */
     thread_scratch *scratch;
-    word freeing;       /* the block that `operator delete` is passing on to `free` */
-    u8 busy;            /* inside the tracer: hooks pass through */
-    u8 initialising;    /* how many statics it is initialising */
-    bool allocating;    /* inside `operator new`, whose `malloc` is the same block */
-    bool pooled;        /* started by ORT */
+    word freeing;    /* the block that `operator delete` is passing on to `free` */
+    u8 busy;         /* inside the tracer: hooks pass through */
+    u8 initialising; /* how many statics it is initialising */
+    bool allocating; /* inside `operator new`, whose `malloc` is the same block */
+    bool pooled;     /* started by ORT */
     bool in_vendor_call;
-    bool loaded;        /* has called dlopen since its last scan */
+    bool loaded; /* has called dlopen since its last scan */
     bool enrolled;
 } thread_state;
 

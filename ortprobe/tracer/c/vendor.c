@@ -71,7 +71,8 @@ static bool add_side(const char *line) {
     side s = {0};
     char role, resource[256], release[256];
     if (sscanf(line, "%c\t%255[^\t]\t%255[^\t]\t%255[^\t]\t%d %d %d %d %d %d %d", &role, s.symbol, resource, release,
-               &s.handle.index, &s.handle.indirect, &s.handle.bits, &s.success, &s.size, &s.counted, &s.ends_with_block) != 11 ||
+               &s.handle.index, &s.handle.indirect, &s.handle.bits, &s.success, &s.size, &s.counted,
+               &s.ends_with_block) != 11 ||
         s.handle.index >= MAX_ARGUMENTS || s.size >= MAX_ARGUMENTS)
         return false;
     if (imports_wanted_by_dlsym(s.symbol)) return true;
@@ -83,7 +84,8 @@ static bool add_side(const char *line) {
     side *kept = &sides[count++];
     *kept = s;
     /* A destroy counts wherever it is called, unless it drops one of the vendor's own references. */
-    u32 flags = HOOK_BY_DLSYM | (role == '+' || s.counted ? HOOK_NOT_IN_VENDORS : 0) | (role == '+' ? HOOK_DEFINES_VENDOR : 0);
+    u32 flags =
+        HOOK_BY_DLSYM | (role == '+' || s.counted ? HOOK_NOT_IN_VENDORS : 0) | (role == '+' ? HOOK_DEFINES_VENDOR : 0);
     return imports_add(kept->symbol, role == '+' ? FRAMED(on_create) : FRAMED(on_destroy), (word)kept, flags);
 }
 

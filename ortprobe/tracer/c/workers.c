@@ -13,7 +13,8 @@ typedef struct {
     birth born;
     u64 flags;
     bool pooled;
-    u32 arrivals; /* under the lock: whichever of the two threads comes first writes the record, and the last frees this */
+    u32 arrivals; /* under the lock: whichever of the two threads comes first writes the record, and the last frees this
+                   */
     spinlock lock;
 } launch;
 
@@ -53,8 +54,13 @@ static word on_create(frame *f, const binding *b) {
     if (!l) return pass_through(f, b);
     int state = PTHREAD_CREATE_JOINABLE;
     if (f->registers[1]) pthread_attr_getdetachstate((pthread_attr_t *)f->registers[1], &state);
-    *l = (launch){(void *(*)(void *))f->registers[2], (void *)f->registers[3], born,
-                  state == PTHREAD_CREATE_DETACHED ? DETACHED : 0, working_for_runtime(), 0, 0};
+    *l = (launch){(void *(*)(void *))f->registers[2],
+                  (void *)f->registers[3],
+                  born,
+                  state == PTHREAD_CREATE_DETACHED ? DETACHED : 0,
+                  working_for_runtime(),
+                  0,
+                  0};
     pthread_t *thread = (pthread_t *)f->registers[0];
     f->registers[2] = (word)start;
     f->registers[3] = (word)l;
@@ -95,7 +101,8 @@ static word on_detach(frame *f, const binding *b) {
 
 void workers_start(void) {
     create_text = log_text("pthread_create");
-    imports_add("pthread_create", FRAMED(on_create), 0, HOOK_NOT_IN_ALLOCATORS | HOOK_NOT_IN_PYTHON | HOOK_TELLS_IMPORTER);
+    imports_add("pthread_create", FRAMED(on_create), 0,
+                HOOK_NOT_IN_ALLOCATORS | HOOK_NOT_IN_PYTHON | HOOK_TELLS_IMPORTER);
     imports_add("pthread_join", FRAMED(on_join), 0, HOOK_NOT_IN_ALLOCATORS);
     imports_add("pthread_tryjoin_np", FRAMED(on_join), 0, HOOK_NOT_IN_ALLOCATORS);
     imports_add("pthread_timedjoin_np", FRAMED(on_join), 0, HOOK_NOT_IN_ALLOCATORS);

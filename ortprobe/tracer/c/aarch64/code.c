@@ -42,5 +42,8 @@ word arch_constant_returned(word function) {
 void arch_valgrind_request(word number, word first, word second) {
     volatile word request[6] = {number, first, second};
     __asm__ volatile("mov x4, %0; ror x12, x12, #3; ror x12, x12, #13; ror x12, x12, #51; ror x12, x12, #61;"
-                     "orr x10, x10, x10" : : "r"(request) : "x3", "x4", "cc", "memory");
+                     "orr x10, x10, x10"
+                     :
+                     : "r"(request)
+                     : "x3", "x4", "cc", "memory");
 }

@@ -63,12 +63,26 @@ static bool step(program *p) {
     }
     switch (op) {
     case 0x00: return true;
-    case 0x02: case 0x03: case 0x04: p->location += fixed(&p->at, (size_t)1 << (op - 2)) * p->code_factor; return true;
-    case 0x05: case 0x11: reg = leb(&p->at, false); place(p, reg, -scaled(p, op == 0x11), false); return true;
-    case 0x06: case 0x08: place(p, leb(&p->at, false), 0, false); return true;
+    case 0x02:
+    case 0x03:
+    case 0x04: p->location += fixed(&p->at, (size_t)1 << (op - 2)) * p->code_factor; return true;
+    case 0x05:
+    case 0x11:
+        reg = leb(&p->at, false);
+        place(p, reg, -scaled(p, op == 0x11), false);
+        return true;
+    case 0x06:
+    case 0x08: place(p, leb(&p->at, false), 0, false); return true;
     case 0x07: place(p, leb(&p->at, false), 0, true); return true;
-    case 0x09: place(p, leb(&p->at, false), 0, true); leb(&p->at, false); return true;
-    case 0x10: case 0x16: place(p, leb(&p->at, false), 0, true); skip_expression(p); return true;
+    case 0x09:
+        place(p, leb(&p->at, false), 0, true);
+        leb(&p->at, false);
+        return true;
+    case 0x10:
+    case 0x16:
+        place(p, leb(&p->at, false), 0, true);
+        skip_expression(p);
+        return true;
     case 0x0a:
         if (p->depth == LENGTH(p->remembered)) return false;
         p->remembered[p->depth++] = p->now;
@@ -77,14 +91,19 @@ static bool step(program *p) {
         if (!p->depth) return false;
         p->now = p->remembered[--p->depth];
         return true;
-    case 0x0c: case 0x0d: case 0x12:
+    case 0x0c:
+    case 0x0d:
+    case 0x12:
         p->now.base = leb(&p->at, false);
         p->now.lost_base = false;
         if (op != 0x0d) p->now.distance = op == 0x0c ? leb(&p->at, false) : scaled(p, true);
         return true;
     case 0x0e: p->now.distance = leb(&p->at, false); return true;
     case 0x13: p->now.distance = scaled(p, true); return true;
-    case 0x0f: p->now.lost_base = true; skip_expression(p); return true;
+    case 0x0f:
+        p->now.lost_base = true;
+        skip_expression(p);
+        return true;
     case 0x2e: leb(&p->at, false); return true;
     }
     return false;
@@ -98,7 +117,7 @@ static bool run(program *p, const u8 *end, word pc) {
 
 static const u8 *find_description(const u8 *header, word pc) {
     if (header[0] != 1 || header[1] != PCREL_SDATA4 || header[2] != UDATA4 || header[3] != DATAREL_SDATA4) return NULL;
-    const int32_t(*table)[2] = (const void *)(header + 12);
+    const int32_t (*table)[2] = (const void *)(header + 12);
     u32 low = 0, high = *(const u32 *)(header + 8);
     while (low < high) {
         u32 middle = low + (high - low) / 2;
@@ -138,5 +157,6 @@ bool cfi_rule(const u8 *eh_frame_hdr, word pc, frame_rule *rule) {
     skip_expression(&p);
     if (!run(&p, end, pc)) return false;
     *rule = (frame_rule){p.now.base == RBP, p.now.distance, p.now.saved_frame_pointer};
-    return !p.now.lost_base && !p.now.lost_frame_pointer && !p.now.outermost && (p.now.base == RBP || p.now.base == RSP);
+    return !p.now.lost_base && !p.now.lost_frame_pointer && !p.now.outermost &&
+           (p.now.base == RBP || p.now.base == RSP);
 }

@@ -26,5 +26,7 @@ void arch_valgrind_request(word number, word first, word second) {
     volatile word request[6] = {number, first, second};
     word result = 0;
     __asm__ volatile("rolq $3, %%rdi; rolq $13, %%rdi; rolq $61, %%rdi; rolq $51, %%rdi; xchgq %%rbx, %%rbx"
-                     : "+d"(result) : "a"(request) : "cc", "memory");
+                     : "+d"(result)
+                     : "a"(request)
+                     : "cc", "memory");
 }

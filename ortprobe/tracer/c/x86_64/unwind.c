@@ -31,7 +31,8 @@ static COLD u64 learn(word pc) {
     return rule;
 }
 
-__attribute__((no_sanitize("address", "thread"))) int arch_unwind(const caller *from, word *pcs, word *places, int room) {
+__attribute__((no_sanitize("address", "thread"))) int arch_unwind(const caller *from, word *pcs, word *places,
+                                                                  int room) {
     const word *sp = (const word *)(from + 1);
     word bp = from->frame_pointer, pc = from->pc;
     for (int depth = 0;;) {
