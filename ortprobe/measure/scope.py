@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ortprobe import contract
 from ortprobe.analysis.findings import misuse_findings, resource_findings
 from ortprobe.analysis.holdings import Holding
 from ortprobe.analysis.policy import check_fail_on, judge
@@ -26,6 +28,11 @@ def name_addresses(addresses: Iterable[Address]) -> dict[Address, tuple[Frame, .
     from ortprobe.tracer.symbols import symbolize
 
     return symbolize(wanted)
+
+
+def _before_arena_statistics(version: str) -> bool:
+    minor = re.match(r"1\.(\d+)", version)
+    return bool(minor and int(minor[1]) < contract.functions()["AllocatorGetStats"].since)
 
 
 def _why_stopped(error: int) -> str:
@@ -130,6 +137,10 @@ class Scope:
         runtimes = [info for info, used, _ in known if used] or [info for info, _, _ in known]
         error = errors[0] if errors else None
         counts = self.counts(outstanding)
+        if "OrtSession" in counts and any(_before_arena_statistics(info.version) for info in runtimes):
+            notes.append(
+                "before 1.23 ORT does not tell what is inside an arena; leaks there show with the arena off"
+            )
         return Result(name, findings, notes=notes, error=error, runtimes=runtimes, counts=counts, **fields)
 
 
