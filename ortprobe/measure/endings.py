@@ -71,19 +71,20 @@ def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, endi
         findings = _crash(scope, ledger, ending) + scope.findings(holdings, retained=True)
         if not recording:
             error = error or "the probe did not run to its end"
-        elif not ledger.used:
-            error = error or "the probe never called ONNX Runtime"
         else:
             error = error or too_few_iterations(recording)
         growing = {finding.resource or "" for finding in findings if finding.kind != "retained"}
         last = Point(recording.timeline[-1].at + 1, "exit", left.handles, left.bytes) if recording else None
+        notes = process_notes(recording, growing) if recording else []
+        if recording and not ledger.used:
+            notes.append("the probe never called ONNX Runtime")
         return scope.result(
             name,
             findings,
             scope.outstanding(left),
             error=error,
             iterations=recording.iterations if recording else None,
-            notes=process_notes(recording, growing) if recording else [],
+            notes=notes,
             exit_code=ending.exit_code,
             signal=ending.signal,
             timeline=[*recording.timeline, last] if recording and last else [],

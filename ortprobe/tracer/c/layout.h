@@ -188,8 +188,7 @@ enum {
     STATUS_SANITIZER = 4,
     STATUS_EXITING = 8,
     STATUS_FINISHED = 16,
-    STATUS_FORKED = 32,
-    STATUS_UNFOLLOWED = 64, /* an object's heap block was not found */
+    STATUS_UNFOLLOWED = 32, /* an object's heap block was not found */
 };
 
 typedef struct {

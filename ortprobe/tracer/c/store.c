@@ -172,7 +172,7 @@ bool store_detach(void) {
     if ((size_t)copy->log_used * LOG_UNIT > log_reserved) log_reserved = (size_t)copy->log_used * LOG_UNIT;
     memcpy(copy + 1, ledger + 1, (size_t)copy->log_used * LOG_UNIT - sizeof *copy);
     if (mremap(copy, LOG_END, LOG_END, MREMAP_MAYMOVE | MREMAP_FIXED, ledger) == MAP_FAILED) return false;
-    ledger->status = (ledger->status & (STATUS_FULL | STATUS_UNHOOKED | STATUS_SANITIZER)) | STATUS_FORKED;
+    ledger->status &= STATUS_FULL | STATUS_UNHOOKED | STATUS_SANITIZER;
     ledger->unmodelled_calls = ledger->crash_signal = 0;
     memset(ledger->samples, 0, sizeof ledger->samples);
     for (int i = 0; i < MAX_RUNTIMES; i++) ledger->runtimes[i].used = 0;
