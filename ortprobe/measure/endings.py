@@ -13,6 +13,7 @@ from ortprobe.measure.repeat import too_few_iterations
 from ortprobe.measure.scope import Scope, name_addresses
 from ortprobe.model.report import Finding, Point, Result
 from ortprobe.model.snapshot import Recording, Snapshot
+from ortprobe.model.text import signal_name
 from ortprobe.tracer import LedgerFile
 
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP}
@@ -27,15 +28,11 @@ class Ending:
     error: str | None = None
 
 
-def _signal_name(number: int) -> str:
-    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
-
-
 def _crash(scope: Scope, ledger: LedgerFile, ending: Ending) -> list[Finding]:
     during = ledger.call_in_progress()
     if ending.signal not in _FAULTS or explains_crash(scope.misuses(), during):
         return []
-    return [crash_finding(ledger.crash_site(), during, _signal_name(ending.signal or 0), name_addresses)]
+    return [crash_finding(ledger.crash_site(), during, signal_name(ending.signal or 0), name_addresses)]
 
 
 def _why_inconclusive(ledger: LedgerFile, ending: Ending) -> str | None:
@@ -45,55 +42,56 @@ def _why_inconclusive(ledger: LedgerFile, ending: Ending) -> str | None:
         first, newline, rest = ending.error.partition("\n")
         return first + where + newline + rest
     if ending.signal:
-        return f"the process was killed by {_signal_name(ending.signal)}{where}"
+        return f"the process was killed by {signal_name(ending.signal)}{where}"
     return f"the process exited with status {ending.exit_code}{where}" if ending.exit_code else None
+
+
+def _after_exit(ledger: LedgerFile, recording: Recording, left: Snapshot) -> list[Holding]:
+    tables = ledger.tables
+    survivors = tables.condensed(left, recording.series)
+    kept = tables.condensed(recording.torn_down.without(left), recording.series)
+    return repeated.after_exit(recording, survivors, tables.snapshot(recording.epoch), kept, ledger.group)
 
 
 def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, ending: Ending) -> Result:
     """For a probe's process, once it has ended. Without a `recording` the probe did not get to its end."""
     ledger = ledger.reopened()
     with ledger.reading():
-        scope, left, error = (
-            Scope(ledger, from_start=True),
-            ledger.snapshot(),
-            _why_inconclusive(ledger, ending),
-        )
+        scope, left = Scope(ledger, from_start=True), ledger.tables.snapshot()
+        error = _why_inconclusive(ledger, ending)
         holdings: list[Holding] = []
         if recording and ledger.finished and not ending.signal:
-            kept = ledger.condensed(recording.torn_down.without(left), recording.series)
-            survivors, from_run = ledger.condensed(left, recording.series), ledger.snapshot(recording.epoch)
-            holdings = repeated.after_exit(recording, survivors, from_run, kept, ledger.group)
+            holdings = _after_exit(ledger, recording, left)
         elif recording and not ledger.full:
             # Whatever the exit handlers would have released is no leak, but it has piled up all the same.
             piled = repeated.while_running(recording, ledger.group)
             holdings = [replace(holding, kind="growth") for holding in piled if holding.rate]
             error = error or "the process ended without running its exit handlers"
         findings = _crash(scope, ledger, ending) + scope.findings(holdings, retained=True)
+        outcome = {"exit_code": ending.exit_code, "signal": ending.signal}
         if not recording:
             error = error or "the probe did not run to its end"
-        else:
-            error = error or too_few_iterations(recording)
+            return scope.result(name, findings, scope.outstanding(left), error=error, **outcome)
         growing = {finding.resource or "" for finding in findings if finding.kind != "retained"}
-        last = Point(recording.timeline[-1].at + 1, "exit", left.handles, left.bytes) if recording else None
-        notes = process_notes(recording, growing) if recording else []
-        if recording and not ledger.used:
+        notes = process_notes(recording, growing)
+        if not ledger.used:
             notes.append("the probe never called ONNX Runtime")
+        last = Point(recording.timeline[-1].at + 1, "exit", left.handles, left.bytes)
         return scope.result(
             name,
             findings,
             scope.outstanding(left),
-            error=error,
-            iterations=recording.iterations if recording else None,
+            error=error or too_few_iterations(recording),
+            iterations=recording.iterations,
             notes=notes,
-            exit_code=ending.exit_code,
-            signal=ending.signal,
-            timeline=[*recording.timeline, last] if recording and last else [],
+            timeline=[*recording.timeline, last],
+            **outcome,
         )
 
 
 def _watched_holdings(ledger: LedgerFile, left: Snapshot, *, finished: bool) -> list[Holding]:
-    births, batched = ledger.births(), ledger.keys_with_batches()
-    left = ledger.condensed(left, {*births, *batched})
+    births, batched = ledger.tables.births(), ledger.keys_with_batches()
+    left = ledger.tables.condensed(left, {*births, *batched})
     groups = {key: ledger.group(key) for key in sorted({*left, *batched})}
     calls = ledger.exact_calls(list(groups))
     holdings = [
@@ -118,7 +116,7 @@ def judge_watched(ledger: LedgerFile, ending: Ending | None, *, running: bool = 
     with ledger.reading():
         fault = int(ledger.header["crash_signal"])
         ending = ending or Ending(signal=fault if fault and not running else None)
-        scope, left = Scope(ledger, from_start=True), ledger.snapshot()
+        scope, left = Scope(ledger, from_start=True), ledger.tables.snapshot()
         finished = ledger.finished and not ending.signal and not running
         holdings = _watched_holdings(ledger, left, finished=finished)
         findings = _crash(scope, ledger, ending) + scope.findings(holdings, retained=finished)
@@ -126,13 +124,10 @@ def judge_watched(ledger: LedgerFile, ending: Ending | None, *, running: bool = 
         notes = application_notes(ledger.header["samples"].tolist())
         if outstanding and not finished:
             notes.append(f"outstanding {'now' if running else 'at the end'}: {_listed(outstanding)}")
+        unreleased = outstanding or any(holding.kind and not holding.given_back for holding in holdings)
         if running:
             error = error or "the process is still running"
-        elif (
-            not finished
-            and not ledger.full
-            and (outstanding or any(holding.kind and not holding.given_back for holding in holdings))
-        ):
+        elif unreleased and not finished and not ledger.full:
             error = error or (
                 "the process ended without running its exit handlers, which might have released what is left"
             )

@@ -6,6 +6,7 @@ import gc
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,7 @@ class _Sampler:
         gc.collect()
         self.tracer.scan()
         self.tracer.refresh()
-        snapshot, totals = self.tracer.snapshot(), self._totals()
+        snapshot, totals = self.tracer.tables.snapshot(), self._totals()
         self.totals.append(totals)
         self.timeline.append(Point(self.steps, phase, snapshot.handles, snapshot.bytes, totals.rss))
         self.tracer.next_epoch()
@@ -100,9 +101,8 @@ def _until_exact(sampler: _Sampler, step: Step, first: Snapshot, epoch: int) -> 
         lost |= sampler.lost({key for key, found in rising.items() if found.steady}, epoch)
         doubtful = repeated.doubtful(rising, now, lost, sampler.tracer.group)
         slowing = any(rising[key].slowing(sampler.samples) for key in doubtful)
-        if not doubtful or time.monotonic() - started >= _CHECKPOINTS[sampler.samples] * (
-            10 if slowing else 1
-        ):
+        patience = _CHECKPOINTS[sampler.samples] * (10 if slowing else 1)
+        if not doubtful or time.monotonic() - started >= patience:
             return now, lost
 
 
@@ -134,7 +134,8 @@ def _old_objects_set_aside() -> Iterator[None]:
 
 
 def _check_number(name: str, value: object, least: int) -> None:
-    if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < least):  # type: ignore[operator]
+    whole = isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+    if value is not None and not whole:
         raise UsageError(f"{name} is {value!r}", f"give a whole number of at least {least}, or leave it out")
 
 
@@ -199,7 +200,7 @@ def measure_step(
     result = scope.result(
         getattr(step, "__name__", "probe").replace("<lambda>", "probe"),
         findings,
-        scope.outstanding(scope.ledger.snapshot(recording.epoch, handles_only=True)),
+        scope.outstanding(scope.ledger.tables.snapshot(recording.epoch, handles_only=True)),
         iterations=recording.iterations,
         error=too_few_iterations(recording),
         notes=process_notes(recording, {finding.resource or "" for finding in findings}),

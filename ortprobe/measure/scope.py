@@ -71,7 +71,7 @@ class Scope:
 
     def outstanding(self, snapshot: Snapshot) -> dict[str, int]:
         numbers: Counter[str] = Counter()
-        for key in self.ledger.condensed(snapshot) if snapshot.handles else ():
+        for key in self.ledger.tables.condensed(snapshot) if snapshot.handles else ():
             site = self.ledger.group(key).site
             if site.is_handle and self.covers(site):
                 numbers[site.resource] += snapshot.amount(key).number

@@ -43,7 +43,7 @@ class Tracker:
         if self._closed:
             return {name: counts.outstanding for name, counts in self.counts().items() if counts.outstanding}
         scope, epoch = self._window()
-        return scope.outstanding(scope.ledger.snapshot(epoch, handles_only=True))
+        return scope.outstanding(scope.ledger.tables.snapshot(epoch, handles_only=True))
 
     def counts(self) -> dict[str, Counts]:
         """For each type made in the window: `created`, `released` and `outstanding`."""
@@ -62,9 +62,9 @@ class Tracker:
         if self._closed:
             return self._closed[0]
         scope, epoch = self._window()
-        made = scope.ledger.snapshot(epoch, handles_only=True)
+        made = scope.ledger.tables.snapshot(epoch, handles_only=True)
         if made.handles:
-            made = scope.ledger.condensed(scope.ledger.snapshot(epoch))
+            made = scope.ledger.tables.condensed(scope.ledger.tables.snapshot(epoch))
         findings = scope.findings(in_window(made, scope.ledger.group), retained=False)
         return self._policy.report(scope.result("track", findings, scope.outstanding(made)))
 

@@ -34,6 +34,15 @@ ENTRY = struct.Struct("<HHI")
 SITE_STATE = struct.Struct("<III4xI12x" + "Q8xQIIIHH")
 # kind, depth, traits, function, type, runtime, call, subject, place
 SITE_KEY = struct.Struct("<BBHIIIIII4x")
+# The same fields by name, from the start of a site's entry, for reading many sites at once.
+_KEY_START = ENTRY.size + SITE_STATE.size
+SITE_COLUMNS = np.dtype(
+    {
+        "names": ["ticks", "clock", "kind", "traits", "call", "owner"],
+        "formats": ["<u4", "<u4", "u1", "<u2", "<u4", "<u4"],
+        "offsets": [ENTRY.size, ENTRY.size + 4, *(_KEY_START + at for at in (0, 2, 16, 28))],
+    }
+)
 
 BLOCK = np.dtype([("key", "<u8"), ("packed", "<u8"), ("epoch", "<u4"), ("tick", "<u4")])
 BLOCK_SIZE_BITS, BLOCK_IS_HANDLE, BLOCK_SITE_SHIFT = 37, 1 << 39, 40
@@ -55,6 +64,7 @@ SYSTEM = np.dtype(
         ("path", "S472"),
     ]
 )
+SYSTEM_KIND_SHIFT = 56
 
 TABLES = {"blocks": BLOCK, "handles": HANDLE, "system": SYSTEM}
 

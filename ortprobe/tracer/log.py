@@ -8,6 +8,9 @@ import struct
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ortprobe.model.report import Frame, Kind
 from ortprobe.model.snapshot import Amount, Batch, Call, Misuse, Module, Site
 from ortprobe.tracer import layout
@@ -82,6 +85,9 @@ class Log:
     def __init__(self, memory: Any, types: Any) -> None:
         self._memory = memory
         self._types = types
+        # Records that overlap, so that a site's id is its index.
+        units = (len(memory) - layout.SITE_COLUMNS.itemsize) // layout.LOG_UNIT + 1
+        self._columns: NDArray[Any] = np.ndarray(units, layout.SITE_COLUMNS, memory, 0, (layout.LOG_UNIT,))
         self._modules: dict[int, Module] = {}
         self._calls: dict[int, Call] = {}
         self._sites: dict[int, Site] = {}
@@ -122,6 +128,10 @@ class Log:
 
     def state(self, id_: int) -> State:
         return State(*layout.SITE_STATE.unpack_from(self._memory, self._entry(id_, layout.ENTRY_SITE)[0]))
+
+    def column(self, field: str, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+        """One of `layout.SITE_COLUMNS`, for many sites."""
+        return np.asarray(self._columns[field][ids], np.int64)
 
     def identity(self, id_: int) -> Identity:
         found = Identity(*layout.SITE_KEY.unpack_from(self._memory, self._entry(id_, layout.ENTRY_SITE)[1]))

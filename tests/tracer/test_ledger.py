@@ -27,6 +27,9 @@ def test_python_and_c_agree_on_the_format(tmp_path):
         expected[f"sizeof({record}_record)"] = dtype.itemsize
         fields = {name: at for name, (_, at) in dtype.fields.items() if name != "packed"}
         expected |= {f"offsetof({record}_record, {name})": at for name, at in fields.items()}
+    for name, (_, at) in layout.SITE_COLUMNS.fields.items():
+        in_state = name in ("ticks", "clock")
+        expected[f"offsetof(site, {name})" if in_state else f"sizeof(site) + offsetof(site_key, {name})"] = at
     expected |= {
         "sizeof(ledger_header)": layout.HEADER.itemsize,
         "sizeof(site)": layout.ENTRY.size + layout.SITE_STATE.size,
