@@ -28,7 +28,7 @@ _WARMUP = 2
 _MOST_SAMPLES = 256
 # At these iterations a doubtful run stops, if it has taken this many seconds. By 80, a cache of up to 60
 # entries has shown that it is bounded; the earlier stops are for steps that take most of a second.
-_CHECKPOINTS = {QUIET: 60.0, 16: 40.0, 32: 25.0, 80: 1.0, 160: 1.0, _MOST_SAMPLES: 0.0}
+_CHECKPOINTS = {QUIET: 60.0, 12: 60.0, 16: 40.0, 32: 25.0, 80: 1.0, 160: 1.0, _MOST_SAMPLES: 0.0}
 # Running longer must not take the machine down.
 _MOST_GROWTH = 2 << 30
 

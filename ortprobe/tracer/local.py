@@ -104,16 +104,20 @@ class Tracer(Ledger):
         chosen = np.flatnonzero(np.isin(sites, list(keys)) & ~is_handle)
         # Keys are inverted addresses, and stay so: a true address here would be a pointer to the block.
         chosen = chosen[np.argsort(blocks["key"][chosen])[::-1]]
-        inverted, reached = blocks["key"][chosen], np.zeros(len(chosen), np.uint8)
+        inverted, ways = blocks["key"][chosen], np.zeros(len(chosen), np.uint64)
         sizes = blocks["packed"][chosen] & np.uint64((1 << layout.BLOCK_SIZE_BITS) - 1)
         if not self._library.ortprobe_reach(
-            inverted.ctypes.data, sizes.ctypes.data, reached.ctypes.data, len(chosen)
+            inverted.ctypes.data, sizes.ctypes.data, ways.ctypes.data, len(chosen)
         ):
             return set()
         recent = blocks["epoch"][chosen] >= epoch
-        sites, unreached = sites[chosen][recent], reached[recent] == 0
-        # A cache points to all of its blocks, but stale pointers make some lost ones seem reached too.
-        return {key for key in keys if unreached[sites == key].sum() >= 2}
+        sites, ways = sites[chosen][recent], ways[recent]
+        return {key for key in keys if _unowned(ways[sites == key]) >= 2}
+
+
+def _unowned(ways: NDArray[np.uint64]) -> int:
+    """How many blocks are left over by the way of holding them that accounts for the most: see c/reach.h."""
+    return len(ways) - max(int(np.count_nonzero(ways & np.uint64(1 << bit))) for bit in range(64))
 
 
 def _on_error(kind: type[BaseException], _error: BaseException, _traceback: object) -> int:

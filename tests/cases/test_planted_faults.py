@@ -9,6 +9,8 @@ from cases.workspace import builds
 
 # operator: bytes lost at each run
 HEAP = {"OneByte": 1, "Strdup": 7, "Asprintf": 21, "Realloc": 3000, "Getline": 301, "Memalign": 200}
+HEAP |= {"Padded": 200, "Member": 200}
+CACHES = ["Cache", "Padded", "Member"]
 OTHERS = [
     "EveryFifth",
     "Cache",
@@ -39,7 +41,7 @@ def assert_heap_leak(result, operator):
 def test_the_fixed_twin_is_clean(planted, name):
     result = planted(f"{name}_fixed")
     expect.clean(result)
-    assert name == "Cache" or result["iterations"] <= expect.EXACT_ITERATIONS
+    assert name in CACHES or result["iterations"] <= expect.EXACT_ITERATIONS
 
 
 @pytest.mark.parametrize("operator", HEAP)

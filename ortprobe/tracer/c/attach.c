@@ -145,6 +145,6 @@ EXPORT size_t ortprobe_copy(int table, void *out, size_t room) {
     return table_copy(&ledger->system, 1, SYSTEM, out, room);
 }
 
-EXPORT bool ortprobe_reach(const u64 *keys, const u64 *sizes, u8 *reached, size_t count) {
-    return reach_search(keys, sizes, reached, count);
+EXPORT bool ortprobe_reach(const u64 *keys, const u64 *sizes, u64 *ways, size_t count) {
+    return reach_search(keys, sizes, ways, count);
 }

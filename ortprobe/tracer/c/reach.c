@@ -7,15 +7,19 @@
 
 #include "thread.h"
 
-enum { PAGES = 64, FOUND = 1, FOLLOWED = 2 };
+enum { PAGES = 64 };
 /* An owner points at a block's start, or just past a header or padding. Further in, stale pointers abound. */
-enum { NEAR_START = 256 };
+enum { NEAR_START = 256, LARGEST_HEADER = 16 };
+/* Below this bit there is one for each word of distance. */
+#define PAST_PADDING ((u64)1 << (NEAR_START / 8 + 1))
+#define EVERY_WAY (2 * PAST_PADDING - 1)
+#define FOLLOWED ((u64)1 << 63)
 #define MOST_BYTES ((u64)8 << 30)
 #define ADDRESS_BITS (((word)1 << 48) - 1)
 
 typedef struct {
     const u64 *keys, *sizes;
-    u8 *reached;
+    u64 *ways;
     size_t count, page;
     int memory, pagemap;
     word *buffer;
@@ -33,6 +37,14 @@ static size_t block_at(const search *s, u64 inverted) {
     return low && s->keys[low - 1] - inverted < s->sizes[low - 1] + !s->sizes[low - 1] ? low - 1 : s->count;
 }
 
+static u64 ways_to_hold(word pointer, u64 offset, u64 size) {
+    if (!offset) return EVERY_WAY;
+    /* The next chunk's header may begin in a block's last word, and the allocator points there. */
+    if (offset > NEAR_START || (offset % 16 == 0 && offset + 8 >= size)) return 0;
+    word alignment = pointer & -pointer;
+    return (u64)1 << offset / 8 | (alignment >= 16 && offset <= alignment + LARGEST_HEADER ? PAST_PADDING : 0);
+}
+
 /* Reads through /proc, which fails rather than faults if another thread unmaps the range. */
 static void search_range(search *s, word start, word end, bool is_root) {
     u64 highest = s->keys[0], lowest = s->keys[s->count - 1] - s->sizes[s->count - 1];
@@ -43,10 +55,7 @@ static void search_range(search *s, word start, word end, bool is_root) {
             if (inverted > highest || inverted < lowest) continue;
             size_t block = block_at(s, inverted);
             if (block == s->count || (is_root && block_at(s, ~(start + (word)i * 8)) != s->count)) continue;
-            /* The next chunk's header may begin in a block's last word, and the allocator points there. */
-            u64 offset = s->keys[block] - inverted;
-            if (!offset || (offset <= NEAR_START && (offset % 16 || offset + 8 < s->sizes[block])))
-                s->reached[block] |= FOUND;
+            s->ways[block] |= ways_to_hold(~inverted, s->keys[block] - inverted, s->sizes[block]);
         }
     }
 }
@@ -77,21 +86,22 @@ static bool search_all(search *s, FILE *maps) {
     for (bool more = true; more;) {
         more = false;
         for (size_t i = 0; i < s->count; i++) {
-            if (s->reached[i] != FOUND) continue;
-            s->reached[i] |= FOLLOWED;
+            if (!s->ways[i] || s->ways[i] & FOLLOWED) continue;
+            s->ways[i] |= FOLLOWED;
             search_range(s, ~s->keys[i], ~s->keys[i] + s->sizes[i], false);
             more = true;
         }
     }
+    for (size_t i = 0; i < s->count; i++) s->ways[i] &= EVERY_WAY;
     return s->searched < MOST_BYTES;
 }
 
-bool reach_search(const u64 *keys, const u64 *sizes, u8 *reached, size_t count) {
+bool reach_search(const u64 *keys, const u64 *sizes, u64 *ways, size_t count) {
     INSIDE_TRACER;
     size_t page = (size_t)getpagesize();
     search s = {keys,
                 sizes,
-                reached,
+                ways,
                 count,
                 page,
                 open("/proc/self/mem", O_RDONLY | O_CLOEXEC),

@@ -3,7 +3,8 @@
 
 #include "base.h"
 
-/* `keys` are blocks' inverted addresses, in ascending order of address. Sets `reached[i]` if any writable memory
- * outside these blocks leads to block i. A stale pointer counts too, so only "not reached" is certain.
- * Returns false if the memory could not be searched. */
-bool reach_search(const u64 *keys, const u64 *sizes, u8 *reached, size_t count);
+/* `keys` are blocks' inverted addresses, in ascending order of address. `ways[i]` gets a bit for each way in which
+ * writable memory outside these blocks leads to block i: at a fixed distance from its start, or just past the padding
+ * that aligns it. An owner has to find the start again, so it holds all its blocks in one way; stale pointers land
+ * anywhere. They count too, so only a missing bit is certain. Returns false if the memory could not be searched. */
+bool reach_search(const u64 *keys, const u64 *sizes, u64 *ways, size_t count);
