@@ -8,6 +8,8 @@ from ortprobe.model.report import Kind
 
 # The emergency pool for exceptions, which libstdc++ allocates at start-up: up to GCC 12, and from 13.
 _EXCEPTION_POOLS = (72704, 73728)
+# A hash map's node with two numbers in it, and its share of the buckets.
+_MAP_ENTRY = 48
 _ALLOCATING_GETTERS = ("KernelContext_GetAllocator", "KernelInfoGetAllocator")
 
 MISUSE: dict[Kind, str] = {
@@ -66,6 +68,11 @@ def _for_growth_in_run(head: Holding) -> str | None:
         return (
             "a session keeps a memory pattern for each new input shape; if "
             "shapes vary, call DisableMemPattern"
+        )
+    if head.held_until != "exit" and head.amount.bytes <= _MAP_ENTRY * head.amount.number:
+        return (
+            "if batch sizes vary, this may be the timing that a session keeps for each one, "
+            "and drops from time to time"
         )
     return None
 

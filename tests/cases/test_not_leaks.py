@@ -34,12 +34,13 @@ def test_what_the_first_session_leaves_is_retained(workspace, version):
     assert sum(finding["bytes"] or 0 for finding in result["findings"]) > 1_000_000
 
 
-def test_each_new_shape_adds_a_memory_pattern(workspace, version):
-    result = workspace.probe("not_leaks.py", "new_shapes", version)
+@pytest.mark.parametrize("name", ["new_shapes", "new_lengths"])
+def test_each_new_shape_adds_a_memory_pattern(workspace, version, name):
+    result = workspace.probe("not_leaks.py", name, version)
     assert 100 < growth_until_the_session_goes(result, "DisableMemPattern") < 1000
 
 
-@pytest.mark.parametrize("name", ["new_shapes_without_pattern", "repeating_shapes", "larger_inputs"])
+@pytest.mark.parametrize("name", ["new_lengths_without_pattern", "repeating_shapes", "larger_inputs"])
 def test_bounded_shapes_are_clean(workspace, version, name):
     expect.clean(workspace.probe("not_leaks.py", name, version))
 

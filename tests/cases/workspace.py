@@ -33,7 +33,11 @@ class Workspace:
         self.folder = folder
         self.runs = {}
         named = {"relu": models.relu(), "matmul": models.matmul(), "batched": models.matmul("rows")}
-        named |= {"qgemm": models.qgemm(), "layers": _layers()}
+        named |= {
+            "qgemm": models.qgemm(),
+            "layers": _layers(),
+            "sequences": models.matmul("length", batch=[1]),
+        }
         for operator in re.findall(r'^    \{"(\w+)", ', (build.FIXTURES / "ops.c").read_text(), re.MULTILINE):
             for twin in ("faulty", "fixed"):
                 named[f"{operator}.{twin}"] = models.custom_op(f"test.{twin}", operator)

@@ -31,9 +31,9 @@ def relu(shape=(4,)):
     return serialize([node], [tensor("x", shape)], [tensor("y", shape)], metadata={"author": "nobody"})
 
 
-def matmul(rows=1, size=64):
+def matmul(rows=1, size=64, batch=()):
     """y = relu(x @ w) @ w for x of `rows` by `size`, with intermediate tensors. `rows` may be a name."""
-    return _matmul(rows, size, _weights(size))
+    return _matmul([*batch, rows, size], _weights(size))
 
 
 def external_data(folder, size=256):
@@ -43,7 +43,7 @@ def external_data(folder, size=256):
     set_external_data(weights, "weights.bin", offset=0, length=len(weights.raw_data))
     weights.ClearField("raw_data")
     weights.data_location = TensorProto.EXTERNAL
-    return save(_matmul(1, size, weights), folder / "external.onnx")
+    return save(_matmul([1, size], weights), folder / "external.onnx")
 
 
 def qgemm():
@@ -77,10 +77,10 @@ def _weights(size):
     return numpy_helper.from_array(np.random.default_rng(0).random((size, size), np.float32), "w")
 
 
-def _matmul(rows, size, weights):
+def _matmul(shape, weights):
     nodes = [
         helper.make_node("MatMul", ["x", "w"], ["product"]),
         helper.make_node("Relu", ["product"], ["positive"]),
         helper.make_node("MatMul", ["positive", "w"], ["y"]),
     ]
-    return serialize(nodes, [tensor("x", [rows, size])], [tensor("y", [rows, size])], [weights])
+    return serialize(nodes, [tensor("x", shape)], [tensor("y", shape)], [weights])

@@ -21,16 +21,16 @@ def probe_first_session(ort):
         scope.session("relu.onnx")
 
 
-def _shapes(ort, rows, *, pattern=True, arena=True):
+def _shapes(ort, rows, *, pattern=True, arena=True, batch=()):
     with Scope(ort) as outer:
         options = outer.options(arena=arena)
         if not pattern:
             ort.api.DisableMemPattern(options)
-        session = outer.session("batched.onnx", options)
+        session = outer.session("sequences.onnx" if batch else "batched.onnx", options)
 
         def step():
             with Scope(ort) as scope:
-                scope.run(session, scope.tensor(next(rows), 64))
+                scope.run(session, scope.tensor(*batch, next(rows), 64))
 
         yield step
 
@@ -39,8 +39,13 @@ def probe_new_shapes(ort):
     yield from _shapes(ort, itertools.count(1), arena=False)
 
 
-def probe_new_shapes_without_pattern(ort):
-    yield from _shapes(ort, itertools.count(1), pattern=False, arena=False)
+def probe_new_lengths(ort):
+    yield from _shapes(ort, itertools.count(1), arena=False, batch=[1])
+
+
+def probe_new_lengths_without_pattern(ort):
+    """The batch size stays, because ORT also keeps a timing for each."""
+    yield from _shapes(ort, itertools.count(1), pattern=False, arena=False, batch=[1])
 
 
 def probe_repeating_shapes(ort):
