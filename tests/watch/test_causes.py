@@ -1,0 +1,71 @@
+"""Each cause is one finding: none hides behind another, none is split, and none is made up."""
+
+import sys
+
+import pytest
+from support.watching import FIXTURES, assert_clean, faults, linked, marked, only_fault, place, watch
+
+TIMES = 200
+KERNEL_BYTES = 5000
+
+
+def play(scenario, twin="faulty"):
+    return watch(linked("causes.c"), scenario, twin, options=["--fail-on", "growth"])
+
+
+def exactly(done, *expected):
+    """The run's findings, which must be one for each (kind, resource) of `expected`, in that order."""
+    found = {(finding["kind"], finding["resource"]): finding for finding in faults(done)}
+    assert (set(found), len(faults(done))) == (set(expected), len(expected)), done.output
+    return [found[each] for each in expected]
+
+
+def assert_is_the_kernels(finding):
+    assert (finding["count"], finding["bytes"]) == (TIMES, TIMES * KERNEL_BYTES)
+    assert place(finding["stack"]) == marked("causes.c", "kernel")
+
+
+def test_a_kernels_own_leak_is_a_second_finding_beside_leaked_outputs():
+    outputs, heap = exactly(play("kernel-and-outputs"), ("leak", "OrtValue"), ("leak", "heap"))
+    assert outputs["count"] == TIMES
+    assert_is_the_kernels(heap)
+
+
+def test_a_kernels_own_leak_is_growth_beside_a_leaked_session_that_might_have_freed_it():
+    session, heap = exactly(play("kernel-and-session"), ("leak", "OrtSession"), ("growth", "heap"))
+    assert session["count"] == 1
+    assert_is_the_kernels(heap)
+
+
+def test_a_clean_up_that_misses_one_handle_leaks_that_one_alone():
+    leak, pile = exactly(play("off-by-one"), ("leak", "OrtRunOptions"), ("growth", "OrtRunOptions"))
+    assert (leak["count"], pile["count"]) == (1, TIMES - 1)
+    assert leak["bytes"] == pile["bytes"] / pile["count"] > 0
+    only_fault(play("off-by-one", "fixed"), kind="growth", resource="OrtRunOptions", count=TIMES)
+
+
+@pytest.mark.parametrize(("scenario", "resource"), [("binding", "OrtIoBinding"), ("sequence", "OrtValue")])
+def test_a_leaked_container_is_one_finding_with_the_values_in_it(scenario, resource):
+    finding = only_fault(play(scenario), kind="leak", resource=resource, count=TIMES)
+    assert place(finding["stack"]) == marked("causes.c", scenario)
+
+
+@pytest.mark.parametrize("scenario", ["kernel-and-outputs", "kernel-and-session", "binding", "sequence"])
+def test_fixed_twin_is_clean(scenario):
+    assert_clean(play(scenario, "fixed"))
+
+
+@pytest.mark.parametrize(
+    "scenario", ["session-pool", "pool-allocator", "map-from-sequence", "unfinalised-session"]
+)
+def test_correct_programs_are_never_accused(scenario):
+    done = play(scenario, "fixed")
+    assert_clean(done)
+    assert done.stdout == "done\n"
+
+
+def test_a_python_session_that_a_daemon_thread_keeps_alive_is_not_a_leak():
+    assert_clean(watch(sys.executable, FIXTURES / "daemon_app.py", "plain"))
+    done = watch(sys.executable, FIXTURES / "daemon_app.py", "profiled")
+    only_fault(done, kind="growth", held_until="exit", fails=False)
+    assert done.returncode == 0
