@@ -34,7 +34,6 @@ def assert_heap_leak(result, operator):
     finding = expect.one_finding(result, kind="leak", resource="heap", during="Run", owner="libops.so")
     assert finding["per_iteration"] == expect.rate(1, HEAP[operator])
     expect.starts_at(finding, "ops.c", f"fault: {operator}")
-    assert result["iterations"] <= expect.EXACT_ITERATIONS
 
 
 @pytest.mark.parametrize("name", [*HEAP, *OTHERS, *STATUSES, "InnerOp", "arena", "reload"])
@@ -46,7 +45,9 @@ def test_the_fixed_twin_is_clean(planted, name):
 
 @pytest.mark.parametrize("operator", HEAP)
 def test_a_heap_leak_is_exact(planted, operator):
-    assert_heap_leak(planted(f"{operator}_faulty"), operator)
+    result = planted(f"{operator}_faulty")
+    assert_heap_leak(result, operator)
+    assert result["iterations"] <= expect.EXACT_ITERATIONS
 
 
 @pytest.mark.parametrize("version", builds("1.10.0", "1.16.3")[1:])
