@@ -40,6 +40,7 @@ _BUILT_IN = (
     BuiltIn("session-options", "fill in, clone and release session options", "objects"),
     BuiltIn("session", "create a session from a file and release it", "sessions", "model"),
     BuiltIn("session-from-memory", "create a session from bytes and release it", "sessions", "model"),
+    BuiltIn("session-and-run", "create a session, run it once and release it", "sessions", "model"),
     BuiltIn("failed-creation", "load missing, truncated and invalid models", "sessions"),
     BuiltIn("inference", "run, with the CPU arena on", "inference", "model"),
     BuiltIn(

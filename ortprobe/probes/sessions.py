@@ -37,6 +37,19 @@ def probe_session_from_memory(ort: Runtime, settings: Settings) -> Steps:
         yield step
 
 
+def probe_session_and_run(ort: Runtime, settings: Settings) -> Steps:
+    """Kernels and providers set things up on a session's first run, which no other step repeats."""
+    with subject(ort, settings) as model:
+        with model.session() as session:
+            feeds = model.feeds(session)
+
+        def step() -> None:
+            with model.session(arena=False) as session:
+                model.run(session, feeds)
+
+        yield step
+
+
 def probe_failed_creation(ort: Runtime) -> Steps:
     good = embedded.one_node("Relu", "")
     models: dict[str, str | bytes] = {

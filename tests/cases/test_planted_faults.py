@@ -79,6 +79,16 @@ def test_the_runtimes_own_blocks_are_exact_under_another_malloc(workspace, alloc
     expect.clean(workspace.probe_alone("clean.py", "session_from_file", env=env))
 
 
+def test_check_finds_what_a_kernel_leaks_on_its_first_run(workspace):
+    def check(twin):
+        return workspace.ortprobe("check", f"FirstRun.{twin}.onnx", "--custom-ops", "libops.so")
+
+    (finding,) = check("faulty").failing
+    assert (finding["kind"], finding["per_iteration"]) == ("leak", expect.rate(1, 50000))
+    expect.starts_at(finding, "ops.c", "fault: FirstRun")
+    assert check("fixed").returncode == 0
+
+
 def test_a_leak_on_every_fifth_run(planted):
     finding = expect.one_finding(
         planted("EveryFifth_faulty"), kind="leak", resource="heap", owner="libops.so"
