@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 import sys
@@ -61,7 +62,7 @@ def as_step(function: Callable[..., object], name: str, ort: object, settings: o
     """Entering runs the probe's set-up and gives the step to repeat. Leaving runs its teardown."""
     arguments = _arguments(function, name, ort, settings)
     if not any(map(inspect.isgeneratorfunction, (function, inspect.unwrap(function)))):
-        yield _checked(lambda: function(*arguments), name)
+        yield _checked(lambda: _not_a_step(function(*arguments), name), name)
         return
 
     made = function(*arguments)
@@ -106,6 +107,12 @@ def _drive(generator: Generator[object, None, object], name: str) -> Iterator[ob
     for _ in generator:
         generator.close()
         raise InconclusiveError(f"{name} yielded twice; a probe yields one step, then tears down")
+
+
+def _not_a_step(made: object, name: str) -> object:
+    if inspect.isroutine(made) or isinstance(made, functools.partial):
+        raise InconclusiveError(f"{name} returned a function, which nothing calls; to repeat it, `yield` it")
+    return made
 
 
 def _checked(step: Step, name: str) -> Step:

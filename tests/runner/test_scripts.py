@@ -69,6 +69,10 @@ SCRIPT = """
     def probe_returns_generator(ort):
         return probe_generator(ort)
 
+    def probe_returns_step(ort):
+        use(ort)
+        return lambda: use(ort)
+
     def probe_three_parameters(ort, settings, more):
         use(ort)
 
@@ -158,6 +162,7 @@ def test_a_leak_is_shown_at_the_scripts_line(done, script):
         ("yields-twice", "yielded twice"),
         ("async", "is async"),
         ("returns-generator", "returned a generator without running it"),
+        ("returns-step", "to repeat it, `yield` it"),
         ("three-parameters", "must take (ort) or (ort, settings)"),
         ("sys-exit", "sys.exit(0) was called"),
         ("os-exit", "exited with status 0 before the probe had finished"),
