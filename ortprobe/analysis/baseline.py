@@ -53,6 +53,8 @@ def _counterparts(result: Result, baseline: Report) -> list[Result]:
     if result.pid is None:
         found = [r for r in old if r.name == result.name]
         found = found or [r for r in old if _probe(r.name) == _probe(result.name)]
+        # A probe has its model in its name only when there are several.
+        found = found or [r for r in old if _bare(r.name) == result.name or r.name == _bare(result.name)]
     else:
         found = [r for r in old if _program(r) == _program(result)]
     versions = [runtime.version for runtime in result.runtimes]
@@ -63,6 +65,10 @@ def _counterparts(result: Result, baseline: Report) -> list[Result]:
 def _probe(name: str) -> str:
     """A probe's name without the folders of its script or model."""
     return re.sub(r"[^\s\[(:]*/", "", name)
+
+
+def _bare(name: str) -> str:
+    return name.partition("[")[0]
 
 
 def _program(result: Result) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from ortprobe.analysis.identity import identity
@@ -13,6 +13,8 @@ from ortprobe.model.text import plural, printable, signal_name
 from ortprobe.render.builds import Builds
 
 _MOST_NAMES = 8
+# Enough to get out of an allocator and into the code that called it.
+_TELLING_FRAMES = 6
 
 
 @dataclass
@@ -44,10 +46,10 @@ def groups(report: Report) -> list[Group]:
     found: dict[object, Group] = defaultdict(Group)
     repeats: Counter[object] = Counter()
     for finding, result in sorted(pairs, key=lambda pair: wording.importance(pair[0])):
-        # Below the native code, each probe has its own Python lines.
-        native = tuple(takewhile(lambda frame: not wording.is_python(frame), finding.stack))
+        # Each probe comes to the same code by its own Python lines, and often by another API call.
+        native = tuple(takewhile(lambda frame: frame.offset is not None, finding.stack[:_TELLING_FRAMES]))
         key = (
-            identity(finding),
+            identity(replace(finding, during=None) if native and finding.kind != "crash" else finding),
             native or finding.stack[:1],
             (finding.kind, finding.owner, finding.held_until, finding.detail, result.signal),
             wording.standing(finding),

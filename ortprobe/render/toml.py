@@ -33,7 +33,8 @@ def render(report: Report) -> str:
 
 def _narrowest(group: digest.Group, others: list[digest.Group]) -> Patterns:
     """The most durable patterns that match this finding and as few of the others as any can."""
-    common = _patterns(**{key: getattr(group.finding, key) for key in _KEYS})
+    shared = [key for key in _KEYS if len({getattr(finding, key) for finding, _ in group.members}) == 1]
+    common = _patterns(**{key: getattr(group.finding, key) for key in shared})
     rivals = [member for other in others for member in other.members]
     candidates = []
     for extra in _extras(group):

@@ -95,3 +95,16 @@ def test_a_watched_program_is_found_under_another_pid():
 )
 def test_file_names_lose_what_a_rebuild_changes(name, stable):
     assert stable_module(name) == stable
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "standing"),
+    [
+        ("inference", "inference[a.onnx]", "known"),
+        ("inference[a.onnx]", "inference", "known"),
+        ("inference[a.onnx]", "inference[b.onnx]", "new"),
+        ("inference", "inference-no-arena[a.onnx]", "new"),
+    ],
+)
+def test_a_model_may_be_added_or_taken_away(before, now, standing):
+    assert standings([result(before, heap_leak())], [result(now, heap_leak())]) == [standing]

@@ -52,3 +52,13 @@ def test_names_stay_text(name, tmp_path):
     report = judge(results, suppressions=printed(results, tmp_path))
     assert all(finding.suppressed for finding in report.findings)
     assert report.notes == []
+
+
+def test_one_line_that_several_calls_lead_to_needs_one_entry(tmp_path):
+    def by(call, line=41):
+        stack = (Frame("lib.so", "Compute", "/src/a.c", line, line), Frame("libonnxruntime.so", call))
+        return result(call, domain_leak(during=call, stack=stack))
+
+    results = [by("Run"), by("RunWithBinding"), by("RunAsync", line=42)]
+    matches = [[s.matches(r.findings[0]) for r in results] for s in printed(results, tmp_path)]
+    assert matches == [[True, True, False], [False, False, True]]
