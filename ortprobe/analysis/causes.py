@@ -44,6 +44,10 @@ def makes_session(function: str) -> bool:
     return _concerns(function, "OrtSession")
 
 
+def releases(function: str) -> bool:
+    return function in (*contract.release_functions().values(), "OrtAllocator::Free")
+
+
 def _function(holding: Holding) -> str:
     return holding.outermost.function if holding.outermost else ""
 
@@ -130,9 +134,8 @@ def _holds_its_data(head: Holding, part: Holding) -> bool:
 
 def _filed_in_its_arena(head: Holding, part: Holding) -> bool:
     """What goes back to an arena is filed there, and stays for as long as the arena does."""
-    releasing = _function(part) in (*contract.release_functions().values(), "OrtAllocator::Free")
     keeps_arena = head.site.resource in (*_PINNING, "OrtSession")
-    return keeps_arena and releasing and _by_runtime(part) and _in_step(head, part)
+    return keeps_arena and releases(_function(part)) and _by_runtime(part) and _in_step(head, part)
 
 
 def _pins(cycled: set[int]) -> Rule:
@@ -140,7 +143,12 @@ def _pins(cycled: set[int]) -> Rule:
 
     def rule(head: Holding, part: Holding) -> bool:
         call = part.outermost
-        if head.site.resource not in _PINNING or head.kind != "leak" or part.given_back or not call:
+        if head.site.resource not in _PINNING or not call:
+            return False
+        if head.kind == "growth":
+            outlived = _same_session(head, part) and not cycled.isdisjoint({call.origin, call.subject})
+            return outlived and part.kind == "growth" and part.site.resource == "heap" and _by_runtime(part)
+        if part.given_back:
             return False
         each_time = (
             bool(head.rate and part.rate)

@@ -30,7 +30,8 @@ def _during(site: Site) -> str | None:
 
 
 def _whole(value: float) -> float:
-    return int(value) if value == int(value) else round(value, 3)
+    rounded = round(value, 3) or value
+    return int(rounded) if rounded == int(rounded) else rounded
 
 
 def _goes_with(head: Holding, part: Holding) -> bool:
@@ -54,8 +55,18 @@ def _size(cause: Cause) -> tuple[int, float]:
     if head.site.resource == "arena":
         return head.amount.bytes, own_rate
     if head.site.is_handle:
-        return max(head.amount.bytes, total), max(own_rate, rate)
+        total = max(head.amount.bytes, total)
+        if head.rate and head.calls and any(p.outermost is not head.outermost for p in kept):
+            # The parts were made by other calls, and their rates are for those.
+            return total, total * head.rate.count / head.amount.number
+        return total, max(own_rate, rate)
     return head.amount.bytes + total, own_rate + rate
+
+
+def _shares(heads: list[Holding]) -> list[float]:
+    """What each head's rate counts for. In a watched program, calls from several stacks take turns."""
+    clocks = {head.outermost: head.calls for head in heads if head.rate and head.calls}
+    return [head.calls / sum(clocks.values()) if head.rate and head.calls else 1 for head in heads]
 
 
 def _finding(causes: list[Cause], stacks: Stacks) -> Finding:
@@ -64,8 +75,10 @@ def _finding(causes: list[Cause], stacks: Stacks) -> Finding:
     head, sizes = leading.head, [_size(cause) for cause in causes]
     total, per_iteration = sum(size for size, _ in sizes), None
     if any(h.rate for h in heads):
-        number = sum(h.rate.count for h in heads if h.rate)
-        per_iteration = Rate(_whole(number), _whole(sum(rate for _, rate in sizes)) if total else None)
+        shares = _shares(heads)
+        number = sum(share * h.rate.count for share, h in zip(shares, heads, strict=True) if h.rate)
+        size = sum(share * rate for share, (_, rate) in zip(shares, sizes, strict=True))
+        per_iteration = Rate(_whole(number), _whole(size) if total else None)
     hint = hints.hint(leading)
     # What ORT gives back by itself in the end needs no call of anyone's.
     cached = head.kind == "growth" and head.owner and head.owner.runtime
@@ -172,10 +185,10 @@ def misuse_findings(misuses: list[Misuse], namer: Namer) -> list[Finding]:
             misuse.count + (found[key].count if key in found else 0),
             fails=not misuse.harmless,
             created_by=misuse.created_by,
-            release_with=None if misuse.kind == "borrowed-release" else misuse.release_with,
+            release_with=None if misuse.borrowed else misuse.release_with,
             during=_during(offender),
             owner=owner.name if owner else None,
-            hint=hints.HARMLESS_ORDER if misuse.harmless else hints.MISUSE[misuse.kind],
+            hint=hints.for_misuse(misuse),
             stack=stacks.whole(offender),
             misused_by=offender.created_by,
             other_action=_OTHER_ACTION[misuse.kind] if other else None,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ortprobe.analysis.causes import PYTHON_SESSION, Cause, makes_session
 from ortprobe.analysis.holdings import Holding
 from ortprobe.model.report import Kind
+from ortprobe.model.snapshot import Misuse
 
 # The emergency pool for exceptions, which libstdc++ allocates at start-up: up to GCC 12, and from 13.
 _EXCEPTION_POOLS = (72704, 73728)
@@ -12,7 +13,7 @@ _EXCEPTION_POOLS = (72704, 73728)
 _MAP_ENTRY = 48
 _ALLOCATING_GETTERS = ("KernelContext_GetAllocator", "KernelInfoGetAllocator")
 
-MISUSE: dict[Kind, str] = {
+_MISUSE: dict[Kind, str] = {
     "double-release": (
         "remove this release, or set the pointer to NULL after the first; it was not passed on to ORT"
     ),
@@ -22,10 +23,16 @@ MISUSE: dict[Kind, str] = {
     "release-order": "release it after the handles that depend on it",
     "mismatched-free": "memory must go back through the partner of the function that allocated it",
 }
-HARMLESS_ORDER = (
+_HARMLESS_ORDER = (
     "the header wants it to outlive the handles that depend on it, though this order is known to work"
 )
 RETAINED = "made once and kept, as caches and statics are; it does not grow"
+
+
+def for_misuse(misuse: Misuse) -> str:
+    if misuse.kind == "use-after-release" and misuse.borrowed:
+        return "it was only borrowed, and went with the handle that it came from; keep that one for longer"
+    return _HARMLESS_ORDER if misuse.harmless else _MISUSE[misuse.kind]
 
 
 def _for_handle(head: Holding) -> str | None:
@@ -84,6 +91,8 @@ def hint(cause: Cause) -> str | None:
         return _for_handle(head)
     if call and call.function == PYTHON_SESSION and cause.parts:
         return "whole sessions pile up: drop the references to each InferenceSession, or reuse one"
+    if site.resource == "thread" and not (owner and owner.runtime):
+        return "a thread stays until it has ended, and has been joined or detached"
     if site.resource == "arena":
         return (
             "bytes in use inside the session's arena; with the arena off "

@@ -17,6 +17,8 @@ class Holding:
 
     `rate` is set if the group keeps growing, and `steady` if it does so evenly. `given_back`: it is gone by
     now, so no leaked handle can have kept it. `lost`: nothing points to it, not even a leaked handle.
+    `calls`: in a watched program, how often the outermost call was made. The rate is for one of those.
+    `often`: it was added to in more of them than a program needs to set itself up.
     """
 
     site: Site
@@ -29,6 +31,8 @@ class Holding:
     returned: bool = False
     detail: str | None = None
     lost: bool = False
+    calls: int | None = None
+    often: bool = False
 
     @property
     def outermost(self) -> Call | None:

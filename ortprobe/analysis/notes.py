@@ -57,7 +57,10 @@ def application_notes(samples: Sequence[Sequence[int]]) -> list[str]:
         rest = [sample[column] - sample[2] for sample in taken]
         steps = [later - earlier for earlier, later in pairwise(rest)]
         # The calls double from one sample to the next, and so do the steps of anything that grows with them.
-        if len(steps) >= 2 and steps[-2] > 0 and steps[-1] > max(notable, 1.3 * steps[-2]):
+        if len(steps) < 2 or steps[-2] <= 0:
+            continue
+        # The allocator's padding around ORT's own new blocks can be about as large as they are.
+        if steps[-1] > max(notable, 1.3 * steps[-2], 1.5 * (taken[-1][2] - taken[-2][2])):
             calls = taken[-1][0] - taken[-2][0]
             return [
                 f"the rest of the process's {name} grew by {_megabytes(steps[-1])} over {calls:,} API calls: "

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from ortprobe.analysis.causes import BLOCKS_OF_A_SESSION, PYTHON_SESSION, makes_session
+from ortprobe.analysis.causes import makes_session, releases
 from ortprobe.analysis.holdings import Holding, owner_of
 from ortprobe.analysis.trend import trend
 from ortprobe.model.report import Rate
-from ortprobe.model.snapshot import Amount, Batch, Group, Site
+from ortprobe.model.snapshot import Amount, Batch, Call, Group, Site
 
 Births = Sequence[tuple[int, int, int]]
 """Ascending ticks, with the number and bytes of the survivors made at each."""
@@ -20,6 +21,8 @@ _PILE = 8
 # A buffer that was regrown this often is more than a container finding its size.
 _REGROWN = 4
 _SAMPLES = 64
+# As many calls as a probe makes at most, to see a cache fill.
+_SHORT_LIFE = 256
 
 
 def _rate(births: Births, calls: int, exact_calls: int) -> Rate | None:
@@ -46,12 +49,20 @@ def _rate(births: Births, calls: int, exact_calls: int) -> Rate | None:
     return Rate(rate, rate * size / number)
 
 
-def _piled(batch: Batch | None, calls: int) -> bool:
+def _is_runtimes_memory(site: Site) -> bool:
+    owner = owner_of(site)
+    return not site.is_handle and bool(owner and owner.runtime)
+
+
+def _piled(batch: Batch | None, calls: int, site: Site) -> bool:
     """Whether the batch had been building up from the start until the last call."""
     if not batch or batch.at < calls - calls // 4 or batch.amount.number < _PILE:
         return False
     quarters = [batch.births >> 16 * i & 0xFFFF for i in range(4)]
-    return all(quarters[1:]) and batch.births.bit_count() >= _PILE
+    earlier, later = (batch.births & 0xFFFFFFFF).bit_count(), (batch.births >> 32).bit_count()
+    # ORT's caches fill ever more slowly as inputs repeat.
+    filling = _is_runtimes_memory(site) and 2 * later < earlier
+    return all(quarters[1:]) and earlier + later >= _PILE and not filling
 
 
 def _regrown(batch: Batch | None, calls: int, live: Births) -> bool:
@@ -87,11 +98,12 @@ def _live(
     # A ring that is never emptied holds only the newest.
     if rate and batch and batch.batches > 2 and births[0][0] > calls / 4 and not site.is_handle:
         rate = None
-    found = Holding(site, None, live, returned=group.returned, detail=detail)
+    found = Holding(site, None, live, returned=group.returned, detail=detail, calls=exact_calls)
+    found = replace(found, often=len(births) >= _PILE)
     certain = _session_mapping(site, detail) or (site.is_handle and not _foreign(site))
     if finished and (certain or rate) and site.resource != "arena":
         return replace(found, kind="leak", rate=rate, steady=bool(rate))
-    if rate and len(births) >= _PILE:
+    if rate and found.often:
         return replace(found, kind="growth", rate=rate, steady=True)
     if _regrown(batch, calls, births):
         return replace(
@@ -115,34 +127,31 @@ def holdings(
         held = _live(group, live, births, exact_calls, detail, finished=finished)
         if held.kind or not group.site.is_handle:
             yield held
-    piled = _piled(batch, group.calls) and not (held and held.rate)
+    piled = _piled(batch, group.calls, group.site) and not (held and held.rate)
     if batch and (piled or (not held and _regrown(batch, group.calls, births))):
         rate = Rate(batch.amount.number / exact_calls if piled else 0, batch.amount.bytes / exact_calls)
+        until = batch.freed_by or "teardown"
         yield Holding(
-            group.site, "growth", batch.amount, rate, piled, batch.freed_by or "teardown", given_back=True
+            group.site, "growth", batch.amount, rate, piled, until, given_back=True, calls=exact_calls
         )
 
 
-def _spared(holding: Holding) -> Holding:
-    call = holding.outermost
-    if (
-        holding.kind != "leak"
-        or holding.site.is_handle
-        or not call
-        or not call.function.startswith("InferenceSession.")
-    ):
-        return holding
-    return replace(holding, kind="growth", held_until="exit") if holding.rate else replace(holding, kind=None)
+def without_warm_ups(found: list[Holding], calls_by_origin: Mapping[int, int]) -> list[Holding]:
+    """Drops the piles, given back since, that show no growth."""
+    clocks: dict[tuple[int, str], dict[Call, int]] = defaultdict(dict)
+    for holding in found:
+        if holding.outermost and holding.rate and holding.calls:
+            clocks[holding.outermost.origin, holding.site.resource][holding.outermost] = holding.calls
 
+    def is_warm_up(holding: Holding) -> bool:
+        call = holding.outermost
+        if not (call and holding.given_back):
+            return False
+        # An arena lists what is released into it.
+        if releases(call.function) and _is_runtimes_memory(holding.site):
+            return True
+        # A session that soon made way for another was still filling its caches. The others tell if that ends.
+        calls = sum(clocks[call.origin, holding.site.resource].values())
+        return calls < min(_SHORT_LIFE, calls_by_origin[call.origin] / 4)
 
-def spare_living_sessions(found: list[Holding]) -> list[Holding]:
-    """Python may leave an InferenceSession undestroyed at exit, and then what it holds has outlived nothing.
-
-    Such a session is no handle, but its graph is a great many blocks, where a destroyed one leaves a few.
-    """
-    blocks = sum(
-        h.amount.number
-        for h in found
-        if h.outermost and h.outermost.function == PYTHON_SESSION and not (h.site.once or h.given_back)
-    )
-    return found if blocks < BLOCKS_OF_A_SESSION else [_spared(holding) for holding in found]
+    return [holding for holding in found if not is_warm_up(holding)]

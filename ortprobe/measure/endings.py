@@ -9,6 +9,7 @@ from ortprobe.analysis import repeated, watched
 from ortprobe.analysis.findings import crash_finding, explains_crash
 from ortprobe.analysis.holdings import Holding
 from ortprobe.analysis.notes import application_notes, process_notes
+from ortprobe.analysis.python_objects import spare_survivors
 from ortprobe.measure.repeat import too_few_iterations
 from ortprobe.measure.scope import Scope, name_addresses
 from ortprobe.model.report import Finding, Point, Result
@@ -101,7 +102,7 @@ def _watched_holdings(ledger: LedgerFile, left: Snapshot, *, finished: bool) -> 
             group, left.amount(key), births.get(key, []), calls[key], left.details.get(key), finished=finished
         )
     ]
-    return watched.spare_living_sessions(holdings)
+    return spare_survivors(watched.without_warm_ups(holdings, ledger.calls_by_origin() if batched else {}))
 
 
 def _listed(outstanding: dict[str, int]) -> str:

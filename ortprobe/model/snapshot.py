@@ -183,6 +183,7 @@ class Misuse:
     created_by: str | None = None
     release_with: str | None = None
     harmless: bool = False
+    borrowed: bool = False
 
 
 class Totals(NamedTuple):

@@ -6,6 +6,7 @@ Every string that leaves this module is printable: names from the program under 
 from __future__ import annotations
 
 import os
+import re
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ortprobe.model.text import number, paragraph, plural, printable, signal_name, size
@@ -53,7 +54,7 @@ _FIXES = {
     "double-release": "release it only once",
     "borrowed-release": "do not release it: it is only borrowed",
     "use-after-release": "release it after its last use",
-    "release-order": "release it after everything that depends on it",
+    "release-order": "release it after the handles that depend on it",
 }
 _STANDINGS = {"new": "new", "worse": "worse than in the baseline", "known": "in the baseline"}
 
@@ -79,7 +80,7 @@ def bare_function(name: str) -> str:
     for index in range(end, 0, -1):
         depth += (name[index] == ")") - (name[index] == "(")
         if depth == 0:
-            return name[:index]
+            return name if re.search(r"\boperator$", name[:index]) else name[:index]
     return name
 
 

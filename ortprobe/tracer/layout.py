@@ -22,7 +22,7 @@ SITE_FREE, SITE_DOUBLE_RELEASE, SITE_WRONG_RELEASE, SITE_BORROWED_RELEASE = rang
 SITE_USE_AFTER_RELEASE, SITE_RELEASE_ORDER, SITE_MISMATCHED_FREE = range(13, 16)
 
 TRAIT_PROFILING, TRAIT_NO_MEM_PATTERN, TRAIT_MUTATES, TRAIT_HELPER, TRAIT_HARMLESS = 1, 2, 4, 8, 16
-TRAIT_DEFERRED, TRAIT_ONCE = 64, 256
+TRAIT_DEFERRED, TRAIT_ONCE, TRAIT_LENT = 64, 256, 512
 
 HANDLE_LIVE = 1
 HANDLE_BACKED, HANDLE_RETURNED, HANDLE_EXCUSED = 1, 4, 8
@@ -60,7 +60,7 @@ HANDLE_SIZE_BITS = 48
 SYSTEM = np.dtype(
     [
         *[(name, "<u8") for name in ("key", "size", "extra")],
-        *[(name, "<u4") for name in ("site", "epoch", "tick", "unused")],
+        *[(name, "<u4") for name in ("site", "epoch", "tick", "step")],
         ("path", "S472"),
     ]
 )

@@ -128,4 +128,12 @@ class Ledger:
 
     def keys_with_batches(self) -> list[Key]:
         """The groups whose late batch was made over several calls, or was one of ever larger ones."""
-        return self.log.sites_where(lambda state: state.late_births.bit_count() > 1 or state.late_rises > 0)
+        return [site for site, s in self.log.states() if s.late_births.bit_count() > 1 or s.late_rises > 0]
+
+    def calls_by_origin(self) -> Counter[int]:
+        """How many outermost calls made something, for each function and stack, whatever they worked on."""
+        calls: Counter[int] = Counter()
+        for site, state in self.log.states():
+            if state.clock == site:
+                calls[state.origin] += state.ticks
+        return calls

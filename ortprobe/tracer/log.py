@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -198,23 +198,21 @@ class Log:
             return None
         other = self.site(key.subject) if key.subject else None
         if key.kind == layout.SITE_MISMATCHED_FREE and other:
-            resource, created_by, release_with = "heap", other.created_by, other.release_with
+            resource, created_by, release_with = other.resource, other.created_by, other.release_with
         else:
             (resource, release_with), created_by = self._type(key.type), self.text(key.function)
         harmless = bool(key.traits & layout.TRAIT_HARMLESS)
-        offender = self.site(key.call)
-        return Misuse(
-            _MISUSES[key.kind], resource, count, offender, other, created_by, release_with, harmless
-        )
+        borrowed = bool(key.traits & layout.TRAIT_LENT) or key.kind == layout.SITE_BORROWED_RELEASE
+        kind, offender = _MISUSES[key.kind], self.site(key.call)
+        return Misuse(kind, resource, count, offender, other, created_by, release_with, harmless, borrowed)
 
-    def sites_where(self, wanted: Callable[[State], bool]) -> list[int]:
-        """Walks the whole log."""
-        found, at = [], layout.HEADER.itemsize
+    def states(self) -> Iterator[tuple[int, State]]:
+        """Every site with its state. Walks the whole log."""
+        at = layout.HEADER.itemsize
         while at + layout.ENTRY.size <= len(self._memory):
             kind, state_size, key_size = layout.ENTRY.unpack_from(self._memory, at)
             if not kind:
                 break
-            if kind == layout.ENTRY_SITE and wanted(self.state(at // layout.LOG_UNIT)):
-                found.append(at // layout.LOG_UNIT)
+            if kind == layout.ENTRY_SITE:
+                yield at // layout.LOG_UNIT, self.state(at // layout.LOG_UNIT)
             at += -(-(layout.ENTRY.size + state_size + key_size) // layout.LOG_UNIT) * layout.LOG_UNIT
-        return found

@@ -56,4 +56,5 @@ def test_the_applications_heap_gets_a_note_only_if_it_grows_with_the_calls():
         return [(2**i, 10**7 + own(2**i) + 500 * 2**i, 500 * 2**i, 0) for i in range(12)]
 
     assert "application's own" in application_notes(samples(lambda calls: 1000 * calls))[0]
+    assert application_notes(samples(lambda calls: 600 * calls)) == [], "the padding of ORT's 500 B a call"
     assert application_notes(samples(lambda calls: 10**7 * (calls > 1500))) == []

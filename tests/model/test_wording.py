@@ -5,6 +5,7 @@ import pickle
 import pytest
 from support import reports
 
+from ortprobe.model import wording
 from ortprobe.model.errors import LeakError
 from ortprobe.model.report import Finding, Frame, Rate, Report, Result
 
@@ -93,3 +94,15 @@ def test_names_stay_text(name):
     text = str(reports.named(name))
     assert all(line.isprintable() for line in text.split("\n"))
     assert name in text or not name.isprintable()
+
+
+@pytest.mark.parametrize(
+    ("function", "shown"),
+    [
+        ("K::{lambda#1}::operator()", "K::{lambda#1}::operator()"),
+        ("K::operator()(int) const", "K::operator()"),
+        ("make_operator()", "make_operator"),
+    ],
+)
+def test_a_call_operator_keeps_its_parentheses(function, shown):
+    assert wording.place(Frame(None, function)) == shown

@@ -45,6 +45,7 @@ def linked(source, *flags, runtime=None):
 def _models():
     return {
         "matmul.onnx": models.matmul(),
+        "batched.onnx": models.matmul("rows"),
         "custom.onnx": models.custom_op(shape=(1, 64)),
         "qgemm.onnx": models.qgemm(),
     }

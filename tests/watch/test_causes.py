@@ -50,7 +50,19 @@ def test_a_leaked_container_is_one_finding_with_the_values_in_it(scenario, resou
     assert place(finding["stack"]) == marked("causes.c", scenario)
 
 
-@pytest.mark.parametrize("scenario", ["kernel-and-outputs", "kernel-and-session", "binding", "sequence"])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "kernel-and-outputs",
+        "kernel-and-session",
+        "binding",
+        "sequence",
+        "unrolled",
+        "used-sessions",
+        "dangling-view",
+        "released-view",
+    ],
+)
 def test_fixed_twin_is_clean(scenario):
     assert_clean(play(scenario, "fixed"))
 
@@ -64,8 +76,49 @@ def test_correct_programs_are_never_accused(scenario):
     assert done.stdout == "done\n"
 
 
-def test_a_python_session_that_a_daemon_thread_keeps_alive_is_not_a_leak():
-    assert_clean(watch(sys.executable, FIXTURES / "daemon_app.py", "plain"))
-    done = watch(sys.executable, FIXTURES / "daemon_app.py", "profiled")
+@pytest.mark.parametrize("sessions", [1, 3, 6])
+def test_python_sessions_that_a_daemon_thread_keeps_alive_are_no_leak(sessions):
+    assert_clean(watch(sys.executable, FIXTURES / "daemon_app.py", "plain", sessions))
+
+
+def test_what_grows_in_such_a_session_is_held_until_exit():
+    done = watch(sys.executable, FIXTURES / "daemon_app.py", "profiled", 1)
     only_fault(done, kind="growth", held_until="exit", fails=False)
     assert done.returncode == 0
+
+
+def test_outputs_kept_across_reloads_are_one_finding_with_the_arenas_that_they_pin():
+    only_fault(play("reloads"), kind="growth", resource="OrtValue", count=20 * TIMES)
+    assert_clean(play("reloads", "fixed"))
+
+
+def test_a_short_lived_sessions_caches_are_growth_only_if_its_successors_grow_too():
+    assert "DisableMemPattern" in only_fault(play("first-session"), kind="growth", resource="heap")["hint"]
+    assert_clean(play("first-session", "fixed"))
+
+
+def test_an_arena_grows_only_if_it_keeps_pace_with_the_calls():
+    arena, names = exactly(play("arena"), ("growth", "arena"), ("growth", "heap"))
+    assert (arena["during"], names["during"]) == ("Run", "BindOutput")
+    assert_clean(play("arena", "fixed"))
+
+
+def test_a_call_that_the_compiler_copied_has_the_rate_of_its_line():
+    finding = only_fault(play("unrolled"), kind="leak", resource="OrtRunOptions", count=4 * TIMES)
+    assert finding["per_iteration"] == {"count": 1, "bytes": finding["bytes"] / finding["count"]}
+
+
+def test_a_leaked_sessions_rate_has_what_its_runs_added():
+    finding = only_fault(play("used-sessions"), kind="leak", resource="OrtSession", count=10)
+    assert finding["per_iteration"]["bytes"] == pytest.approx(finding["bytes"] / 10)
+    assert finding["bytes"] > 10 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("scenario", "kind", "earlier"),
+    [("dangling-view", "use-after-release", "owner"), ("released-view", "borrowed-release", "view")],
+)
+def test_a_borrowed_handle_ends_with_its_owner(scenario, kind, earlier):
+    finding = only_fault(play(scenario), kind=kind, resource="OrtTensorTypeAndShapeInfo", release_with=None)
+    assert place(finding["stack"]) == marked("causes.c", scenario)
+    assert place(finding["other_stack"]) == marked("causes.c", earlier)

@@ -101,6 +101,15 @@ def test_misuse(program, scenario):
     assert (done.returncode, done.stdout) == (1, "done\n")
 
 
+@pytest.mark.downloads
+def test_a_handle_that_is_freed_as_memory_names_its_release_function():
+    program = Program("faults.cc", "-O2", f"-I{downloads.headers()}")
+    expected = {"resource": "OrtMemoryInfo", "misused_by": "free", "release_with": "ReleaseMemoryInfo"}
+    finding = only_fault(program.watch("freed-handle"), kind="mismatched-free", **expected)
+    assert place(finding["stack"]) == program.line("freed-handle")
+    assert_clean(program.watch("freed-handle", "fixed"))
+
+
 @pytest.mark.parametrize("scenario", HARMFUL_ORDERS)
 def test_harmful_order(program, scenario):
     done = program.watch(scenario)

@@ -44,12 +44,22 @@ static u64 bytes_in_use(word session, int runtime) {
     return bytes;
 }
 
+static void stop_rising(site *s) {
+    spin_lock(&s->late_lock);
+    s->late.rises = 0;
+    spin_unlock(&s->late_lock);
+}
+
 /* A new size counts as the old one given back, which is how late.c comes to see it rising. */
 static void measure(word session, int runtime) {
     u64 bytes = bytes_in_use(session, runtime);
     system_record *r = table_find(system_lock(), SYSTEM, system_key(SITE_ARENA, session));
     if (r && r->size != bytes) {
         late_note(r->site, r->epoch - 1, r->tick, r->size);
+        /* The calls double from one measurement to the next, and so do the steps of what grows with them. */
+        u64 step = bytes > r->size && r->size ? bytes - r->size : 0;
+        if (10 * step < 13 * (u64)r->step) stop_rising(site_at(r->site));
+        r->step = step < UINT32_MAX ? (u32)step : UINT32_MAX;
         r->size = bytes;
         r->tick = LOAD(site_at(site_at(r->site)->clock)->ticks);
     }

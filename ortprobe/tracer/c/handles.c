@@ -178,8 +178,8 @@ static COLD bool judge_release(call *c, u8 type, word address, const handle_reco
     else if (r->state == HANDLE_BORROWED) {
         if (r->flags & HANDLE_BACKED || !heap_has_stranger(address)) kind = SITE_BORROWED_RELEASE;
     } else if (r->state == HANDLE_GIVEN ? r->flags & HANDLE_BACKED : certainly_gone(address, r)) {
-        kind = SITE_DOUBLE_RELEASE;
-        other = r->ended_by;
+        kind = r->flags & HANDLE_LENT ? SITE_BORROWED_RELEASE : SITE_DOUBLE_RELEASE;
+        other = r->flags & HANDLE_LENT ? r->site : r->ended_by;
     }
     if (!kind) return true;
     site_misuse(kind, r->type, r->site, call_site(c), other, 0);
@@ -226,7 +226,8 @@ const checked_handle *handles_use(call *c, u8 type, word address, checked_handle
     handles_unlock(address, false);
     if (UNLIKELY(r.state == HANDLE_RELEASED)) {
         if (!may_be_programs_own(type, address) && certainly_gone(address, &r))
-            site_misuse(SITE_USE_AFTER_RELEASE, type, r.site, call_site(c), r.ended_by, 0);
+            site_misuse(SITE_USE_AFTER_RELEASE, type, r.site, call_site(c), r.ended_by,
+                        r.flags & HANDLE_LENT ? TRAIT_LENT : 0);
         return NULL;
     }
     if (UNLIKELY(r.needs)) {
@@ -236,6 +237,13 @@ const checked_handle *handles_use(call *c, u8 type, word address, checked_handle
     u32 origin = handle_is_held(&r) ? site_at(key_of(r.site)->call)->origin : 0;
     *memo = (checked_handle){~address, version, origin, r.traits, type, r.flags & HANDLE_BACKED};
     return origin ? memo : NULL;
+}
+
+u32 handles_site(word address) {
+    handle_record *found = handles_lock(address);
+    u32 site = found && found->state == HANDLE_LIVE ? found->site : 0;
+    handles_unlock(address, false);
+    return site;
 }
 
 void handles_block_freed(word address, word pc) {
@@ -252,9 +260,14 @@ void handles_block_freed(word address, word pc) {
     handle_record was = *found;
     bool live = was.state == HANDLE_LIVE;
     found->flags &= (u8)~HANDLE_BACKED;
-    if (was.state == HANDLE_BORROWED) handles_erase(address, found);
+    if (was.state == HANDLE_BORROWED) {
+        found->ended_by = self.call ? self.call->site : 0;
+        found->state = HANDLE_RELEASED;
+        found->flags = HANDLE_FREED | HANDLE_LENT;
+    }
     /* An allocator's block that ORT frees by itself went down with its arena: the caller still never freed it. */
-    else if (live && was.type == TYPE_ALLOCATOR_BLOCK && (!pc || module_flags_at(pc) & MODULE_RUNTIME)) live = false;
+    else if (live && was.type == TYPE_ALLOCATOR_BLOCK && (!pc || module_flags_at(pc) & MODULE_RUNTIME))
+        live = false;
     else {
         if (live) retire(address, found, HANDLE_RELEASED, was.ended_by = self.call ? self.call->site : 0);
         found->state = HANDLE_RELEASED;

@@ -33,6 +33,9 @@ void handles_end(u64 key);
 /* Checks an argument. Returns what is known of it if it is live, else NULL. */
 const checked_handle *handles_use(call *c, u8 type, word address, checked_handle *room);
 
+/* Where a live handle was made, or 0. */
+u32 handles_site(word address);
+
 /* From the heap hooks; `pc` is the freeing code, 0 if unknown. */
 void handles_block_freed(word address, word pc);
 

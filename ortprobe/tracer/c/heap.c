@@ -35,13 +35,16 @@ INLINE void remember(word address, u64 size, const binding *b, const caller *fro
         blocks_insert(address, packed | (size < BLOCK_LARGEST ? size : BLOCK_LARGEST), LOAD(ledger->epoch), born.tick);
 }
 
-static COLD void report_mismatch(u32 allocated_at, const binding *b, const caller *from) {
+static COLD void report_mismatch(word address, u64 packed, const binding *b, const caller *from) {
+    /* A handle goes back through its release function, whatever ORT allocated it with. */
+    u32 allocated_at = packed & BLOCK_IS_HANDLE ? handles_site(address) : 0;
+    if (!allocated_at) allocated_at = block_site(packed);
     site_misuse(SITE_MISMATCHED_FREE, 0, 0, birth_here(SITE_FREE, name_of(b), 0, from).site, allocated_at, 0);
 }
 
 INLINE void ended(word address, block_record record, const binding *b, const caller *from) {
     u8 family = block_family(record.packed);
-    if (UNLIKELY(family != family_of(b)) && family && family_of(b)) report_mismatch(block_site(record.packed), b, from);
+    if (UNLIKELY(family != family_of(b)) && family && family_of(b)) report_mismatch(address, record.packed, b, from);
     late_note_block(block_site(record.packed), record.epoch, record.tick, block_size(record.packed));
     if (record.packed & BLOCK_IS_HANDLE && !(self.call && self.call->released == address))
         handles_block_freed(address, from->pc);

@@ -67,6 +67,7 @@ enum {
     TRAIT_DEFERRED = 64,       /* of compile options: `size` is where the output buffer will be written */
     TRAIT_HAS_RUN = 128,       /* of a session */
     TRAIT_ONCE = 256,          /* of a resource: made while a static was being initialised */
+    TRAIT_LENT = 512,          /* of a misuse: the handle was borrowed */
 };
 
 /* The latest batch of a site's resources to be given back after their call had been repeated. */
@@ -128,6 +129,7 @@ enum {
     HANDLE_EXCUSED = 8,  /* it lives only because a wrong release was held back */
     HANDLE_NEEDED = 16,  /* other handles depend on it */
     HANDLE_STATIC = 32,  /* borrowed for the life of the process */
+    HANDLE_LENT = 64,    /* it was borrowed until its block ended */
 };
 
 typedef struct {
@@ -143,7 +145,8 @@ typedef struct {
 typedef struct {
     u64 key, size;
     u64 extra; /* a descriptor's inode, a thread's flags, an arena's runtime */
-    u32 site, epoch, tick, unused;
+    u32 site, epoch, tick;
+    u32 step; /* by how much an arena rose last */
     char path[472];
 } system_record;
 

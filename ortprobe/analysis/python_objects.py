@@ -1,0 +1,46 @@
+"""Python need not destroy its objects at exit, and what the survivors hold is then no leak of ORT's."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ortprobe.analysis.causes import BLOCKS_OF_A_SESSION, PYTHON_SESSION
+from ortprobe.analysis.holdings import Holding
+
+_SESSION = "InferenceSession."
+
+
+def _method(holding: Holding) -> str | None:
+    """The function of the Python package that made it. The C API's names are capitalised and have no dot."""
+    call = holding.outermost
+    if call and call.runtime and ("." in call.function or not call.function[:1].isupper()):
+        return call.function
+    return None
+
+
+def _may_be_held(holding: Holding, *, session_lives: bool) -> bool:
+    method, owner = _method(holding), holding.owner
+    if holding.kind != "leak":
+        return False
+    if not method:
+        # Setting a property, such as one of a session's options, is no call that has a name.
+        return session_lives and holding.outermost is None and bool(owner and owner.runtime)
+    if holding.site.is_handle:
+        return session_lives and method == f"{_SESSION}initialize_session"
+    return session_lives if method.startswith(_SESSION) else bool(owner and owner.runtime)
+
+
+def _spared(holding: Holding) -> Holding:
+    if holding.rate and holding.often:
+        return replace(holding, kind="growth", held_until="exit")
+    return replace(holding, kind=None, rate=None)
+
+
+def spare_survivors(found: list[Holding]) -> list[Holding]:
+    """A session is no handle, but a living one is a great many blocks, where a destroyed one leaves a few."""
+    blocks = sum(
+        h.amount.number for h in found if _method(h) == PYTHON_SESSION and not (h.site.once or h.given_back)
+    )
+    lives = blocks >= BLOCKS_OF_A_SESSION
+    judged = (_spared(h) if _may_be_held(h, session_lives=lives) else h for h in found)
+    return [holding for holding in judged if holding.kind or not holding.site.is_handle]
