@@ -11,6 +11,7 @@ DEFAULT_PROBES = {
     "session-options": 10,
     "session": 10,
     "session-from-memory": 10,
+    "session-and-run": 10,
     "failed-creation": 10,
     "inference": 10,
     "inference-no-arena": 10,
