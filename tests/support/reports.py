@@ -1,4 +1,4 @@
-"""Reports made by hand, for testing what judges and renders them."""
+"""Synthetic reports, for testing what judges and renders them."""
 
 from ortprobe.model.report import Counts, Finding, Frame, Point, Rate, Report, Result, RuntimeInfo
 
