@@ -14,7 +14,9 @@ from ortprobe.analysis.holdings import Holding
 from ortprobe.contract.types import ALLOCATOR_BLOCK
 from ortprobe.model.snapshot import REGION, Call
 
-PYTHON_SESSION = "InferenceSession.__init__"
+PYTHON_SESSIONS = "InferenceSession."
+PYTHON_SESSION = f"{PYTHON_SESSIONS}__init__"
+PYTHON_SETUP = f"{PYTHON_SESSIONS}initialize_session"
 # Even a one-node graph is more blocks than this; a destroyed session leaves a few.
 BLOCKS_OF_A_SESSION = 40
 
@@ -38,6 +40,19 @@ def _concerns(function: str, resource: str, *, or_changes: bool = False) -> bool
     if known and or_changes and known.parameters and known.parameters[0].ctype == f"{resource}*":
         return True
     return bool(known and any(r.ownership == "owned" and r.resource == resource for r in known.rules))
+
+
+@functools.cache
+def _taken_over(resource: str) -> frozenset[str]:
+    """The handle types that one of this type takes over, directly or through another."""
+    direct = {
+        rule.resource
+        for function in contract.functions().values()
+        for rule in function.rules
+        if rule.ownership.startswith("consumed") and rule.resource and rule.resource != resource
+        if any(p.name == rule.holder and p.base == resource for p in function.parameters)
+    }
+    return frozenset(direct.union(*map(_taken_over, direct)))
 
 
 def makes_session(function: str) -> bool:
@@ -67,9 +82,13 @@ def _same_session(head: Holding, part: Holding) -> bool:
     return bool(session) and any(call.subject == session for call in head.chain)
 
 
+def _made_by_kernels_call(head: Holding, part: Holding) -> bool:
+    return any(call is head.site.call for call in part.chain[:-1])
+
+
 def _can_keep(head: Holding, part: Holding) -> bool:
     # A run does far more than make its outputs, and what it loses is a leak of its own.
-    if part.lost and part.in_run:
+    if part.lost and part.in_run and not _made_by_kernels_call(head, part):
         return False
     if head.kind == "growth":
         together = len({head.held_until, part.held_until} - {None, "teardown"}) < 2
@@ -121,6 +140,12 @@ def _holds_its_values(head: Holding, part: Holding) -> bool:
     return container and of_values and _by_runtime(part) and in_step
 
 
+def _owns_what_it_was_given(head: Holding, part: Holding) -> bool:
+    """A model keeps its graph, and that its nodes, though their handles have ended."""
+    given = any(_concerns(_function(part), kind, or_changes=True) for kind in _taken_over(head.site.resource))
+    return given and not part.in_run and _by_runtime(part) and _in_step(head, part)
+
+
 def _shared_with_its_options(head: Holding, part: Holding) -> bool:
     """A session goes on sharing parts of the options that it was made from."""
     from_options = _concerns(_function(part), "OrtSessionOptions", or_changes=True)
@@ -157,6 +182,19 @@ def _pins(cycled: set[int]) -> Rule:
         )
         its_arena = each_time or (_is_region(part) and _same_session(head, part))
         return its_arena and part.site.resource == "heap" and _by_runtime(part)
+
+    return rule
+
+
+def _pins_python_arenas(memory: Sequence[Holding]) -> Rule:
+    """The same in the official package, whose calls do not say which session they work on."""
+    cycled = any(h.rate and h.kind and _function(h) == PYTHON_SETUP for h in memory)
+
+    def rule(head: Holding, part: Holding) -> bool:
+        pinning = head.site.resource in _PINNING and _function(head).startswith(PYTHON_SESSIONS)
+        of_sessions = not part.outermost or _function(part).startswith(PYTHON_SESSIONS)
+        heap = part.site.resource == "heap" and _by_runtime(part) and not (part.lost and part.in_run)
+        return cycled and pinning and of_sessions and heap and bool(head.rate and part.rate)
 
     return rule
 
@@ -240,8 +278,10 @@ def fold(holdings: Iterable[Holding]) -> tuple[list[Cause], list[Holding]]:
     handles.sort(key=lambda h: (-len(h.chain), h.site.resource == ALLOCATOR_BLOCK))
     causes = [Cause(handle) for handle in handles]
     cycled = {h.outermost.origin for h in memory if h.rate and h.outermost and makes_session(_function(h))}
-    rules = _made_by_the_same_call, _made_with_it, _added_to_it, _holds_its_data, _pins(cycled)
-    loose = _house(memory, causes, *rules, _holds_its_values, _filed_in_its_arena, _shared_with_its_options)
+    direct = _made_by_the_same_call, _made_with_it, _added_to_it, _holds_its_data
+    pinned = _pins(cycled), _pins_python_arenas(memory)
+    shared = _holds_its_values, _filed_in_its_arena, _shared_with_its_options, _owns_what_it_was_given
+    loose = _house(memory, causes, *direct, *pinned, *shared)
 
     for cause in list(causes):
         if session := next((c for c in causes if _belongs_to_session(c.head, cause.head)), None):

@@ -151,6 +151,7 @@ def _retained(holdings: Iterable[Holding], namer: Namer) -> list[Finding]:
 def resource_findings(holdings: Iterable[Holding], namer: Namer, *, retained: bool) -> list[Finding]:
     """Leaks and growth, largest first; then, if asked for, a summary of one-time memory."""
     causes, rest = fold(holdings)
+    causes = [cause for cause in causes if not cause.head.excused]
     stacks = Stacks((cause.head.site for cause in causes), namer)
     alike: dict[Hashable, list[Cause]] = {}
     for cause in causes:

@@ -19,6 +19,7 @@ class Holding:
     now, so no leaked handle can have kept it. `lost`: nothing points to it, not even a leaked handle.
     `calls`: in a watched program, how often the outermost call was made. The rate is for one of those.
     `often`: it was added to in more of them than a program needs to set itself up.
+    `slight`: a pile that is too small to count, unless other stacks of the same line add to it.
     """
 
     site: Site
@@ -31,8 +32,10 @@ class Holding:
     returned: bool = False
     detail: str | None = None
     lost: bool = False
+    excused: bool = False
     calls: int | None = None
     often: bool = False
+    slight: bool = False
 
     @property
     def outermost(self) -> Call | None:

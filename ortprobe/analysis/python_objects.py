@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ortprobe.analysis.causes import BLOCKS_OF_A_SESSION, PYTHON_SESSION
+from ortprobe.analysis.causes import BLOCKS_OF_A_SESSION, PYTHON_SESSION, PYTHON_SESSIONS, PYTHON_SETUP
 from ortprobe.analysis.holdings import Holding
-
-_SESSION = "InferenceSession."
 
 
 def _method(holding: Holding) -> str | None:
@@ -26,8 +24,8 @@ def _may_be_held(holding: Holding, *, session_lives: bool) -> bool:
         # Setting a property, such as one of a session's options, is no call that has a name.
         return session_lives and holding.outermost is None and bool(owner and owner.runtime)
     if holding.site.is_handle:
-        return session_lives and method == f"{_SESSION}initialize_session"
-    return session_lives if method.startswith(_SESSION) else bool(owner and owner.runtime)
+        return session_lives and method == PYTHON_SETUP
+    return session_lives if method.startswith(PYTHON_SESSIONS) else bool(owner and owner.runtime)
 
 
 def _spared(holding: Holding) -> Holding:

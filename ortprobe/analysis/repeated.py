@@ -22,6 +22,7 @@ def _plain(key: Key, snapshot: Snapshot, groups: Groups) -> Holding:
         "leak" if group.site.is_handle else None,
         snapshot.amount(key),
         returned=group.returned,
+        excused=group.excused,
         detail=snapshot.details.get(key),
     )
 

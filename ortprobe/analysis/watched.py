@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from ortprobe.analysis.causes import makes_session, releases
+from ortprobe.analysis.causes import PYTHON_SETUP, makes_session
 from ortprobe.analysis.holdings import Holding, owner_of
 from ortprobe.analysis.trend import trend
 from ortprobe.model.report import Rate
-from ortprobe.model.snapshot import Amount, Batch, Call, Group, Site
+from ortprobe.model.snapshot import Amount, Batch, Group, Site
 
 Births = Sequence[tuple[int, int, int]]
 """Ascending ticks, with the number and bytes of the survivors made at each."""
 
 # A loop that makes a few inputs and releases them together is no pile.
-_PILE = 8
+PILE = 8
 # A buffer that was regrown this often is more than a container finding its size.
 _REGROWN = 4
 _SAMPLES = 64
 # As many calls as a probe makes at most, to see a cache fill.
-_SHORT_LIFE = 256
+LONG_LIFE = 256
 
 
 def _rate(births: Births, calls: int, exact_calls: int) -> Rate | None:
@@ -49,20 +48,27 @@ def _rate(births: Births, calls: int, exact_calls: int) -> Rate | None:
     return Rate(rate, rate * size / number)
 
 
-def _is_runtimes_memory(site: Site) -> bool:
+def is_runtimes_memory(site: Site) -> bool:
     owner = owner_of(site)
     return not site.is_handle and bool(owner and owner.runtime)
 
 
 def _piled(batch: Batch | None, calls: int, site: Site) -> bool:
     """Whether the batch had been building up from the start until the last call."""
-    if not batch or batch.at < calls - calls // 4 or batch.amount.number < _PILE:
+    if not batch or batch.at < calls - calls // 4 or batch.amount.number < PILE:
         return False
     quarters = [batch.births >> 16 * i & 0xFFFF for i in range(4)]
     earlier, later = (batch.births & 0xFFFFFFFF).bit_count(), (batch.births >> 32).bit_count()
     # ORT's caches fill ever more slowly as inputs repeat.
-    filling = _is_runtimes_memory(site) and 2 * later < earlier
-    return all(quarters[1:]) and earlier + later >= _PILE and not filling
+    filling = is_runtimes_memory(site) and 2 * later < earlier
+    return all(quarters[1:]) and earlier + later >= PILE and not filling
+
+
+def _piled_in_each_session(batch: Batch, calls: int) -> bool:
+    """Whether sessions that replace one another each add to it with every call of a long life."""
+    life = calls // max(batch.batches, 1)
+    to_the_end = batch.at == calls and batch.births >> 63 == 1
+    return batch.freed_by == "ReleaseSession" and to_the_end and LONG_LIFE <= life <= batch.amount.number
 
 
 def _regrown(batch: Batch | None, calls: int, live: Births) -> bool:
@@ -76,7 +82,7 @@ def _regrown(batch: Batch | None, calls: int, live: Births) -> bool:
 def _session_mapping(site: Site, detail: str | None) -> bool:
     function = site.call.outermost.function if site.call else ""
     owner = owner_of(site)
-    made_with_session = makes_session(function) or function == "InferenceSession.initialize_session"
+    made_with_session = makes_session(function) or function == PYTHON_SETUP
     return site.resource == "mapping" and bool(detail and owner and owner.runtime) and made_with_session
 
 
@@ -98,8 +104,10 @@ def _live(
     # A ring that is never emptied holds only the newest.
     if rate and batch and batch.batches > 2 and births[0][0] > calls / 4 and not site.is_handle:
         rate = None
-    found = Holding(site, None, live, returned=group.returned, detail=detail, calls=exact_calls)
-    found = replace(found, often=len(births) >= _PILE)
+    found = Holding(
+        site, None, live, returned=group.returned, excused=group.excused, detail=detail, calls=exact_calls
+    )
+    found = replace(found, often=len(births) >= PILE)
     certain = _session_mapping(site, detail) or (site.is_handle and not _foreign(site))
     if finished and (certain or rate) and site.resource != "arena":
         return replace(found, kind="leak", rate=rate, steady=bool(rate))
@@ -127,31 +135,24 @@ def holdings(
         held = _live(group, live, births, exact_calls, detail, finished=finished)
         if held.kind or not group.site.is_handle:
             yield held
-    piled = _piled(batch, group.calls, group.site) and not (held and held.rate)
-    if batch and (piled or (not held and _regrown(batch, group.calls, births))):
-        rate = Rate(batch.amount.number / exact_calls if piled else 0, batch.amount.bytes / exact_calls)
-        until = batch.freed_by or "teardown"
-        yield Holding(
-            group.site, "growth", batch.amount, rate, piled, until, given_back=True, calls=exact_calls
+    if batch and not (held and held.rate):
+        yield from _given_back(
+            group, batch, exact_calls, regrown=not held and _regrown(batch, group.calls, births)
         )
 
 
-def without_warm_ups(found: list[Holding], calls_by_origin: Mapping[int, int]) -> list[Holding]:
-    """Drops the piles, given back since, that show no growth."""
-    clocks: dict[tuple[int, str], dict[Call, int]] = defaultdict(dict)
-    for holding in found:
-        if holding.outermost and holding.rate and holding.calls:
-            clocks[holding.outermost.origin, holding.site.resource][holding.outermost] = holding.calls
+def _given_back(group: Group, batch: Batch, calls: int, *, regrown: bool) -> Iterator[Holding]:
+    def pile(over: float, *, slight: bool = False) -> Holding:
+        rate = Rate(batch.amount.number / over, batch.amount.bytes / over)
+        until = batch.freed_by or "teardown"
+        found = Holding(group.site, "growth", batch.amount, rate, True, until, given_back=True)
+        return replace(found, calls=calls, slight=slight)
 
-    def is_warm_up(holding: Holding) -> bool:
-        call = holding.outermost
-        if not (call and holding.given_back):
-            return False
-        # An arena lists what is released into it.
-        if releases(call.function) and _is_runtimes_memory(holding.site):
-            return True
-        # A session that soon made way for another was still filling its caches. The others tell if that ends.
-        calls = sum(clocks[call.origin, holding.site.resource].values())
-        return calls < min(_SHORT_LIFE, calls_by_origin[call.origin] / 4)
-
-    return [holding for holding in found if not is_warm_up(holding)]
+    if _piled(batch, group.calls, group.site):
+        yield pile(calls)
+    elif _piled_in_each_session(batch, group.calls):
+        yield pile(calls / batch.batches)
+    elif regrown:
+        yield replace(pile(calls), rate=Rate(0, batch.amount.bytes / calls), steady=False)
+    elif calls < PILE and batch.at == calls and batch.amount.number >= calls:
+        yield pile(calls, slight=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from dataclasses import dataclass, replace
 
-from ortprobe.analysis import repeated, watched
+from ortprobe.analysis import piles, repeated, watched
 from ortprobe.analysis.findings import crash_finding, explains_crash
 from ortprobe.analysis.holdings import Holding
 from ortprobe.analysis.notes import application_notes, process_notes
@@ -102,7 +102,8 @@ def _watched_holdings(ledger: LedgerFile, left: Snapshot, *, finished: bool) -> 
             group, left.amount(key), births.get(key, []), calls[key], left.details.get(key), finished=finished
         )
     ]
-    return spare_survivors(watched.without_warm_ups(holdings, ledger.calls_by_origin() if batched else {}))
+    holdings = piles.without_slight_ones(holdings, name_addresses)
+    return spare_survivors(piles.without_warm_ups(holdings, ledger.calls_by_origin() if batched else {}))
 
 
 def _listed(outstanding: dict[str, int]) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from numbers import Integral
 from pathlib import Path
@@ -16,12 +16,11 @@ from ortprobe.analysis import repeated
 from ortprobe.analysis.notes import process_notes
 from ortprobe.analysis.trend import QUIET, trend
 from ortprobe.measure.scope import Policy, Scope
+from ortprobe.measure.steps import Step, checked
 from ortprobe.model.errors import UsageError
 from ortprobe.model.report import Phase, Point, Report
 from ortprobe.model.snapshot import Key, Recording, Snapshot, Totals
 from ortprobe.tracer import attach
-
-Step = Callable[[], object]
 
 # The first run of a session plans its memory, and the second allocates by that plan.
 _WARMUP = 2
@@ -194,7 +193,7 @@ def measure_step(
             f"the step is a {type(step).__name__}, which cannot be called", "pass a function: lambda: ..."
         )
     scope, started = Scope(attach(), runtime), time.monotonic()
-    recording = record(nullcontext(step), iterations, warmup)
+    recording = record(nullcontext(checked(step, "the step")), iterations, warmup)
     holdings = repeated.while_running(recording, scope.ledger.group)
     findings = scope.findings(holdings, retained=False)
     result = scope.result(

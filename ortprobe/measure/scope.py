@@ -72,9 +72,9 @@ class Scope:
     def outstanding(self, snapshot: Snapshot) -> dict[str, int]:
         numbers: Counter[str] = Counter()
         for key in self.ledger.tables.condensed(snapshot) if snapshot.handles else ():
-            site = self.ledger.group(key).site
-            if site.is_handle and self.covers(site):
-                numbers[site.resource] += snapshot.amount(key).number
+            group = self.ledger.group(key)
+            if group.site.is_handle and not group.excused and self.covers(group.site):
+                numbers[group.site.resource] += snapshot.amount(key).number
         return dict(numbers)
 
     def counts(self, outstanding: dict[str, int]) -> dict[str, Counts]:

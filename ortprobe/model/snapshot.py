@@ -163,12 +163,16 @@ class Batch:
 
 @dataclass(frozen=True)
 class Group:
-    """A group's site. `returned`: a callback returned these handles to ORT. `calls`: its clock's reading."""
+    """A group's site. `returned`: a callback returned these handles to ORT. `calls`: its clock's reading.
+
+    `excused`: they are left by a misuse, which is the finding for them and for what they keep alive.
+    """
 
     site: Site
     returned: bool = False
     calls: int = 0
     batch: Batch | None = None
+    excused: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import os
 import sys
@@ -12,12 +11,11 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 
+from ortprobe.measure.steps import Step, checked
 from ortprobe.model.errors import InconclusiveError, UsageError
 
 PREFIX = "probe_"
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-
-Step = Callable[[], object]
 
 
 def import_script(path: Path) -> ModuleType:
@@ -62,7 +60,7 @@ def as_step(function: Callable[..., object], name: str, ort: object, settings: o
     """Entering runs the probe's set-up and gives the step to repeat. Leaving runs its teardown."""
     arguments = _arguments(function, name, ort, settings)
     if not any(map(inspect.isgeneratorfunction, (function, inspect.unwrap(function)))):
-        yield _checked(lambda: _not_a_step(function(*arguments), name), name)
+        yield checked(lambda: function(*arguments), name)
         return
 
     made = function(*arguments)
@@ -76,7 +74,7 @@ def as_step(function: Callable[..., object], name: str, ort: object, settings: o
                 f"{name} yielded {type(step).__name__}, which cannot be called; "
                 "yield the step itself, as in `yield lambda: session.run(feeds)`"
             )
-        yield _checked(step, f"the step that {name} yields")
+        yield checked(step, f"the step that {name} yields")
 
 
 def _arguments(function: Callable[..., object], name: str, *available: object) -> tuple[object, ...]:
@@ -107,27 +105,6 @@ def _drive(generator: Generator[object, None, object], name: str) -> Iterator[ob
     for _ in generator:
         generator.close()
         raise InconclusiveError(f"{name} yielded twice; a probe yields one step, then tears down")
-
-
-def _not_a_step(made: object, name: str) -> object:
-    if inspect.isroutine(made) or isinstance(made, functools.partial):
-        raise InconclusiveError(f"{name} returned a function, which nothing calls; to repeat it, `yield` it")
-    return made
-
-
-def _checked(step: Step, name: str) -> Step:
-    """A call that only makes a coroutine or a generator runs nothing, and so would look clean."""
-
-    def checked() -> None:
-        made = step()
-        if inspect.iscoroutine(made) or inspect.isasyncgen(made):
-            if inspect.iscoroutine(made):
-                made.close()
-            raise InconclusiveError(f"{name} is async; call asyncio.run() from a plain function instead")
-        if inspect.isgenerator(made):
-            raise InconclusiveError(f"{name} returned a generator without running it; use `yield from`")
-
-    return checked
 
 
 def user_line(error: BaseException, script: Path | None) -> str | None:

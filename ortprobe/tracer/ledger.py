@@ -13,7 +13,7 @@ from ortprobe.model.report import RuntimeInfo
 from ortprobe.model.snapshot import Call, Group, Key, Misuse, Site
 from ortprobe.tracer import layout
 from ortprobe.tracer.log import Log
-from ortprobe.tracer.tables import RETURNED, SITE_MASK, Tables
+from ortprobe.tracer.tables import EXCUSED, RETURNED, SITE_MASK, Tables
 
 
 class Ledger:
@@ -117,9 +117,15 @@ class Ledger:
         return made, misuses
 
     def group(self, key: Key) -> Group:
-        site = key & SITE_MASK
+        site, excused = key & SITE_MASK, bool(key & EXCUSED)
         calls = self.log.state(self.log.state(site).clock).ticks
-        return Group(self.log.site(site), bool(key & RETURNED), calls, self.log.batch(site))
+        return Group(
+            self.log.site(site),
+            bool(key & RETURNED),
+            calls,
+            None if excused else self.log.batch(site),
+            excused,
+        )
 
     def exact_calls(self, keys: list[Key]) -> dict[Key, int]:
         """Each group's clock with the calls that threads have yet to hand in, which date no resource."""

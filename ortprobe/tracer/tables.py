@@ -15,10 +15,11 @@ from ortprobe.model.snapshot import REGION, Key, Snapshot
 from ortprobe.tracer import layout
 from ortprobe.tracer.log import Log
 
-# A key holds, from the bottom: a site, whether a callback returned the handles to ORT, and a path's number.
+# A key holds, from the bottom: a site, two of its handles' flags, and a path's number.
 SITE_MASK = (1 << 24) - 1
 RETURNED = 1 << 24
-_PATH_SHIFT = 25
+EXCUSED = 1 << 25
+_PATH_SHIFT = 26
 
 # Births are told in at most this many periods of a site's clock. A running process may get beyond the last.
 _PERIODS = 256
@@ -51,14 +52,15 @@ class Tables:
 
     def _handles(self, epoch: int) -> Iterator[_Live]:
         for part in self._records("handles"):
-            live = (part["state"] == layout.HANDLE_LIVE) & (part["flags"] & layout.HANDLE_EXCUSED == 0)
+            live = part["state"] == layout.HANDLE_LIVE
             # ORT may free a returned status off the table, which is seen only if its block is.
             unseen = part["flags"] & (layout.HANDLE_RETURNED | layout.HANDLE_BACKED) == layout.HANDLE_RETURNED
             part = part[live & ~unseen & (part["epoch"] >= epoch)]
             returned = np.where(part["flags"] & layout.HANDLE_RETURNED, RETURNED, 0)
+            excused = np.where(part["flags"] & layout.HANDLE_EXCUSED, EXCUSED, 0)
             holds_address = part["packed"] >> layout.HANDLE_SIZE_BITS & layout.TRAIT_DEFERRED
             sizes = np.where(holds_address, 0, _low_bits(part["packed"], layout.HANDLE_SIZE_BITS))
-            yield _Live(part["site"].astype(np.int64) | returned, sizes, part["tick"])
+            yield _Live(part["site"].astype(np.int64) | returned | excused, sizes, part["tick"])
 
     def _is_applications(self, site: int) -> bool:
         made = self._log.site(site)
@@ -92,7 +94,7 @@ class Tables:
         return dataclasses.replace(
             whole,
             details=details,
-            handles=sum(int(part.numbers.sum()) for part in handles),
+            handles=sum(int(part.numbers[part.keys & EXCUSED == 0].sum()) for part in handles),
             bytes=heap + sum(whole.amount(key).bytes for key in details),
         )
 

@@ -19,9 +19,13 @@ def two_findings(result, *expected):
 
 @pytest.mark.parametrize(
     ("name", "resource", "created_by"),
-    [("binding", "OrtIoBinding", "CreateIoBinding"), ("sequence", "OrtValue", "CreateValue")],
+    [
+        ("binding", "OrtIoBinding", "CreateIoBinding"),
+        ("sequence", "OrtValue", "CreateValue"),
+        ("model", "OrtModel", "CreateModel"),
+    ],
 )
-def test_a_leaked_container_is_one_finding_with_the_values_in_it(workspace, name, resource, created_by):
+def test_a_leaked_container_is_one_finding_with_what_is_in_it(workspace, name, resource, created_by):
     result = workspace.probe("causes.py", name)
     finding = expect.one_finding(result, kind="leak", resource=resource, created_by=created_by)
     assert finding["per_iteration"]["count"] == 1

@@ -83,6 +83,18 @@ def test_bad_arguments_are_named(ort, arguments):
         ort.probe(lambda: None, **arguments)
 
 
+def test_a_step_that_only_hands_back_its_work_is_not_clean(ort):
+    def generator():
+        yield ort.api.CreateRunOptions()
+
+    async def coroutine():
+        ort.api.CreateRunOptions()
+
+    for step, word in ((generator, "generator"), (coroutine, "async"), (lambda: generator, "function")):
+        with pytest.raises(ortprobe.InconclusiveError, match=word):
+            ort.probe(step)
+
+
 def test_with_no_runtime_in_the_process_nothing_is_clean():
     code = """
 import ortprobe

@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 
 import pytest
-from support import build, standins
+from support import build, models, standins
 from support.cli import run_ortprobe
 from support.watching import assert_clean, faults, marked, only_fault, place
 
@@ -44,6 +44,16 @@ def test_leaked_cublas_and_cudnn_handles(load, how, calls, cudnn):
         ("cublasHandle_t", "cublasDestroy_v2", marked(CUDA, "cublas")): TIMES * calls,
         ("cudnnHandle_t", "cudnnDestroy", marked(CUDA, "cudnn")): TIMES * calls,
     }
+
+
+def test_a_handle_that_a_kernel_leaks_is_one_finding_with_the_vendors_memory(tmp_path):
+    libraries = standins.linking(standins.every_pair()["cublas"])
+    kernel = build.compile_library("providers/cublas_kernel.c", flags=libraries)
+    model = models.save(models.custom_op(shape=(1, 64)), tmp_path / "model.onnx")
+    command = ["check", model, "--only", "inference", "--custom-ops", kernel]
+    assert_clean(run_ortprobe(*command))
+    done = run_ortprobe(*command, env={"PROVIDER_FAULTY": 1})
+    assert only_fault(done, kind="leak", resource="cublasHandle_t", during="Run")["bytes"] > 0
 
 
 def test_check_gives_their_rate():
@@ -97,7 +107,9 @@ def test_the_bare_offset_of_a_refused_tensorrt_runtime_is_no_handle(load, tensor
 
 
 @pytest.mark.downloads
-@pytest.mark.parametrize("act", ["array-delete", "malloc-delete", "new-free", "single-array"])
+@pytest.mark.parametrize(
+    "act", ["array-delete", "objects-delete", "malloc-delete", "new-free", "single-array"]
+)
 def test_mismatched_free(load, act):
     library = build.compile_library("providers/mismatches.cc")
     assert_clean(load(library, act))

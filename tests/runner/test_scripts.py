@@ -162,7 +162,7 @@ def test_a_leak_is_shown_at_the_scripts_line(done, script):
         ("yields-twice", "yielded twice"),
         ("async", "is async"),
         ("returns-generator", "returned a generator without running it"),
-        ("returns-step", "to repeat it, `yield` it"),
+        ("returns-step", "to `yield` it"),
         ("three-parameters", "must take (ort) or (ort, settings)"),
         ("sys-exit", "sys.exit(0) was called"),
         ("os-exit", "exited with status 0 before the probe had finished"),

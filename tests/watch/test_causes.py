@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from support import build
 from support.watching import FIXTURES, assert_clean, faults, linked, marked, only_fault, place, watch
 
 TIMES = 200
@@ -61,6 +62,11 @@ def test_a_leaked_container_is_one_finding_with_the_values_in_it(scenario, resou
         "used-sessions",
         "dangling-view",
         "released-view",
+        "two-stacks",
+        "profiled-sessions",
+        "wrong-releases",
+        "freed-handles",
+        "abort-in-free",
     ],
 )
 def test_fixed_twin_is_clean(scenario):
@@ -122,3 +128,37 @@ def test_a_borrowed_handle_ends_with_its_owner(scenario, kind, earlier):
     finding = only_fault(play(scenario), kind=kind, resource="OrtTensorTypeAndShapeInfo", release_with=None)
     assert place(finding["stack"]) == marked("causes.c", scenario)
     assert place(finding["other_stack"]) == marked("causes.c", earlier)
+
+
+def test_a_pile_is_counted_over_all_the_stacks_of_its_line():
+    finding = only_fault(play("two-stacks"), kind="growth", resource="OrtRunOptions", count=12)
+    assert finding["per_iteration"]["count"] == 1
+
+
+def test_what_grows_in_each_of_several_long_lived_sessions_is_growth():
+    assert (
+        "profiling"
+        in only_fault(play("profiled-sessions"), kind="growth", held_until="ReleaseSession")["hint"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("scenario", "kind", "resource"),
+    [("wrong-releases", "wrong-release", "OrtSession"), ("freed-handles", "mismatched-free", "OrtValue")],
+)
+def test_what_a_misuse_leaves_behind_is_not_blamed_on_the_runtime(scenario, kind, resource):
+    finding = only_fault(play(scenario), kind=kind, resource=resource, count=20)
+    assert place(finding["stack"]) == marked("causes.c", scenario)
+    assert finding["release_with"] == resource.replace("Ort", "Release")
+
+
+def test_an_abort_inside_a_hooked_function_shows_its_caller():
+    finding = only_fault(play("abort-in-free"), kind="crash", during="Run", owner="causes")
+    assert place(finding["stack"]) == marked("causes.c", "second-free")
+
+
+def test_arenas_that_a_plug_ins_allocators_pin_in_python_are_part_of_that_leak():
+    command = [sys.executable, FIXTURES / "reloading_app.py", build.compile_library("watch/plugin.c")]
+    assert_clean(watch(*command, env={"PLUGIN_ACT": "allocator"}))
+    done = watch(*command, env={"PLUGIN_ACT": "allocator", "PLUGIN_FAULTY": 1})
+    assert only_fault(done, kind="leak", resource="OrtAllocator", count=10)["bytes"] > 10 * 2**20

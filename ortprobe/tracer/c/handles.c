@@ -76,7 +76,7 @@ INLINE void note_end(const handle_record *was) {
     if (UNLIKELY(was->needs)) order_drop(was);
 }
 
-/* An arena that died with leaked blocks in it has given their addresses to another. They are still leaks. */
+/* For what stays although its address has gone to another, as the leaked blocks of an arena that died do. */
 static COLD void keep_as_orphan(handle_record record) {
     static u64 last;
     u64 key = KEY_ORPHAN | ADD(last, 1);
@@ -239,11 +239,19 @@ const checked_handle *handles_use(call *c, u8 type, word address, checked_handle
     return origin ? memo : NULL;
 }
 
-u32 handles_site(word address) {
-    handle_record *found = handles_lock(address);
-    u32 site = found && found->state == HANDLE_LIVE ? found->site : 0;
+u32 handles_abandon(word address, word pc, bool mismatched) {
+    u32 by = module_flags_at(pc);
+    if (by & (MODULE_RUNTIME | MODULE_SYSTEM | MODULE_INTERPRETER)) return 0;
+    handle_record *found = handles_lock(address), was = found ? *found : (handle_record){0};
     handles_unlock(address, false);
-    return site;
+    if (was.state != HANDLE_LIVE || !(was.flags & HANDLE_BACKED)) return 0;
+    bool runtimes_object = was.type < TYPE_COUNT && was.type != TYPE_ALLOCATOR_BLOCK && was.type != TYPE_ALLOCATOR;
+    /* Providers are built from ORT's own sources, and may know how to destroy its objects. */
+    if (!mismatched && (!runtimes_object || by & MODULE_OWNED || working_for_runtime())) return 0;
+    was.flags = HANDLE_EXCUSED;
+    was.needs = 0;
+    if (runtimes_object) keep_as_orphan(was);
+    return was.site;
 }
 
 void handles_block_freed(word address, word pc) {

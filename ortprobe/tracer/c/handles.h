@@ -33,8 +33,10 @@ void handles_end(u64 key);
 /* Checks an argument. Returns what is known of it if it is live, else NULL. */
 const checked_handle *handles_use(call *c, u8 type, word address, checked_handle *room);
 
-/* Where a live handle was made, or 0. */
-u32 handles_site(word address);
+/* The code at `pc` frees this block. If that is certainly no way to end the handle in it, returns the handle's site,
+ * and keeps an excused record to stand for all that was never destroyed. `mismatched`: it is no way to end the block.
+ */
+u32 handles_abandon(word address, word pc, bool mismatched);
 
 /* From the heap hooks; `pc` is the freeing code, 0 if unknown. */
 void handles_block_freed(word address, word pc);

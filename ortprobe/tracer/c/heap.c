@@ -35,19 +35,32 @@ INLINE void remember(word address, u64 size, const binding *b, const caller *fro
         blocks_insert(address, packed | (size < BLOCK_LARGEST ? size : BLOCK_LARGEST), LOAD(ledger->epoch), born.tick);
 }
 
-static COLD void report_mismatch(word address, u64 packed, const binding *b, const caller *from) {
-    /* A handle goes back through its release function, whatever ORT allocated it with. */
-    u32 allocated_at = packed & BLOCK_IS_HANDLE ? handles_site(address) : 0;
-    if (!allocated_at) allocated_at = block_site(packed);
+static COLD void report_mismatch(u32 allocated_at, const binding *b, const caller *from) {
     site_misuse(SITE_MISMATCHED_FREE, 0, 0, birth_here(SITE_FREE, name_of(b), 0, from).site, allocated_at, 0);
 }
 
 INLINE void ended(word address, block_record record, const binding *b, const caller *from) {
     u8 family = block_family(record.packed);
-    if (UNLIKELY(family != family_of(b)) && family && family_of(b)) report_mismatch(address, record.packed, b, from);
+    u32 wrong = UNLIKELY(family != family_of(b)) && family && family_of(b) ? block_site(record.packed) : 0;
     late_note_block(block_site(record.packed), record.epoch, record.tick, block_size(record.packed));
-    if (record.packed & BLOCK_IS_HANDLE && !(self.call && self.call->released == address))
+    if (record.packed & BLOCK_IS_HANDLE && !(self.call && self.call->released == address)) {
+        u32 handle_site = handles_abandon(address, from->pc, wrong);
+        if (handle_site) wrong = handle_site;
         handles_block_freed(address, from->pc);
+    }
+    if (UNLIKELY(wrong)) report_mismatch(wrong, b, from);
+}
+
+/* An array of objects with destructors starts a word into its block, after their number. The allocator would abort
+ * on that address, so the caller holds the call back. */
+static COLD bool deletes_array(word address, const binding *b, const caller *from) {
+    block_record record;
+    if (family_of(b) != FAMILY_NEW || !blocks_peek(address - sizeof(word), &record) ||
+        block_family(record.packed) != FAMILY_NEW_ARRAY || block_size(record.packed) <= sizeof(word))
+        return false;
+    blocks_extract(address - sizeof(word));
+    report_mismatch(block_site(record.packed), b, from);
+    return true;
 }
 
 INLINE void stop_allocating(UNUSED const bool *mark) { self.allocating = false; }
@@ -91,6 +104,7 @@ static word on_realloc(word address, word size, word third, const binding *b) {
 static __attribute__((noinline)) word record_free(word address, word second, word third, const binding *b) {
     block_record record = blocks_extract(address);
     if (record.packed) ended(address, record, b, CALLER());
+    else if (UNLIKELY(address % 16) && deletes_array(address, b, CALLER())) return 0;
     self.freeing = address;
     word result = ((heap_function)b->original)(address, second, third);
     self.freeing = 0;

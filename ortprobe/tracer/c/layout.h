@@ -126,7 +126,7 @@ enum {
     HANDLE_BACKED = 1,   /* it is a heap block whose end will be seen */
     HANDLE_FREED = 2,    /* that end was seen */
     HANDLE_RETURNED = 4, /* a callback returned it to ORT */
-    HANDLE_EXCUSED = 8,  /* it lives only because a wrong release was held back */
+    HANDLE_EXCUSED = 8,  /* it is left by a misuse that has been reported */
     HANDLE_NEEDED = 16,  /* other handles depend on it */
     HANDLE_STATIC = 32,  /* borrowed for the life of the process */
     HANDLE_LENT = 64,    /* it was borrowed until its block ended */

@@ -36,10 +36,9 @@ static _Unwind_Reason_Code note_frame(struct _Unwind_Context *context, void *rea
     *(bool *)reached_fault |= interrupted;
     if (!*(bool *)reached_fault) return _URC_NO_REASON;
     const module *m = module_at(pc);
-    /* Beyond the API call, the call's own site has the stack. */
-    if (m && (m->is_tracer ? self.call && ledger->crash_depth
-                           : m->flags & (MODULE_INTERPRETER | MODULE_FFI) && ledger->crash_depth))
-        return _URC_END_OF_STACK;
+    /* Beyond the frame that holds the API call, the call's own site has the stack. */
+    if (self.call && _Unwind_GetCFA(context) > (word)self.call) return _URC_END_OF_STACK;
+    if (m && m->flags & (MODULE_INTERPRETER | MODULE_FFI) && ledger->crash_depth) return _URC_END_OF_STACK;
     if (m && !m->is_tracer) ledger->crash_frames[ledger->crash_depth++] = site_frame(pc + (word)interrupted);
     return ledger->crash_depth < MAX_FRAMES ? _URC_NO_REASON : _URC_END_OF_STACK;
 }

@@ -40,6 +40,21 @@ def probe_sequence_fixed(ort):
         scope.own(ort.api.CreateValue([scope.tensor(1, 64), scope.tensor(2, 64)], SEQUENCE))
 
 
+def _model(api):
+    model, graph = api.CreateModel([""], [17]), api.CreateGraph()
+    api.AddNodeToGraph(graph, api.CreateNode("Relu", "", "node", ["x"], ["y"], []))
+    api.AddGraphToModel(model, graph)
+    return model
+
+
+def probe_model(ort):
+    _model(ort.api)
+
+
+def probe_model_fixed(ort):
+    ort.api.ReleaseModel(_model(ort.api))
+
+
 def _pile(ort, missed):
     pile = []
     yield lambda: pile.append(ort.api.CreateRunOptions())
