@@ -69,7 +69,7 @@ def _shares(heads: list[Holding]) -> list[float]:
     return [head.calls / sum(clocks.values()) if head.rate and head.calls else 1 for head in heads]
 
 
-def _finding(causes: list[Cause], stacks: Stacks) -> Finding:
+def _finding(causes: list[Cause], stacks: Stacks, *, handles_leak: bool = False) -> Finding:
     heads = [cause.head for cause in causes]
     leading = max(causes, key=lambda c: (c.head.steady, c.head.amount[not c.head.site.is_handle]))
     head, sizes = leading.head, [_size(cause) for cause in causes]
@@ -79,7 +79,7 @@ def _finding(causes: list[Cause], stacks: Stacks) -> Finding:
         number = sum(share * h.rate.count for share, h in zip(shares, heads, strict=True) if h.rate)
         size = sum(share * rate for share, (_, rate) in zip(shares, sizes, strict=True))
         per_iteration = Rate(_whole(number), _whole(size) if total else None)
-    hint = hints.hint(leading)
+    hint = hints.hint(leading, handles_leak=handles_leak)
     # What ORT gives back by itself in the end needs no call of anyone's.
     cached = head.kind == "growth" and head.owner and head.owner.runtime
     others = {stacks.identity(h.site) for h in heads} - {stacks.identity(head.site)}
@@ -151,12 +151,17 @@ def _retained(holdings: Iterable[Holding], namer: Namer) -> list[Finding]:
 def resource_findings(holdings: Iterable[Holding], namer: Namer, *, retained: bool) -> list[Finding]:
     """Leaks and growth, largest first; then, if asked for, a summary of one-time memory."""
     causes, rest = fold(holdings)
+    handles_leak = any(cause.head.site.is_handle and cause.head.kind == "leak" for cause in causes)
     causes = [cause for cause in causes if not cause.head.excused]
     stacks = Stacks((cause.head.site for cause in causes), namer)
     alike: dict[Hashable, list[Cause]] = {}
     for cause in causes:
         alike.setdefault(_context(cause.head), []).append(cause)
-    found = [_finding(same, stacks) for group in alike.values() for same in _apart(group, stacks)]
+    found = [
+        _finding(same, stacks, handles_leak=handles_leak)
+        for group in alike.values()
+        for same in _apart(group, stacks)
+    ]
     found.sort(key=lambda finding: (-(finding.bytes or 0), -finding.count))
     return found + (_retained(rest, namer) if retained else [])
 

@@ -84,7 +84,7 @@ def _for_growth_in_run(head: Holding) -> str | None:
     return None
 
 
-def hint(cause: Cause) -> str | None:
+def hint(cause: Cause, *, handles_leak: bool = False) -> str | None:
     head = cause.head
     site, owner, call = head.site, head.owner, head.outermost
     if site.is_handle:
@@ -119,6 +119,8 @@ def hint(cause: Cause) -> str | None:
         )
     if not owner or head.kind == "growth":
         return None
+    if owner.runtime and handles_leak and not head.lost:
+        return "fix the leaked handles first, as they may be what keeps this; if it stays, it is ORT's own"
     if owner.runtime:
         return "this is inside ORT, and no call of yours frees it; try another build, or report it upstream"
     return None if owner.owned else f"this comes from {owner.name}, not from ORT"

@@ -1,4 +1,4 @@
-"""Growth during Run gets the hint that its evidence supports, and no other."""
+"""Memory inside ORT gets the hint that its evidence supports, and no other."""
 
 import pytest
 
@@ -27,3 +27,17 @@ def test_small_blocks_are_explained_by_the_sessions_settings(session, word):
 
 def test_large_blocks_are_not_passed_off_as_timings():
     assert hint_for(8192, mem_pattern=False) is None
+
+
+@pytest.mark.parametrize(
+    ("handles_leak", "lost", "words"),
+    [
+        (False, False, "report it upstream"),
+        (True, True, "report it upstream"),
+        (True, False, "handles first"),
+    ],
+)
+def test_nobody_is_sent_upstream_for_what_a_leaked_handle_may_keep(handles_leak, lost, words):
+    site = Site("heap", "new", "delete", Call("Run", origin=1, runtime=ORT), ((ORT, 16),))
+    leak = Holding(site, "leak", Amount(10, 1000), Rate(1, 100), steady=True, lost=lost)
+    assert words in hint(Cause(leak), handles_leak=handles_leak)
