@@ -15,8 +15,7 @@ from ortprobe.model.errors import UsageError
 from ortprobe.model.report import Result, RuntimeInfo
 from ortprobe.runner import linux, valgrind
 from ortprobe.runner.pool import Finished, Pool
-from ortprobe.runner.scripts import PREFIX
-from ortprobe.runner.tasks import Answer, ListProbes, OpenLibrary, Probe, RunProbe
+from ortprobe.runner.tasks import PREFIX, Answer, ListProbes, OpenLibrary, Probe, RunProbe
 from ortprobe.tracer import LedgerFile, ledger_files
 
 # A short --timeout is meant for the probes. Loading a large build or importing a script may take longer.

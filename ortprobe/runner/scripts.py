@@ -13,8 +13,8 @@ from types import ModuleType
 
 from ortprobe.measure.steps import Step, checked
 from ortprobe.model.errors import InconclusiveError, UsageError
+from ortprobe.runner.tasks import PREFIX
 
-PREFIX = "probe_"
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 

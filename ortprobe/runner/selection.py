@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ortprobe.model.errors import UsageError
-from ortprobe.runner.scripts import PREFIX
-from ortprobe.runner.tasks import Probe
+from ortprobe.runner.tasks import PREFIX, Probe
 
 if TYPE_CHECKING:
     from ortprobe.probes.settings import Settings

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 TASK_FILE = "task.pickle"
 ANSWER_FILE = "answer.pickle"
 
+PREFIX = "probe_"
+
 
 @dataclass(frozen=True)
 class Probe:
