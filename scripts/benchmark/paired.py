@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import subprocess
 import tempfile
@@ -30,10 +31,11 @@ class Worker:
     def count_for(self, seconds: float) -> int:
         """Warms up, and gives the number of iterations that take about `seconds`."""
         self.run(1)
-        count = 1
-        while (each := self.run(count)) * count < seconds / 4:
-            count *= 4
-        return max(1, round(seconds / each))
+        count, before = 1, math.inf
+        # Go on while a slice's fixed cost still shows, such as starting threads under valgrind.
+        while (each := self.run(count)) * count < seconds / 4 or each < before / 2:
+            count, before = 4 * count, each
+        return max(count // 4, round(seconds / each))
 
     def finish(self) -> str:
         """Lets the program end, and gives what was written to standard error."""
