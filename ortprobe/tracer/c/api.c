@@ -185,6 +185,7 @@ INLINE u32 note_use(const binding *b) {
 word api_dispatch(frame *f, const binding *b) {
     if (!recording()) return pass_through(f, b);
     const function_rule *rule = &function_rules[b->data >> 8];
+    ADDRESS_ONCE(rule);
     ON_LEAVING(finish) visit v;
     v.call = (call){.from = &f->from, .function = names[b->data >> 8], .runtime = note_use(b)};
     v.call.shares = rule->shares;

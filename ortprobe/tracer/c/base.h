@@ -19,6 +19,8 @@ typedef uint64_t u64;
 #define ON_LEAVING(function) __attribute__((cleanup(function)))
 #define LIKELY(x) __builtin_expect(!!(x), 1)
 #define UNLIKELY(x) __builtin_expect(!!(x), 0)
+/* Keeps gcc from working an element's address out again for each of its members. */
+#define ADDRESS_ONCE(pointer) __asm__("" : "+r"(pointer))
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 
 /* For a word that is read without a lock and means something by itself. */

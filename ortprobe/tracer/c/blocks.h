@@ -13,22 +13,39 @@ INLINE u32 block_site(u64 packed) { return (u32)(packed >> BLOCK_SITE_SHIFT); }
 INLINE u8 block_family(u64 packed) { return packed >> BLOCK_FAMILY_SHIFT & 3; }
 
 INLINE block_record *young_slot(word address) {
-    return &ledger->young[shard_number(address) * YOUNG_BLOCKS + (address >> 4) % YOUNG_BLOCKS].record;
+    block_record *slot = &ledger->young[shard_number(address) * YOUNG_BLOCKS + (address >> 4) % YOUNG_BLOCKS].record;
+    ADDRESS_ONCE(slot);
+    return slot;
 }
 
 /* With the shard's lock held. */
 void blocks_age(shard *s, block_record *young);
 block_record blocks_extract_old(shard *s, word address);
 
+INLINE void fill_young(block_record *slot, word address, u64 packed, u32 epoch, u32 tick) {
+    slot->packed = packed;
+    slot->epoch = epoch;
+    slot->tick = tick;
+    PUBLISH(slot->key, ~address);
+}
+
+/* Does nothing, and returns false, unless it takes no waiting and no look into the hash table. */
+INLINE bool blocks_try_insert(word address, u64 packed, u32 epoch, u32 tick) {
+    shard *s = shard_for(ledger->blocks, address);
+    block_record *slot = young_slot(address);
+    if (UNLIKELY(!spin_try(&s->lock))) return false;
+    bool vacant = !slot->key;
+    if (LIKELY(vacant)) fill_young(slot, address, packed, epoch, tick);
+    spin_unlock(&s->lock);
+    return vacant;
+}
+
 INLINE void blocks_insert(word address, u64 packed, u32 epoch, u32 tick) {
     shard *s = shard_for(ledger->blocks, address);
     block_record *slot = young_slot(address);
     spin_lock(&s->lock);
     if (slot->key && slot->key != ~address) blocks_age(s, slot);
-    slot->packed = packed;
-    slot->epoch = epoch;
-    slot->tick = tick;
-    PUBLISH(slot->key, ~address);
+    fill_young(slot, address, packed, epoch, tick);
     spin_unlock(&s->lock);
 }
 

@@ -63,7 +63,7 @@ u32 call_make_site(call *c) {
         c->dated = outer.site;
     }
     u64 more = mix((u64)c->subject << 32 | c->place, (u64)c->runtime << 40 | (u64)c->traits << 24);
-    u64 tag = site_tag(c->from, (u64)c->function << 32 | outer.site, more);
+    u64 tag = site_tag(c->from, outer.site, c->function, more);
     const known_stack *known = site_recall(tag, c->from);
     if (LIKELY(known)) return c->site = known->site;
     site_key key = {.kind = SITE_CALL,

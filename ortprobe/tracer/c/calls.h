@@ -78,11 +78,23 @@ void calls_note_unmodelled(u32 function);
 /* The site of a resource other than a handle, made at `from` in the current call. */
 u32 calls_learn_site(u8 kind, u32 function, u16 traits, u32 in_call, const caller *from, u64 tag);
 
+INLINE u64 resource_tag(u8 kind, u32 function, u16 traits, u32 in_call, const caller *from) {
+    return site_tag(from, in_call, function, (u64)traits << 8 | kind);
+}
+
+/* As birth_here(), if this thread has been here before in a call that has made something. Otherwise the site is 0. */
+INLINE birth birth_as_before(u8 kind, u32 function, const caller *from) {
+    const call *c = self.call;
+    if (UNLIKELY(!c || !c->dated || self.initialising)) return (birth){0};
+    const known_stack *known = site_recall(resource_tag(kind, function, 0, c->site, from), from);
+    return (birth){LIKELY(known) ? known->site : 0, c->tick};
+}
+
 INLINE birth birth_here(u8 kind, u32 function, u16 traits, const caller *from) {
     birth now = call_current();
     if (UNLIKELY(self.initialising))
         return (birth){calls_learn_site(kind, function, traits | TRAIT_ONCE, now.site, from, 0), now.tick};
-    u64 tag = site_tag(from, (u64)function << 32 | now.site, (u64)traits << 8 | kind);
+    u64 tag = resource_tag(kind, function, traits, now.site, from);
     const known_stack *known = site_recall(tag, from);
     now.site = LIKELY(known) ? known->site : calls_learn_site(kind, function, traits, now.site, from, tag);
     return now;

@@ -109,7 +109,7 @@ void descriptors_start(void) {
         "memfd_create", "shm_open", "timerfd_create", "signalfd", "inotify_init", "inotify_init1", "mkstemp",
         "mkstemp64",    "mkostemp", "mkostemp64",
     };
-    u32 flags = HOOK_NOT_IN_ALLOCATORS | HOOK_TELLS_IMPORTER;
+    u32 flags = HOOK_NOT_IN_ALLOCATORS | HOOK_TELLS_OWNER;
     for (size_t i = 0; i < LENGTH(openers); i++)
         imports_add(openers[i].symbol, FRAMED(on_open),
                     (word)log_text(openers[i].name) << NAME_SHIFT | openers[i].by_path |

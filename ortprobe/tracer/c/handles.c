@@ -27,13 +27,16 @@ u32 handles_serial(handle_record *record) {
     return record->serial;
 }
 
+static COLD u32 learn_site(u32 of_call, u8 type) {
+    u32 id = site_for(&(site_key){.kind = SITE_HANDLE, .type = type, .call = of_call}, NULL);
+    PUBLISH(site_at(of_call)->last_handle_site, id);
+    return id;
+}
+
 birth handles_birth(birth of_call, u8 type) {
     if (!of_call.site) return of_call;
-    u32 *last = &site_at(of_call.site)->last_handle_site, id = OBSERVE(*last);
-    if (!id || key_of(id)->type != type) {
-        id = site_for(&(site_key){.kind = SITE_HANDLE, .type = type, .call = of_call.site}, NULL);
-        PUBLISH(*last, id);
-    }
+    u32 id = OBSERVE(site_at(of_call.site)->last_handle_site);
+    if (UNLIKELY(!id || key_of(id)->type != type)) id = learn_site(of_call.site, type);
     return (birth){id, of_call.tick};
 }
 
@@ -42,17 +45,35 @@ static bool worth_keeping(const void *record) {
     return handle_is_held(r) || r->flags & HANDLE_STATIC || (r->flags & HANDLE_NEEDED && !(r->flags & HANDLE_FREED));
 }
 
-void handles_store(u64 key, handle_record record, bool counts_as_created) {
-    shard *s = shard_for(ledger->handles, key);
+/* As table_prepare(). */
+INLINE handle_record *slot_for(shard *s, u64 key) {
     if (UNLIKELY(table_is_crowded(s) && s->count > 2 * s->weight + ENDED_PER_SHARD))
         table_resize(s, HANDLE, worth_keeping);
-    handle_record *slot = table_prepare(s, HANDLE, key);
-    if (UNLIKELY(!slot)) return;
+    return table_prepare(s, HANDLE, key);
+}
+
+INLINE void fill(shard *s, handle_record *slot, u64 key, handle_record record, bool counts_as_created) {
     STORE(s->weight, s->weight + (record.state == HANDLE_LIVE) - (slot->key && slot->state == HANDLE_LIVE));
     if (counts_as_created) calls_tick(record.site);
-    record.key = slot->key;
-    *slot = record;
+    /* Member by member: a copy of the whole would have to wait for the narrow stores that built it. */
+    slot->size = record.size;
+    slot->traits = record.traits;
+    slot->site = record.site;
+    slot->epoch = record.epoch;
+    slot->tick = record.tick;
+    slot->ended_by = record.ended_by;
+    slot->serial = record.serial;
+    slot->type = record.type;
+    slot->state = record.state;
+    slot->flags = record.flags;
+    slot->needs = record.needs;
     table_commit(s, slot, key);
+}
+
+void handles_store(u64 key, handle_record record, bool counts_as_created) {
+    shard *s = shard_for(ledger->handles, key);
+    handle_record *slot = slot_for(s, key);
+    if (slot) fill(s, slot, key, record, counts_as_created);
 }
 
 void handles_erase(u64 key, handle_record *record) {
@@ -91,20 +112,23 @@ void handles_create(birth of_call, u8 type, u64 key, u64 size, bool maybe_seen) 
     bool is_block = type == TYPE_ALLOCATOR_BLOCK;
     u64 block_size = 0, largest = !is_block ? UINT64_MAX : size ? size + PADDING : LONGEST_NAME;
     bool backed = key < KEY_VENDOR && mark(type, key, largest, &block_size);
-    handle_record *found = handles_lock(key), old;
-    bool taken = found && found->state == HANDLE_LIVE;
+    shard *s = shard_for(ledger->handles, key);
+    spin_lock(&s->lock);
+    handle_record *found = slot_for(s, key), old;
+    bool taken = found && found->key && found->state == HANDLE_LIVE;
     if (UNLIKELY(taken)) old = *found;
     /* A nested call made it and this one passes it on: one handle, and now this caller's. */
     bool same = taken && maybe_seen && old.type == type;
-    handles_store(key,
-                  (handle_record){.size = is_block && !size ? block_size : size,
-                                  .site = born.site,
-                                  .epoch = LOAD(ledger->epoch),
-                                  .tick = born.tick,
-                                  .type = type,
-                                  .state = HANDLE_LIVE,
-                                  .flags = backed ? HANDLE_BACKED : 0},
-                  !same);
+    if (LIKELY(found))
+        fill(s, found, key,
+             (handle_record){.size = is_block && !size ? block_size : size,
+                             .site = born.site,
+                             .epoch = LOAD(ledger->epoch),
+                             .tick = born.tick,
+                             .type = type,
+                             .state = HANDLE_LIVE,
+                             .flags = backed ? HANDLE_BACKED : 0},
+             !same);
     handles_unlock(key, true);
     if (LIKELY(!taken || same)) return;
     if (old.type == TYPE_ALLOCATOR_BLOCK && !(old.flags & HANDLE_BACKED)) keep_as_orphan(old);

@@ -13,26 +13,35 @@ static bool sanitized;
 
 typedef word (*heap_function)(word, word, word);
 
-/* A stub's data: the function's name, its family, and what is known of the importing library. */
+/* A stub's data, from the top: the function's name, its family, and IMPORTER_OWNED. */
 INLINE u32 name_of(const binding *b) { return (u32)(b->data >> 8); }
+INLINE u8 family_of(const binding *b) { return b->data >> 1 & 3; }
 
-/* In a library with operators of its own, `malloc` and `free` may well be those operators, and match anything.
- * The table has two bits for each family and value of IMPORTER_SHARES_OPERATORS. */
-INLINE u8 family_of(const binding *b) {
-    const u32 table = FAMILY_MALLOC << 6 | FAMILY_NEW * 5 << 8 | FAMILY_NEW_ARRAY * 5 << 12;
-    return table >> (b->data & 0xe) & 3;
-}
+/* In a library with operators of its own, `malloc` and `free` may well be those operators, and match anything. So
+ * they have a family only where the import hook sets this bit. */
+_Static_assert(IMPORTER_SHARES_OPERATORS == FAMILY_MALLOC << 1, "the bit is the family");
 
 INLINE bool wanted(const binding *b) {
     return !self.allocating && (working_for_runtime() || b->data & IMPORTER_OWNED) && recording();
 }
 
-INLINE void remember(word address, u64 size, const binding *b, const caller *from) {
-    if (UNLIKELY(!address)) return;
+INLINE u64 pack(u32 site, u64 size, const binding *b) {
+    return (u64)site << BLOCK_SITE_SHIFT | (u64)family_of(b) << BLOCK_FAMILY_SHIFT | size;
+}
+
+static __attribute__((noinline)) void remember_any(word address, u64 size, const binding *b, const caller *from) {
+    if (!address) return;
     birth born = birth_here(SITE_HEAP, name_of(b), 0, from);
-    u64 packed = (u64)born.site << BLOCK_SITE_SHIFT | (u64)family_of(b) << BLOCK_FAMILY_SHIFT;
-    if (LIKELY(born.site))
-        blocks_insert(address, packed | (size < BLOCK_LARGEST ? size : BLOCK_LARGEST), LOAD(ledger->epoch), born.tick);
+    u64 packed = pack(born.site, size < BLOCK_LARGEST ? size : BLOCK_LARGEST, b);
+    if (born.site) blocks_insert(address, packed, LOAD(ledger->epoch), born.tick);
+}
+
+/* The usual case calls nothing, and so has few registers to save. */
+INLINE void remember(word address, u64 size, const binding *b, const caller *from) {
+    birth born = birth_as_before(SITE_HEAP, name_of(b), from);
+    if (UNLIKELY(!born.site || !address || size >> 31 ||
+                 !blocks_try_insert(address, pack(born.site, size, b), LOAD(ledger->epoch), born.tick)))
+        remember_any(address, size, b, from);
 }
 
 static COLD void report_mismatch(u32 allocated_at, const binding *b, const caller *from) {
@@ -101,20 +110,42 @@ static word on_realloc(word address, word size, word third, const binding *b) {
     return result;
 }
 
-static __attribute__((noinline)) word record_free(word address, word second, word third, const binding *b) {
-    block_record record = blocks_extract(address);
-    if (record.packed) ended(address, record, b, CALLER());
-    else if (UNLIKELY(address % 16) && deletes_array(address, b, CALLER())) return 0;
+static __attribute__((noinline)) word forward_free(word address, word second, word third, const binding *b) {
     self.freeing = address;
     word result = ((heap_function)b->original)(address, second, third);
     self.freeing = 0;
     return result;
 }
 
+static __attribute__((noinline)) word record_free(word address, word second, word third, const binding *b) {
+    block_record record = blocks_extract(address);
+    if (record.packed) ended(address, record, b, CALLER());
+    else if (UNLIKELY(address % 16) && deletes_array(address, b, CALLER())) return 0;
+    return forward_free(address, second, third, b);
+}
+
+/* Whether there is nothing more to its end than that it is gone. */
+INLINE bool ends_plainly(word address, const block_record *record, const binding *b) {
+    return block_family(record->packed) == family_of(b) &&
+           (!(record->packed & BLOCK_IS_HANDLE) || (self.call && self.call->released == address)) &&
+           is_prompt(site_at(block_site(record->packed)), record->epoch, record->tick);
+}
+
+/* The usual case calls nothing before it leaves by a jump, and so has no registers to save. */
+static __attribute__((noinline)) word forget_and_free(word address, word second, word third, const binding *b) {
+    shard *s = shard_for(ledger->blocks, address);
+    block_record *slot = young_slot(address);
+    if (UNLIKELY(LOAD(slot->key) != ~address || !spin_try(&s->lock))) return record_free(address, second, third, b);
+    bool plain = slot->key == ~address && ends_plainly(address, slot, b);
+    if (LIKELY(plain)) PUBLISH(slot->key, 0);
+    spin_unlock(&s->lock);
+    return LIKELY(plain) ? forward_free(address, second, third, b) : record_free(address, second, third, b);
+}
+
 static word on_free(word address, word second, word third, const binding *b) {
     if (address == self.freeing || !address || !recording())
         return ((heap_function)b->original)(address, second, third);
-    return record_free(address, second, third, b);
+    return forget_and_free(address, second, third, b);
 }
 
 bool heap_mark(word address, u64 largest, u64 *size) {
@@ -163,7 +194,7 @@ static void sanitizer_freed(const volatile void *address) {
 }
 
 static void add(const char *symbol, const char *name, route how, word family, u32 flags) {
-    imports_add(symbol, how, (word)log_text(name) << 8 | family << IMPORTER_BITS, flags | HOOK_TELLS_IMPORTER);
+    imports_add(symbol, how, (word)log_text(name) << 8 | family << 1, flags | HOOK_TELLS_OWNER);
 }
 
 void heap_start(void) {
@@ -173,7 +204,7 @@ void heap_start(void) {
         __sanitizer_install_malloc_and_free_hooks(sanitizer_allocated, sanitizer_freed);
         return;
     }
-#define C_FUNCTION(name, handler, flags) add(name, name, DIRECT(handler), FAMILY_MALLOC, flags)
+#define C_FUNCTION(name, handler, flags) add(name, name, DIRECT(handler), FAMILY_ANY, flags | HOOK_TELLS_OPERATORS)
     C_FUNCTION("malloc", on_malloc, HOOK_NOT_IN_PYTHON);
     C_FUNCTION("valloc", on_malloc, HOOK_NOT_IN_PYTHON);
     C_FUNCTION("pvalloc", on_malloc, HOOK_NOT_IN_PYTHON);

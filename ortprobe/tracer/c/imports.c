@@ -46,7 +46,9 @@ static bool applies(const hook *h, const module *m) {
 }
 
 static word data_for(const hook *h, word importer) {
-    return h->flags & HOOK_TELLS_IMPORTER ? h->data | importer : h->data;
+    word told = h->flags & HOOK_TELLS_OWNER ? IMPORTER_OWNED : 0;
+    if (h->flags & HOOK_TELLS_OPERATORS) told |= IMPORTER_SHARES_OPERATORS;
+    return h->data | (importer & told);
 }
 
 static word first_definition(const char *name) {

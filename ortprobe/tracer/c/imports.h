@@ -14,7 +14,8 @@ enum {
     HOOK_NOT_IN_VENDORS = 8, /* what a vendor's library makes for itself belongs to its own handles */
     HOOK_BY_DLSYM = 16,      /* also when the function is looked up by name */
     HOOK_DEFINES_VENDOR = 32,
-    HOOK_TELLS_IMPORTER = 64, /* the stub's data gets IMPORTER_ bits */
+    HOOK_TELLS_OWNER = 64,      /* the stub's data gets IMPORTER_OWNED where that is so */
+    HOOK_TELLS_OPERATORS = 128, /* the same for IMPORTER_SHARES_OPERATORS */
 };
 
 enum {

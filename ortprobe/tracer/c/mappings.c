@@ -84,8 +84,8 @@ static word on_mremap(frame *f, const binding *b) {
 
 void mappings_start(void) {
     mmap_text = log_text("mmap");
-    imports_add("mmap", FRAMED(on_mmap), 0, HOOK_NOT_IN_ALLOCATORS | HOOK_TELLS_IMPORTER);
-    imports_add("mmap64", FRAMED(on_mmap), 0, HOOK_NOT_IN_ALLOCATORS | HOOK_TELLS_IMPORTER);
+    imports_add("mmap", FRAMED(on_mmap), 0, HOOK_NOT_IN_ALLOCATORS | HOOK_TELLS_OWNER);
+    imports_add("mmap64", FRAMED(on_mmap), 0, HOOK_NOT_IN_ALLOCATORS | HOOK_TELLS_OWNER);
     imports_add("munmap", FRAMED(on_munmap), 0, HOOK_NOT_IN_ALLOCATORS | HOOK_BY_DLSYM);
     imports_add("mremap", FRAMED(on_mremap), 0, HOOK_NOT_IN_ALLOCATORS);
 }

@@ -41,6 +41,7 @@ extern u16 module_hints[1024];
 
 INLINE module *module_at(word address) {
     module *m = &modules[LOAD(module_hints[(address >> 16) % LENGTH(module_hints)])];
+    ADDRESS_ONCE(m);
     return LIKELY(address < OBSERVE(m->end) && address >= m->start) ? m : module_search(address);
 }
 

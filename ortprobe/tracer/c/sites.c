@@ -9,7 +9,7 @@ enum { CACHE_SIZE = 1 << 17, WAYS = 8, ID_BITS = 24, IGNORED = 1 };
 
 /* 40 bits of a raw stack's hash above its site. One word each, so threads share it without a lock. */
 static u64 cache[CACHE_SIZE] __attribute__((aligned(64)));
-u64 site_salt;
+u64 site_salt = 0x9e3779b97f4a7c15u;
 
 typedef union {
     site_key key;

@@ -13,10 +13,12 @@ u32 site_for(const site_key *key, const caller *from);
 
 extern u64 site_salt;
 
-/* `context` and `more` stand for the key. */
-INLINE u64 site_tag(const caller *from, u64 context, u64 more) {
-    return context * 0x9e3779b97f4a7c15u + from->pc * 0xc2b2ae3d27d4eb4fu + (word)from * 0x165667b19e3779f9u +
-           LOAD(site_salt) + more;
+/* The two ids and `more` stand for the key. An id fills the bits that two addresses with the same offset would have to
+ * be a terabyte apart to differ in. */
+INLINE u64 site_tag(const caller *from, u32 in_call, u32 function, u64 more) {
+    u64 place = (from->pc ^ (u64)in_call << OFFSET_BITS) + LOAD(site_salt);
+    unsigned __int128 product = (unsigned __int128)place * ((word)from ^ (u64)function << OFFSET_BITS);
+    return ((u64)product ^ (u64)(product >> 64)) + more;
 }
 
 /* In order, so that each read is of a frame that the one before vouches for. */

@@ -9,7 +9,12 @@
 
 /* Neighbouring addresses share a shard: a thread's allocations stay in few shards and in its own cache. */
 INLINE size_t shard_number(u64 key) { return ((key >> 16) * 0x9e3779b97f4a7c15u) >> 56; }
-INLINE shard *shard_for(shard *shards, u64 key) { return &shards[shard_number(key)]; }
+
+INLINE shard *shard_for(shard *shards, u64 key) {
+    shard *s = &shards[shard_number(key)];
+    ADDRESS_ONCE(s);
+    return s;
+}
 
 INLINE u32 table_home(u32 capacity, u64 stored) {
     return (u32)(((stored * 0x9e3779b97f4a7c15u) >> 32) * capacity >> 32);

@@ -101,8 +101,7 @@ static word on_detach(frame *f, const binding *b) {
 
 void workers_start(void) {
     create_text = log_text("pthread_create");
-    imports_add("pthread_create", FRAMED(on_create), 0,
-                HOOK_NOT_IN_ALLOCATORS | HOOK_NOT_IN_PYTHON | HOOK_TELLS_IMPORTER);
+    imports_add("pthread_create", FRAMED(on_create), 0, HOOK_NOT_IN_ALLOCATORS | HOOK_NOT_IN_PYTHON | HOOK_TELLS_OWNER);
     imports_add("pthread_join", FRAMED(on_join), 0, HOOK_NOT_IN_ALLOCATORS);
     imports_add("pthread_tryjoin_np", FRAMED(on_join), 0, HOOK_NOT_IN_ALLOCATORS);
     imports_add("pthread_timedjoin_np", FRAMED(on_join), 0, HOOK_NOT_IN_ALLOCATORS);
