@@ -28,6 +28,7 @@ class Trend:
     `sustained`: such rises go on through the later half, evenly or in ever larger steps.
     `steady`: they do so evenly. `rate` is per sample.
     `records`: the rises to a level never reached before, as against a thread's block that comes and goes.
+    `emptied`: it has filled up and been emptied before.
     """
 
     rises: tuple[int, ...]
@@ -35,11 +36,12 @@ class Trend:
     steady: bool
     rate: Rate | None
     records: tuple[int, ...]
+    emptied: bool = False
 
     def slowing(self, samples: int) -> bool:
         """Whether it rises clearly less often than it did, and may yet stop."""
         later = sum(2 * i > samples for i in self.rises)
-        return self.steady and later < 0.6 * (len(self.rises) - later)
+        return self.steady and (self.emptied or later < 0.6 * (len(self.rises) - later))
 
     def settled(self, samples: int) -> bool:
         """Whether it has been flat for so long that not even a doubling container would still grow."""
@@ -52,6 +54,16 @@ class Trend:
 
 def _floor(values: Sequence[int]) -> list[int]:
     return list(accumulate(reversed(values), min))[::-1]
+
+
+def _emptied_from(values: Sequence[int]) -> int:
+    """The greatest height, above its lowest, that it climbed to in small steps and then mostly gave back."""
+    lowest, largest_step, found = min(values), 0, 0
+    for before, now in pairwise(values):
+        largest_step, height = max(largest_step, now - before), before - lowest
+        if height >= _RISES * largest_step and 2 * (now - lowest) < height:
+            found = max(found, height)
+    return found
 
 
 def trend(series: Series, *, lost: bool = False) -> Trend:
@@ -68,7 +80,10 @@ def trend(series: Series, *, lost: bool = False) -> Trend:
     steps = [levels[i] - levels[i - 1] for i in rises[-3:]]
     doubling = len(rises) >= _RISES and all(b >= _GEOMETRIC * a for a, b in pairwise(steps))
     late = len(rises) >= 2 and rises[-1] > 0.45 * samples
-    if not (steady or (late and (doubling or lost))):
+    # A cache that is emptied from time to time fills again, and may get further than before.
+    earlier = 0 if lost else _emptied_from(values)
+    refilling = values[-1] - min(values) <= 2 * earlier
+    if refilling or not (steady or (late and (doubling or lost))):
         return Trend(rises, sustained=False, steady=False, rate=None, records=records)
     # From rise to rise, so that a period that does not divide the run does not blur the rate.
     last = rises[-1]
@@ -76,4 +91,4 @@ def trend(series: Series, *, lost: bool = False) -> Trend:
     number, size = (
         (floor[last] - floor[first]) / (last - first) for floor in map(_floor, zip(*series, strict=True))
     )
-    return Trend(rises, sustained=True, steady=steady or lost, rate=Rate(number, size), records=records)
+    return Trend(rises, True, steady or lost, Rate(number, size), records, emptied=earlier > 0)

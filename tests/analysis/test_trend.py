@@ -61,3 +61,16 @@ def test_two_steps_are_enough_only_for_memory_that_nothing_points_to():
 
 def test_a_flat_series_settles_after_eight():
     assert [trend(blocks([4] * (n + 1))).settled(n) for n in (7, 8)] == [False, True]
+
+
+@pytest.mark.parametrize("emptied_at", [28, 30, 35, 39])
+def test_a_cache_that_was_emptied_and_fills_again_is_not_growth(emptied_at):
+    assert not trend(blocks([*range(emptied_at), *range(81 - emptied_at)])).sustained
+
+
+def test_what_gets_far_beyond_where_it_was_emptied_is_growth():
+    assert trend(blocks([*range(10), *range(71)])).rate == Rate(1, 16)
+
+
+def test_a_passing_spike_does_not_hide_a_leak():
+    assert trend(blocks(i + 500 * (i == 20) for i in range(81))).rate == Rate(1, 16)
