@@ -1,9 +1,11 @@
 #include "late.h"
 
 static void begin_batch(late_batch *batch, u32 now) {
-    u16 rises = batch->bytes > batch->earlier_bytes && batch->rises < UINT16_MAX ? batch->rises + 1 : 0;
-    u16 batches = batch->batches + (batch->batches < UINT16_MAX);
-    *batch = (late_batch){.earlier_bytes = batch->bytes, .rises = rises, .batches = batches};
+    batch->rises = batch->bytes > batch->earlier_bytes && batch->rises < UINT16_MAX ? batch->rises + 1 : 0;
+    batch->batches += batch->batches < UINT16_MAX;
+    batch->earlier_bytes = batch->bytes;
+    batch->bytes = batch->births = batch->count = 0;
+    /* is_prompt() reads this one without the lock. */
     STORE(batch->at, now);
 }
 
