@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ortprobe.analysis.causes import PYTHON_SESSION, Cause, makes_session
+from ortprobe.analysis.causes import PYTHON_SESSION, PYTHON_SESSIONS, Cause, makes_session
 from ortprobe.analysis.holdings import Holding
 from ortprobe.model.report import Kind
 from ortprobe.model.snapshot import Misuse
@@ -61,7 +61,7 @@ def _for_growth_in_run(head: Holding) -> str | None:
         return None
     if call.profiling:
         return "profiling is on, and keeps events from every run; call SessionEndProfiling, or leave it off"
-    if call.function.startswith("InferenceSession."):
+    if call.function.startswith(PYTHON_SESSIONS):
         return (
             "either the arrays that it returns are being kept, or the session keeps events because profiling "
             "is on, or a memory pattern for each new input shape (enable_mem_pattern is DisableMemPattern)"

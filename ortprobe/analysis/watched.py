@@ -53,9 +53,9 @@ def is_runtimes_memory(site: Site) -> bool:
     return not site.is_handle and bool(owner and owner.runtime)
 
 
-def _piled(batch: Batch | None, calls: int, site: Site) -> bool:
+def _piled(batch: Batch, calls: int, site: Site) -> bool:
     """Whether the batch had been building up from the start until the last call."""
-    if not batch or batch.at < calls - calls // 4 or batch.amount.number < PILE:
+    if batch.at < calls - calls // 4 or batch.amount.number < PILE:
         return False
     quarters = [batch.births >> 16 * i & 0xFFFF for i in range(4)]
     earlier, later = (batch.births & 0xFFFFFFFF).bit_count(), (batch.births >> 32).bit_count()
@@ -81,9 +81,8 @@ def _regrown(batch: Batch | None, calls: int, live: Births) -> bool:
 
 def _session_mapping(site: Site, detail: str | None) -> bool:
     function = site.call.outermost.function if site.call else ""
-    owner = owner_of(site)
     made_with_session = makes_session(function) or function == PYTHON_SETUP
-    return site.resource == "mapping" and bool(detail and owner and owner.runtime) and made_with_session
+    return site.resource == "mapping" and bool(detail) and is_runtimes_memory(site) and made_with_session
 
 
 def _foreign(site: Site) -> bool:

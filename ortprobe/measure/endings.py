@@ -103,7 +103,9 @@ def _watched_holdings(ledger: LedgerFile, left: Snapshot, *, finished: bool) -> 
         )
     ]
     holdings = piles.without_slight_ones(holdings, name_addresses)
-    return spare_survivors(piles.without_warm_ups(holdings, ledger.calls_by_origin() if batched else {}))
+    if any(holding.given_back for holding in holdings):
+        holdings = piles.without_warm_ups(holdings, ledger.calls_by_origin())
+    return spare_survivors(holdings)
 
 
 def _listed(outstanding: dict[str, int]) -> str:
