@@ -15,8 +15,10 @@ from ortprobe.model.snapshot import Amount, Batch, Group, Site
 Births = Sequence[tuple[int, int, int]]
 """Ascending ticks, with the number and bytes of the survivors made at each."""
 
-# A loop that makes a few inputs and releases them together is no pile.
+# A loop that makes a few inputs and releases them together is no pile, and each thread may be in such a loop.
 PILE = 8
+# A pile made in this many periods of the run is no chance of scheduling, however many threads there are.
+_WIDEST = 48
 # A buffer that was regrown this often is more than a container finding its size.
 _REGROWN = 4
 _SAMPLES = 64
@@ -53,15 +55,26 @@ def is_runtimes_memory(site: Site) -> bool:
     return not site.is_handle and bool(owner and owner.runtime)
 
 
-def _piled(batch: Batch, calls: int, site: Site) -> bool:
+def _more_than_in_hand(group: Group, number: int, periods: int) -> bool:
+    """Whether so many, made in so many periods of the run, are more than its threads have in hand.
+
+    A thread that is held up still has what it made long ago, and so accounts for a period by itself.
+    """
+    threads = group.threads
+    return min(number, group.calls) >= PILE * threads and periods >= min(PILE + threads - 1, _WIDEST)
+
+
+def _piled(batch: Batch, group: Group) -> bool:
     """Whether the batch had been building up from the start until the last call."""
-    if batch.at < calls - calls // 4 or batch.amount.number < PILE:
+    if batch.at < group.calls - group.calls // 4:
         return False
     quarters = [batch.births >> 16 * i & 0xFFFF for i in range(4)]
     earlier, later = (batch.births & 0xFFFFFFFF).bit_count(), (batch.births >> 32).bit_count()
     # ORT's caches fill ever more slowly as inputs repeat.
-    filling = is_runtimes_memory(site) and 2 * later < earlier
-    return all(quarters[1:]) and earlier + later >= PILE and not filling
+    filling = is_runtimes_memory(group.site) and 2 * later < earlier
+    return (
+        all(quarters[1:]) and _more_than_in_hand(group, batch.amount.number, earlier + later) and not filling
+    )
 
 
 def _piled_in_each_session(batch: Batch, calls: int) -> bool:
@@ -106,7 +119,7 @@ def _live(
     found = Holding(
         site, None, live, returned=group.returned, excused=group.excused, detail=detail, calls=exact_calls
     )
-    found = replace(found, often=len(births) >= PILE)
+    found = replace(found, often=_more_than_in_hand(group, live.number, len(births)))
     certain = _session_mapping(site, detail) or (site.is_handle and not _foreign(site))
     if finished and (certain or rate) and site.resource != "arena":
         return replace(found, kind="leak", rate=rate, steady=bool(rate))
@@ -147,7 +160,7 @@ def _given_back(group: Group, batch: Batch, calls: int, *, regrown: bool) -> Ite
         found = Holding(group.site, "growth", batch.amount, rate, True, until, given_back=True)
         return replace(found, calls=calls, slight=slight)
 
-    if _piled(batch, group.calls, group.site):
+    if _piled(batch, group):
         yield pile(calls)
     elif _piled_in_each_session(batch, group.calls):
         yield pile(calls / batch.batches)

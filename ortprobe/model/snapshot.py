@@ -166,6 +166,7 @@ class Group:
     """A group's site. `returned`: a callback returned these handles to ORT. `calls`: its clock's reading.
 
     `excused`: they are left by a misuse, which is the finding for them and for what they keep alive.
+    `threads`: how many made those calls. A thread that follows one that has ended counts as the same.
     """
 
     site: Site
@@ -173,6 +174,7 @@ class Group:
     calls: int = 0
     batch: Batch | None = None
     excused: bool = False
+    threads: int = 1
 
 
 @dataclass(frozen=True)

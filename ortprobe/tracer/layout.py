@@ -30,8 +30,8 @@ HANDLE_BACKED, HANDLE_RETURNED, HANDLE_EXCUSED = 1, 4, 8
 STATUS_FULL, STATUS_UNHOOKED, STATUS_SANITIZER, STATUS_FINISHED, STATUS_UNFOLLOWED = 1, 2, 4, 16, 32
 
 ENTRY = struct.Struct("<HHI")
-# ticks, clock, origin, previous; then the late batch
-SITE_STATE = struct.Struct("<III4xI12x" + "Q8xQIIIHH")
+# ticks, clock, origin, previous, tickers; then the late batch
+SITE_STATE = struct.Struct("<III4xII8x" + "Q8xQIIIHH")
 # kind, depth, traits, function, type, runtime, call, subject, place
 SITE_KEY = struct.Struct("<BBHIIIIII4x")
 # The same fields by name, from the start of a site's entry, for reading many sites at once.
@@ -68,6 +68,8 @@ SYSTEM_KIND_SHIFT = 56
 
 TABLES = {"blocks": BLOCK, "handles": HANDLE, "system": SYSTEM}
 
+PENDING_DUE = 1 << 24
+
 _SHARD = np.dtype([("region", "<u8"), ("weight", "<u8"), ("private", "V48")])
 _THREAD = np.dtype([("taken", "<u4"), ("function", "<u4"), ("pending", "<u4", (16, 2)), ("padding", "V56")])
 _WORDS = "pid status log_used epoch any_call unmodelled unmodelled_calls last_counted"
@@ -77,7 +79,8 @@ HEADER = np.dtype(
         ("magic", "S8"),
         *[(name, "<u4") for name in _WORDS.split()],
         *[(name, "<u4") for name in ("crash_signal", "crash_call", "crash_depth", "full_because")],
-        ("unused", "<u4", 2),
+        ("slots_used", "<u4"),
+        ("unused", "<u4"),
         ("crash_frames", "<u8", 32),
         ("command", "S256"),
         ("samples", "<u8", (32, 4)),

@@ -88,7 +88,7 @@ class Ledger:
         pending = self.header["threads"]["pending"]
         owed: Counter[int] = Counter()
         for site, ticks in pending[pending[..., 1] != 0].tolist():
-            owed[site] += ticks
+            owed[site & ~layout.PENDING_DUE] += ticks
         return [count + owed[site] for site, count in zip(sites, counts.tolist(), strict=True)]
 
     def calls(self) -> int:
@@ -118,13 +118,17 @@ class Ledger:
 
     def group(self, key: Key) -> Group:
         site, excused = key & SITE_MASK, bool(key & EXCUSED)
-        calls = self.log.state(self.log.state(site).clock).ticks
+        clock = self.log.state(self.log.state(site).clock)
+        threads = clock.tickers.bit_count()
+        # With every bit set, there may have been as many as the process ever had at once.
+        threads = max(threads, int(self.header["slots_used"]) if threads == 32 else 1)
         return Group(
             self.log.site(site),
             bool(key & RETURNED),
-            calls,
+            clock.ticks,
             None if excused else self.log.batch(site),
             excused,
+            threads,
         )
 
     def exact_calls(self, keys: list[Key]) -> dict[Key, int]:

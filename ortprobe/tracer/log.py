@@ -58,6 +58,7 @@ class State(NamedTuple):
     clock: int
     origin: int
     previous: int
+    tickers: int
     late_bytes: int
     late_births: int
     late_at: int

@@ -16,7 +16,7 @@ SOURCE = build.ROOT / "ortprobe" / "tracer" / "c"
 
 
 def test_python_and_c_agree_on_the_format(tmp_path):
-    prefixes = ("ENTRY_", "MODULE_", "SITE_", "TRAIT_", "HANDLE_", "STATUS_", "LOG_", "OFFSET_")
+    prefixes = ("ENTRY_", "MODULE_", "SITE_", "TRAIT_", "HANDLE_", "STATUS_", "LOG_", "OFFSET_", "PENDING_")
     expected = {
         name: value
         for name, value in vars(layout).items()

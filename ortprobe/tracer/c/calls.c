@@ -19,12 +19,15 @@ void calls_start(bool is_watching) {
 }
 
 u32 calls_hand_in(u32 id) {
-    u32 now = ADD(site_at(id)->ticks, 1);
+    site *s = site_at(id);
+    u32 now = ADD(s->ticks, 1), ticker = (u32)1 << (self.slot ? (self.slot - ledger->threads) % 32 : 0);
+    /* Other threads may be adding their own bits. */
+    if (!(LOAD(s->tickers) & ticker)) __atomic_fetch_or(&s->tickers, ticker, __ATOMIC_RELAXED);
     if (now < EXACT_TICKS || !self.slot) return now;
     pending_ticks *pending = pending_for(id);
     u32 owed = pending->ticks;
     pending->ticks = 0;
-    if (owed) ADD(site_at(pending->site)->ticks, owed);
+    if (owed) ADD(site_at(pending->site & ~PENDING_DUE)->ticks, owed);
     pending->site = id;
     return now;
 }

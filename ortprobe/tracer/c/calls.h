@@ -55,6 +55,14 @@ INLINE u32 calls_tick(u32 id) {
     return LOAD(site_at(id)->ticks);
 }
 
+/* The ticks that this thread has yet to hand in. It must have a slot. */
+INLINE u32 calls_owed(u32 id) { return pending_for(id)->site == id ? pending_for(id)->ticks : 0; }
+
+/* Makes this thread's next tick move the clock. */
+INLINE void calls_make_due(u32 id) {
+    if (self.slot && pending_for(id)->site == id) pending_for(id)->site |= PENDING_DUE;
+}
+
 /* The call's site, for naming it in a report. */
 u32 call_make_site(call *c);
 INLINE u32 call_site(call *c) { return c->site ? c->site : call_make_site(c); }

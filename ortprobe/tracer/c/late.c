@@ -1,7 +1,17 @@
 #include "late.h"
 
-static void begin_batch(late_batch *batch, u32 now) {
-    batch->rises = batch->bytes > batch->earlier_bytes && batch->rises < UINT16_MAX ? batch->rises + 1 : 0;
+/* A buffer that outgrows itself is replaced where it is made. What another function gives back is a series of
+ * objects, whose sizes may rise by chance. An arena is measured on any occasion. */
+static bool was_replaced(u32 id) {
+    const site *s = site_at(id);
+    u32 maker = key_of(s->clock)->function, freer = s->late.freed_by;
+    return !maker || !freer || maker == freer || key_of(id)->kind == SITE_ARENA;
+}
+
+static void begin_batch(u32 id, u32 now) {
+    late_batch *batch = &site_at(id)->late;
+    bool rose = batch->bytes > batch->earlier_bytes && was_replaced(id);
+    batch->rises = rose && batch->rises < UINT16_MAX ? batch->rises + 1 : 0;
     batch->batches += batch->batches < UINT16_MAX;
     batch->earlier_bytes = batch->bytes;
     batch->bytes = batch->births = batch->count = 0;
@@ -10,17 +20,22 @@ static void begin_batch(late_batch *batch, u32 now) {
 }
 
 /* `newest` was set aside just before, or is NULL. */
-static __attribute__((noinline)) void add_to_batch(site *s, u32 now, u32 tick, u64 bytes, prompt_batch *newest) {
+static __attribute__((noinline)) void add_to_batch(u32 id, u32 now, u32 tick, u64 bytes, prompt_batch *newest) {
+    site *s = site_at(id);
     u32 occasion = call_occasion();
+    if (newest) newest->site = 0;
+    /* Ahead of a pile that goes oldest first, a single one is the last call's own. */
+    if (newest && newest->count == 1 && tick <= now / 8) newest = NULL;
     spin_lock(&s->late_lock);
     late_batch *batch = &s->late;
-    if (batch->at != now || !batch->count) begin_batch(batch, now);
+    if (batch->at != now || !batch->count) begin_batch(id, now);
     batch->count += 1 + (newest ? newest->count : 0);
     batch->bytes += bytes + (newest ? newest->bytes : 0);
     batch->births |= (u64)1 << (tick ? ((u64)tick * 64 - 1) / now : 0) | (u64)(newest != NULL) << 63;
     batch->freed_by = occasion;
     spin_unlock(&s->late_lock);
-    if (newest) newest->site = 0;
+    /* All that ends joins the batch until the clock moves, so the next call must move it. */
+    calls_make_due(s->clock);
 }
 
 void late_note(u32 id, u32 epoch, u32 tick, u64 bytes) {
@@ -30,10 +45,11 @@ void late_note(u32 id, u32 epoch, u32 tick, u64 bytes) {
     u32 now = LOAD(site_at(s->clock)->ticks);
     if (tick > now) tick = now;
     prompt_batch *prompt = self.scratch ? &self.scratch->prompt[id % LENGTH(self.scratch->prompt)] : NULL;
-    bool joins = prompt && prompt->site == id && prompt->at == now;
+    u32 own_now = prompt ? now + calls_owed(s->clock) : now;
+    bool joins = prompt && prompt->site == id && prompt->at == own_now;
     /* What is not late leaves the site unwritten, so threads do not meet here. It is set aside in case it turns out
      * to be the newest of a pile that is being released from the top. */
-    if (!is_prompt(s, epoch, tick)) add_to_batch(s, now, tick, bytes, joins ? prompt : NULL);
+    if (!is_prompt(s, epoch, tick)) add_to_batch(id, now, tick, bytes, joins ? prompt : NULL);
     else if (prompt)
-        *prompt = (prompt_batch){id, now, joins ? prompt->count + 1 : 1, bytes + (joins ? prompt->bytes : 0)};
+        *prompt = (prompt_batch){id, own_now, joins ? prompt->count + 1 : 1, bytes + (joins ? prompt->bytes : 0)};
 }

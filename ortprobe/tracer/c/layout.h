@@ -102,8 +102,8 @@ typedef struct {
     u32 clock;  /* the site whose ticks date this site's resources */
     u32 origin; /* of a call: the same function and stack, whatever the context */
     u32 last_handle_site;
-    u32 previous; /* links the sites of handles and misuses */
-    u32 unused;
+    u32 previous;       /* links the sites of handles and misuses */
+    u32 tickers;        /* bit i: a thread whose slot's number is i modulo 32 has added to `ticks` */
     spinlock late_lock; /* one batch is several words */
     late_batch late;
 } site; /* followed by its site_key */
@@ -160,6 +160,9 @@ typedef struct {
     u8 padding[20];
 } shard;
 
+/* Added to a pending site, so that the thread's next tick is handed in at once. */
+enum { PENDING_DUE = 1 << 24 };
+
 typedef struct {
     u32 site, ticks;
 } pending_ticks;
@@ -205,7 +208,8 @@ typedef struct {
     u32 last_counted; /* the newest site of handles or of a misuse */
     u32 crash_signal, crash_call, crash_depth;
     u32 full_because; /* an errno, or 0 for a stated limit */
-    u32 unused[2];
+    u32 slots_used;   /* how many of `threads` have ever been taken */
+    u32 unused;
     u64 crash_frames[MAX_FRAMES];
     char command[256];
     process_sample samples[32];

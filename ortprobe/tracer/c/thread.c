@@ -24,7 +24,10 @@ void thread_enrol(void) {
         /* The exchange settles which of two new threads gets the slot. */
         if (LOAD(ledger->threads[i].taken) || __atomic_exchange_n(&ledger->threads[i].taken, 1, __ATOMIC_ACQUIRE))
             continue;
-        if (!scratches[i]) scratches[i] = store_private(sizeof(thread_scratch));
+        if (!scratches[i]) {
+            scratches[i] = store_private(sizeof(thread_scratch));
+            ADD(ledger->slots_used, 1);
+        }
         self.slot = &ledger->threads[i];
         self.scratch = scratches[i];
         pthread_setspecific(departure, &self);
