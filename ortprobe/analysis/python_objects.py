@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
 from ortprobe.analysis.causes import BLOCKS_OF_A_SESSION, PYTHON_SESSION, PYTHON_SESSIONS, PYTHON_SETUP
@@ -34,11 +35,19 @@ def _spared(holding: Holding) -> Holding:
     return replace(holding, kind=None, rate=None)
 
 
-def spare_survivors(found: list[Holding]) -> list[Holding]:
-    """A session is no handle, but a living one is a great many blocks, where a destroyed one leaves a few."""
+def spare_survivors(found: list[Holding]) -> tuple[list[Holding], dict[str, int]]:
+    """The holdings, and the handles on which there is no verdict because a session may have released them.
+
+    A session is no handle, but a living one is a great many blocks, where a destroyed one leaves a few.
+    """
     blocks = sum(
         h.amount.number for h in found if _method(h) == PYTHON_SESSION and not (h.site.once or h.given_back)
     )
     lives = blocks >= BLOCKS_OF_A_SESSION
-    judged = (_spared(h) if _may_be_held(h, session_lives=lives) else h for h in found)
-    return [holding for holding in judged if holding.kind or not holding.site.is_handle]
+    judged, unjudged = [], Counter[str]()
+    for holding in (_spared(h) if _may_be_held(h, session_lives=lives) else h for h in found):
+        if holding.kind or not holding.site.is_handle:
+            judged.append(holding)
+        else:
+            unjudged[holding.site.resource] += holding.amount.number
+    return judged, unjudged

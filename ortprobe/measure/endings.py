@@ -105,7 +105,7 @@ def _watched_holdings(ledger: LedgerFile, left: Snapshot, *, finished: bool) -> 
     holdings = piles.without_slight_ones(holdings, name_addresses)
     if any(holding.given_back for holding in holdings):
         holdings = piles.without_warm_ups(holdings, ledger.calls_by_origin())
-    return spare_survivors(holdings)
+    return holdings
 
 
 def _listed(outstanding: dict[str, int]) -> str:
@@ -122,7 +122,7 @@ def judge_watched(ledger: LedgerFile, ending: Ending | None, *, running: bool = 
         ending = ending or Ending(signal=fault if fault and not running else None)
         scope, left = Scope(ledger, from_start=True), ledger.tables.snapshot()
         finished = ledger.finished and not ending.signal and not running
-        holdings = _watched_holdings(ledger, left, finished=finished)
+        holdings, unjudged = spare_survivors(_watched_holdings(ledger, left, finished=finished))
         findings = _crash(scope, ledger, ending) + scope.findings(holdings, retained=finished)
         outstanding, error = scope.outstanding(left), _why_inconclusive(ledger, ending)
         notes = application_notes(ledger.header["samples"].tolist())
@@ -134,6 +134,11 @@ def judge_watched(ledger: LedgerFile, ending: Ending | None, *, running: bool = 
         elif unreleased and not finished and not ledger.full:
             error = error or (
                 "the process ended without running its exit handlers, which might have released what is left"
+            )
+        elif unjudged:
+            error = error or (
+                f"Python exited without destroying a session, which might have released {_listed(unjudged)}; "
+                "delete every session before exit to get a verdict"
             )
         return scope.result(
             ledger.command,

@@ -93,6 +93,18 @@ def test_what_grows_in_such_a_session_is_held_until_exit():
     assert done.returncode == 0
 
 
+def test_handles_that_such_a_session_may_hold_get_a_verdict_once_it_is_deleted():
+    command = [sys.executable, FIXTURES / "daemon_plugin_app.py", build.compile_library("watch/plugin.c")]
+    fixed = {"PLUGIN_KERNEL_HOLDS": 1}
+    faulty = fixed | {"PLUGIN_FAULTY": 1}
+    for twin in (fixed, faulty):
+        done = watch(*command, "keep", env=twin)
+        assert (done.returncode, faults(done)) == (3, [])
+        assert "1 OrtMemoryInfo; delete every session" in done.results[0]["error"]
+    assert_clean(watch(*command, "delete", env=fixed))
+    only_fault(watch(*command, "delete", env=faulty), kind="leak", resource="OrtMemoryInfo", count=1)
+
+
 def test_outputs_kept_across_reloads_are_one_finding_with_the_arenas_that_they_pin():
     only_fault(play("reloads"), kind="growth", resource="OrtValue", count=20 * TIMES)
     assert_clean(play("reloads", "fixed"))
