@@ -13,6 +13,8 @@ typedef uint64_t u64;
 
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
+/* On a definition that other files call: link-time optimisation copies it into them. */
+#define INLINE_AT_LINK inline __attribute__((always_inline))
 #define COLD __attribute__((cold, noinline))
 #define UNUSED __attribute__((unused))
 /* Runs when the variable's scope ends, also when a C++ exception passes through. */

@@ -213,7 +213,7 @@ static COLD bool judge_release(call *c, u8 type, word address, const handle_reco
     return false;
 }
 
-bool handles_release(call *c, u8 type, word address, bool may_accuse) {
+INLINE_AT_LINK bool handles_release(call *c, u8 type, word address, bool may_accuse) {
     u32 by = c ? call_site(c) : 0;
     handle_record *found = handles_lock(address);
     if (!found) {

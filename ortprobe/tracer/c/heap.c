@@ -84,6 +84,7 @@ INLINE word allocate(const binding *b, word first, word second, word third) {
  * too, it has the program as its caller; unoptimised, stacks would start in the tracer and be empty. */
 #define ALLOCATOR(name, address, size)                                                                                 \
     static __attribute__((noinline)) word record_##name(word first, word second, word third, const binding *b) {       \
+        if (LIKELY(self.call)) call_birth(self.call); /* so that its first block is a usual case too */                \
         word result = allocate(b, first, second, third);                                                               \
         remember(address, size, b, CALLER());                                                                          \
         return result;                                                                                                 \
@@ -148,7 +149,7 @@ static word on_free(word address, word second, word third, const binding *b) {
     return forget_and_free(address, second, third, b);
 }
 
-bool heap_mark(word address, u64 largest, u64 *size) {
+INLINE_AT_LINK bool heap_mark(word address, u64 largest, u64 *size) {
     *size = 0;
     if (UNLIKELY(sanitized)) return __sanitizer_get_ownership((void *)address);
     shard *s = shard_for(ledger->blocks, address);
