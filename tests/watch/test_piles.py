@@ -46,6 +46,14 @@ def test_a_pile_does_not_count_what_was_made_after_it_went(rounds):
     assert_clean(play("loop-goes-on", "fixed", rounds=rounds))
 
 
+@pytest.mark.parametrize("rounds", [2000, 20_000])
+def test_two_piles_of_one_call_that_go_newest_first_are_both_counted_whole(rounds):
+    found = faults(play("two-from-the-top", "faulty", rounds=rounds))
+    counts = {(each["kind"], each["resource"]): each["count"] for each in found}
+    assert counts == {("growth", "OrtValue"): rounds, ("growth", "OrtMemoryInfo"): rounds}
+    assert_clean(play("two-from-the-top", "fixed", rounds=rounds))
+
+
 def test_ever_larger_values_that_are_released_in_turn_are_no_growing_buffer():
     assert_clean(play("larger-each-time", "fixed", rounds=200))
     only_fault(play("larger-each-time", "faulty", rounds=200), kind="growth", resource="OrtValue", count=20)

@@ -27,7 +27,7 @@ u32 calls_hand_in(u32 id) {
     pending_ticks *pending = pending_for(id);
     u32 owed = pending->ticks;
     pending->ticks = 0;
-    if (owed) ADD(site_at(pending->site & ~PENDING_DUE)->ticks, owed);
+    if (owed) ADD(site_at(pending_site(pending))->ticks, owed);
     pending->site = id;
     return now;
 }

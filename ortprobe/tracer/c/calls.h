@@ -45,6 +45,7 @@ void call_share(call *c);
 enum { EXACT_TICKS = 1 << 14, TICK_BATCH = 128 };
 
 INLINE pending_ticks *pending_for(u32 id) { return &self.slot->pending[id * 0x9e3779b1u >> 28]; }
+INLINE u32 pending_site(const pending_ticks *pending) { return pending->site & ~PENDING_DUE; }
 u32 calls_hand_in(u32 id);
 
 /* Adds one to a site's ticks, and returns about how many it has. */
@@ -56,7 +57,7 @@ INLINE u32 calls_tick(u32 id) {
 }
 
 /* The ticks that this thread has yet to hand in. It must have a slot. */
-INLINE u32 calls_owed(u32 id) { return pending_for(id)->site == id ? pending_for(id)->ticks : 0; }
+INLINE u32 calls_owed(u32 id) { return pending_site(pending_for(id)) == id ? pending_for(id)->ticks : 0; }
 
 /* Makes this thread's next tick move the clock. */
 INLINE void calls_make_due(u32 id) {
