@@ -14,6 +14,8 @@ _NOTABLE = 4 << 20
 _NOTABLE_IN_ALL = 20 << 20
 # The heap is counted to the byte, but includes what the C library and the interpreter keep.
 _NOTABLE_HEAP = 128 << 10
+# Such pages may level off at once or creep up for a while, so both of the notes on RSS name them.
+_KEPT_PAGES = "glibc keeps freed pages for reuse, and malloc_trim(0) gives them back"
 
 
 def _megabytes(size: float) -> str:
@@ -33,13 +35,14 @@ def process_notes(recording: Recording, growing: set[str]) -> list[str]:
         notes.append(
             f"RSS grew by {_megabytes(unexplained)} more than the ledger "
             "accounts for: look at Python objects "
-            "that the step keeps, at libraries with an allocator of their own, and at fragmentation"
+            "that the step keeps, at libraries with an allocator of their own, "
+            f"and at fragmentation: {_KEPT_PAGES}"
         )
     elif (kept := end.private - start.private - recording.torn_down.bytes) > _NOTABLE_IN_ALL and not growing:
         notes.append(
             f"RSS ends {_megabytes(end.rss - start.rss)} up, of which "
             f"{_megabytes(kept)} is in no live block of "
-            "ORT's: glibc keeps freed pages for reuse, and malloc_trim(0) gives them back"
+            f"ORT's: {_KEPT_PAGES}"
         )
     for name, resource, counts in (
         ("descriptors", "fd", [totals.descriptors for totals in run]),

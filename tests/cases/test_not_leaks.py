@@ -24,6 +24,14 @@ def test_pages_that_glibc_keeps_get_a_note(workspace, version):
     assert any("glibc" in note for note in result["notes"]), result["notes"]
 
 
+def test_resident_memory_that_keeps_rising_gets_a_note_with_each_likely_cause(workspace, version):
+    result = workspace.probe("not_leaks.py", "rising_resident_memory", version)
+    expect.clean(result)
+    (note,) = (note for note in result["notes"] if note.startswith("RSS grew by"))
+    assert "Python objects" in note
+    assert "glibc keeps freed pages" in note
+
+
 def test_what_the_first_session_leaves_is_retained(workspace, version):
     result = workspace.probe("not_leaks.py", "first_session", version)
     expect.clean(result)

@@ -16,6 +16,11 @@ def probe_resident_memory(ort):
         yield step
 
 
+def probe_rising_resident_memory(ort):
+    kept = []
+    yield lambda: kept.append(b"x" * (2 << 20))
+
+
 def probe_first_session(ort):
     with Scope(ort) as scope:
         scope.session("relu.onnx")
