@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -64,15 +65,19 @@ def _load(path: Path) -> Any:
         return shared_ffi().dlopen(str(path), os.RTLD_NOW | os.RTLD_LOCAL | os.RTLD_NODELETE)
     except OSError as error:
         reason = str(error).partition("': ")[2] or str(error)
-        raise UsageError(f"cannot load {path}: {reason}", _remedy(reason)) from None
+        raise UsageError(f"cannot load {path}: {reason}", _remedy(path, reason)) from None
 
 
-def _remedy(reason: str) -> str:
+def _remedy(path: Path, reason: str) -> str:
     if "cannot open shared object file" in reason:
         return f"install {reason.partition(':')[0]}, or add its folder to LD_LIBRARY_PATH"
     if "executable stack" in reason:
         return "allow that for this old release: export GLIBC_TUNABLES=glibc.rtld.execstack=2"
-    if re.search(r"version `[^']+' not found", reason):
+    if too_old := re.match(r"(.+?): version `[^']+' not found", reason):
+        # As in a conda prefix, whose C++ library is newer than the one that numpy has loaded.
+        own = path.parent / Path(too_old[1]).name
+        if own.exists() and own.resolve() != Path(too_old[1]).resolve():
+            return f"another copy was loaded before its own: start with LD_PRELOAD={shlex.quote(str(own))}"
         return "it was built against newer libraries than these: use a build for this system"
     return "run `ldd -r` on it to see what it lacks"
 

@@ -161,6 +161,28 @@ def test_a_missing_dependency_is_named(tmp_path):
     assert caught.value.remedy == "install libabsent.so.9, or add its folder to LD_LIBRARY_PATH"
 
 
+def test_a_dependency_that_an_older_copy_shadows_gets_a_remedy_that_works(tmp_path):
+    def needed(version):
+        (tmp_path / f"{version}.map").write_text(f"{version} {{ needed; }};")
+        flags = "-Wl,-soname,libneeded.so", f"-Wl,--version-script={tmp_path / version}.map"
+        built = library_of(tmp_path, "void needed(void) {}", *flags)
+        return put(tmp_path / version / "libneeded.so", built.read_bytes())
+
+    old, new = needed("OLD"), needed("NEW")
+    source = "void needed(void); void *OrtGetApiBase(void) { needed(); return 0; }"
+    path = put(new.parent / "libonnxruntime.so", library_of(tmp_path, source, new).read_bytes())
+    code = """if True:
+        import ctypes, sys, ortprobe
+        ctypes.CDLL(sys.argv[1])
+        try:
+            ortprobe.load(sys.argv[2])
+        except ortprobe.UsageError as error:
+            print(error)
+    """
+    assert f"start with LD_PRELOAD={new}" in run_python(code, old, path)
+    assert "has no working OrtApiBase" in run_python(code, old, path, env={"LD_PRELOAD": new})
+
+
 @pytest.mark.parametrize("style", ["gnu", "sysv"])
 def test_only_defined_symbols_are_exports(tmp_path, style):
     defined = [f"function{number}" for number in range(40)]
