@@ -215,6 +215,9 @@ def _measure(
 
     def step() -> None:
         __tracebackhide__ = True
+        # From Python 3.11 an IsolatedAsyncioTestCase keeps its closed runner, and then refuses to run again.
+        if hasattr(case := getattr(item, "instance", None), "_asyncioRunner"):
+            vars(case)["_asyncioRunner"] = None
         runtest()
         if getattr(item, "_excinfo", None):
             raise _HasOwnOutcome

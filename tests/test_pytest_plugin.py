@@ -152,6 +152,16 @@ MARKED = """
         def test_unit_skips(self):
             self.api.CreateSessionOptions()
             self.skipTest("no")
+
+    class TestAsynchronous(unittest.IsolatedAsyncioTestCase):
+        @checked(repeat=3)
+        async def test_async_clean(self):
+            api = ortprobe.load().api
+            api.ReleaseSessionOptions(api.CreateSessionOptions())
+
+        @checked(repeat=3)
+        async def test_async_leaky(self):
+            ortprobe.load().api.CreateSessionOptions()
 """
 
 
@@ -183,6 +193,8 @@ def test_outcomes(marked):
         "unit_clean": "passed",
         "unit_own_failure": "failure",
         "unit_skips": "skipped",
+        "async_clean": "passed",
+        "async_leaky": "failure",
     }, marked.output
 
 
