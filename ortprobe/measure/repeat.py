@@ -202,7 +202,7 @@ def measure_step(
         scope.outstanding(scope.ledger.tables.snapshot(recording.epoch, handles_only=True)),
         iterations=recording.iterations,
         error=too_few_iterations(recording),
-        notes=process_notes(recording, {finding.resource or "" for finding in findings}),
+        notes=[*scope.left_out(holdings), *process_notes(recording, {f.resource or "" for f in findings})],
         seconds=time.monotonic() - started,
         timeline=recording.timeline[:-1],
     )

@@ -99,6 +99,15 @@ class Scope:
             ours, name_addresses, retained=retained
         )
 
+    def left_out(self, holdings: Iterable[Holding]) -> list[str]:
+        """A note, if a fault lies in another runtime."""
+        if not any(holding.kind and not self.covers(holding.site) for holding in holdings):
+            return []
+        return [
+            "something piled up in another runtime, such as that of `import onnxruntime`, and is left out; "
+            "ortprobe.probe() sees them all"
+        ]
+
     def doubts(self) -> list[str]:
         """Why nothing may be called clean."""
         ledger = self.ledger

@@ -125,3 +125,16 @@ def test_the_pytest_marker():
         assert f"{source}:{line}" in output
     assert "InferenceSession.run" in output
     assert f"test_user.py:{marked('users_tests.py', 'run')[1]}" in output
+
+
+def test_a_probe_of_one_runtime_says_when_it_leaves_out_growth_in_the_package():
+    code = """if True:
+        import numpy, onnxruntime, ortprobe
+        session, kept = onnxruntime.InferenceSession("matmul.onnx"), []
+        run = lambda: session.run(None, {"x": numpy.zeros((1, 64), "f")})
+        for step in (run, lambda: kept.append(run())):
+            (result,) = ortprobe.load().probe(step).results
+            print(result.findings, any("ortprobe.probe() sees" in note for note in result.notes))
+    """
+    with model_folder() as folder:
+        assert run_python(code, cwd=folder) == "[] False\n[] True\n"
