@@ -132,9 +132,16 @@ def _added_to_it(head: Holding, part: Holding) -> bool:
     )
 
 
+def _is_bound_output(head: Holding, part: Holding) -> bool:
+    """A bound run makes the data of its outputs, and a later call their handles."""
+    fetched = (head.site.resource, head.site.created_by) == ("OrtValue", "GetBoundOutputValues")
+    return fetched and _function(part) == "RunWithBinding"
+
+
 def _holds_its_values(head: Holding, part: Holding) -> bool:
     """A binding or a sequence keeps the values in it after their own handles are released."""
     container = head.site.resource == "OrtIoBinding" or head.site.created_by == "CreateValue"
+    container |= _is_bound_output(head, part)
     of_values = part.in_run or _concerns(_function(part), "OrtValue")
     in_step = _in_step(head, part) or bool(head.rate and part.site.resource == "arena")
     return container and of_values and _by_runtime(part) and in_step
@@ -221,7 +228,7 @@ def _is_arenas_bookkeeping(head: Holding, part: Holding) -> bool:
     """An arena that fills takes more regions, and longer lists of its chunks."""
     in_steps = head.site.resource == "arena" or (head.steady and (not part.steady or _is_region(part)))
     of_arena = head.site.resource in _IN_ARENAS and _by_runtime(part) and part.kind == "growth"
-    bound = head.site.resource == "OrtIoBinding" and part.in_run
+    bound = (head.site.resource == "OrtIoBinding" and part.in_run) or _is_bound_output(head, part)
     return of_arena and in_steps and (bound or _together(head, part))
 
 
