@@ -18,7 +18,8 @@ class Holding:
     `rate` is set if the group keeps growing, and `steady` if it does so evenly. `given_back`: it is gone by
     now, so no leaked handle can have kept it. `lost`: nothing points to it, not even a leaked handle.
     `calls`: in a watched program, how often the outermost call was made. The rate is for one of those.
-    `often`: it was added to in more of them than a program needs to set itself up.
+    `often`: it kept being added to, in more of them than a program needs to set itself up.
+    `piled`: it is also more than the program's threads may have in hand.
     `slight`: a pile that is too small to count, unless other stacks of the same line add to it.
     """
 
@@ -35,6 +36,7 @@ class Holding:
     excused: bool = False
     calls: int | None = None
     often: bool = False
+    piled: bool = False
     slight: bool = False
 
     @property

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 
 from ortprobe.analysis.causes import releases
 from ortprobe.analysis.holdings import Holding
 from ortprobe.analysis.stacks import Stacks
 from ortprobe.analysis.watched import LONG_LIFE, PILE, is_runtimes_memory
-from ortprobe.model.snapshot import Call, Namer
+from ortprobe.model.snapshot import Call, Group, Namer, Site
 
 
-def without_warm_ups(found: list[Holding], calls_by_origin: Mapping[int, int]) -> list[Holding]:
-    """Drops the piles, given back since, that show no growth."""
+def stopped_early(groups: Iterable[Group], all_calls: int) -> set[Site]:
+    """The sites whose call fell out of use. In steady use, its count doubles in the later half."""
+    return {group.site for group in groups if group.doubled_at < 0.45 * all_calls}
+
+
+def without_warm_ups(
+    found: list[Holding], calls_by_origin: Mapping[int, int], stopped: Collection[Site]
+) -> list[Holding]:
+    """Drops the piles, given back since, that show no growth. `stopped` is from `stopped_early`."""
     clocks: dict[tuple[int, str], dict[Call, int]] = defaultdict(dict)
     for holding in found:
         if holding.outermost and holding.rate and holding.calls:
@@ -28,9 +35,30 @@ def without_warm_ups(found: list[Holding], calls_by_origin: Mapping[int, int]) -
             return True
         # A session that soon made way for another was still filling its caches. The others tell if that ends.
         calls = sum(clocks[call.origin, holding.site.resource].values())
-        return calls < min(LONG_LIFE, calls_by_origin[call.origin] / 4)
+        share = calls / max(calls_by_origin[call.origin], 1)
+        # The program's own caches and batches outlast a session, and so span only the first one's whole life.
+        sessions_own = holding.steady and holding.held_until == "ReleaseSession"
+        passed = holding.site in stopped and not sessions_own and share < 1 / 2
+        return passed or (calls < LONG_LIFE and share < 1 / 4)
 
     return [holding for holding in found if not is_warm_up(holding)]
+
+
+def without_outgrown_ones(found: list[Holding]) -> list[Holding]:
+    """A buffer that two functions regrow in turn is one buffer, and counts where it was largest."""
+    buffers = {
+        h: h.outermost.function
+        for h in found
+        if h.kind == "growth" and h.site.resource == "heap" and h.outermost and not h.steady
+    }
+
+    def replaces(larger: Holding, smaller: Holding) -> bool:
+        in_turn = buffers[larger] == smaller.held_until != buffers[smaller]
+        same_place = larger.site.native[:1] == smaller.site.native[:1]
+        return in_turn and same_place and larger.amount.bytes > smaller.amount.bytes
+
+    outgrown = {smaller for smaller in buffers if any(replaces(larger, smaller) for larger in buffers)}
+    return [holding for holding in found if holding not in outgrown]
 
 
 def without_slight_ones(found: list[Holding], namer: Namer) -> list[Holding]:

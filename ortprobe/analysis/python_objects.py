@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import replace
 
-from ortprobe.analysis.causes import BLOCKS_OF_A_SESSION, PYTHON_SESSION, PYTHON_SESSIONS, PYTHON_SETUP
+from ortprobe.analysis.causes import BLOCKS_OF_A_SESSION, PYTHON_SESSION, PYTHON_SESSIONS
 from ortprobe.analysis.holdings import Holding
 
 
@@ -24,19 +23,19 @@ def _may_be_held(holding: Holding, *, session_lives: bool) -> bool:
     if not method:
         # Setting a property, such as one of a session's options, is no call that has a name.
         return session_lives and holding.outermost is None and bool(owner and owner.runtime)
-    if holding.site.is_handle:
-        return session_lives and method == PYTHON_SETUP
-    return session_lives if method.startswith(PYTHON_SESSIONS) else bool(owner and owner.runtime)
+    if method.startswith(PYTHON_SESSIONS):
+        return session_lives
+    return not holding.site.is_handle and bool(owner and owner.runtime)
 
 
 def _spared(holding: Holding) -> Holding:
-    if holding.rate and holding.often:
+    if holding.piled:
         return replace(holding, kind="growth", held_until="exit")
     return replace(holding, kind=None, rate=None)
 
 
-def spare_survivors(found: list[Holding]) -> tuple[list[Holding], dict[str, int]]:
-    """The holdings, and the handles on which there is no verdict because a session may have released them.
+def spare_survivors(found: list[Holding]) -> tuple[list[Holding], list[Holding]]:
+    """The holdings, and those that are leaks unless a surviving session would have released them.
 
     A session is no handle, but a living one is a great many blocks, where a destroyed one leaves a few.
     """
@@ -44,10 +43,6 @@ def spare_survivors(found: list[Holding]) -> tuple[list[Holding], dict[str, int]
         h.amount.number for h in found if _method(h) == PYTHON_SESSION and not (h.site.once or h.given_back)
     )
     lives = blocks >= BLOCKS_OF_A_SESSION
-    judged, unjudged = [], Counter[str]()
-    for holding in (_spared(h) if _may_be_held(h, session_lives=lives) else h for h in found):
-        if holding.kind or not holding.site.is_handle:
-            judged.append(holding)
-        else:
-            unjudged[holding.site.resource] += holding.amount.number
-    return judged, unjudged
+    spared = {h: _spared(h) for h in found if _may_be_held(h, session_lives=lives)}
+    judged = [h for h in (spared.get(h, h) for h in found) if h.kind or not h.site.is_handle]
+    return judged, [h for h in spared if lives and (h.site.is_handle or h.often)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -10,7 +10,7 @@ from ortprobe.analysis.causes import PYTHON_SETUP, makes_session
 from ortprobe.analysis.holdings import Holding, owner_of
 from ortprobe.analysis.trend import trend
 from ortprobe.model.report import Rate
-from ortprobe.model.snapshot import Amount, Batch, Group, Site
+from ortprobe.model.snapshot import Amount, Batch, Group, Key, Site
 
 Births = Sequence[tuple[int, int, int]]
 """Ascending ticks, with the number and bytes of the survivors made at each."""
@@ -64,17 +64,51 @@ def _more_than_in_hand(group: Group, number: int, periods: int) -> bool:
     return min(number, group.calls) >= PILE * threads and periods >= min(PILE + threads - 1, _WIDEST)
 
 
+def _latest_periods(batch: Batch) -> int:
+    """In how many periods in a row, up to the last, some were made. The very last may be missing."""
+    return 64 - (~(batch.births | 1 << 63) & (1 << 64) - 1).bit_length()
+
+
+def _began_late(batch: Batch, threads: int) -> bool:
+    """Whether most of the last many calls added to it. Unlike a queue, it let go of few before."""
+    periods, number = _latest_periods(batch), batch.amount.number
+    calls = periods * batch.at // 64
+    long = periods >= PILE and calls >= max(LONG_LIFE, PILE * threads)
+    return long and 2 * number >= calls and 8 * batch.number_before <= number
+
+
 def _piled(batch: Batch, group: Group) -> bool:
-    """Whether the batch had been building up from the start until the last call."""
+    """Whether the batch had been building up until the last call."""
     if batch.at < group.calls - group.calls // 4:
         return False
     quarters = [batch.births >> 16 * i & 0xFFFF for i in range(4)]
     earlier, later = (batch.births & 0xFFFFFFFF).bit_count(), (batch.births >> 32).bit_count()
+    periods, latest = earlier + later, _latest_periods(batch)
+    # What a queue holds at the end says nothing of older ones, which threads may have had in hand.
+    if batch.number_before > batch.amount.number and latest <= 32:
+        periods -= latest - 1
     # ORT's caches fill ever more slowly as inputs repeat.
     filling = is_runtimes_memory(group.site) and 2 * later < earlier
-    return (
-        all(quarters[1:]) and _more_than_in_hand(group, batch.amount.number, earlier + later) and not filling
-    )
+    all_along = all(quarters[1:]) and _more_than_in_hand(group, batch.amount.number, periods)
+    return (all_along and not filling) or _began_late(batch, group.threads)
+
+
+def _piled_by_one(group: Group) -> bool:
+    batch = group.batch
+    return bool(batch and _piled(replace(batch, births=batch.births_of_one), replace(group, threads=1)))
+
+
+def with_lone_piles(groups: Mapping[Key, Group]) -> dict[Key, Group]:
+    """Where one thread's handles are a pile by themselves, what the others have in hand does not matter.
+
+    The same goes for the memory of their call, of which the ledger does not say which thread made it.
+    """
+    piles = {key for key, group in groups.items() if _piled_by_one(group)}
+    calls = {groups[key].site.call for key in piles}
+    return {
+        key: replace(g, threads=1) if key in piles or (g.site.call in calls and not g.site.is_handle) else g
+        for key, g in groups.items()
+    }
 
 
 def _piled_in_each_session(batch: Batch, calls: int) -> bool:
@@ -119,11 +153,15 @@ def _live(
     found = Holding(
         site, None, live, returned=group.returned, excused=group.excused, detail=detail, calls=exact_calls
     )
-    found = replace(found, often=_more_than_in_hand(group, live.number, len(births)))
+    found = replace(
+        found,
+        often=bool(rate) and len(births) >= PILE,
+        piled=bool(rate) and _more_than_in_hand(group, live.number, len(births)),
+    )
     certain = _session_mapping(site, detail) or (site.is_handle and not _foreign(site))
     if finished and (certain or rate) and site.resource != "arena":
         return replace(found, kind="leak", rate=rate, steady=bool(rate))
-    if rate and found.often:
+    if found.piled:
         return replace(found, kind="growth", rate=rate, steady=True)
     if _regrown(batch, calls, births):
         return replace(

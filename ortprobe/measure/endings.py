@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from ortprobe.analysis import piles, repeated, watched
@@ -93,7 +94,7 @@ def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, endi
 def _watched_holdings(ledger: LedgerFile, left: Snapshot, *, finished: bool) -> list[Holding]:
     births, batched = ledger.tables.births(), ledger.keys_with_batches()
     left = ledger.tables.condensed(left, {*births, *batched})
-    groups = {key: ledger.group(key) for key in sorted({*left, *batched})}
+    groups = watched.with_lone_piles({key: ledger.group(key) for key in sorted({*left, *batched})})
     calls = ledger.exact_calls(list(groups))
     holdings = [
         holding
@@ -102,15 +103,28 @@ def _watched_holdings(ledger: LedgerFile, left: Snapshot, *, finished: bool) -> 
             group, left.amount(key), births.get(key, []), calls[key], left.details.get(key), finished=finished
         )
     ]
-    holdings = piles.without_slight_ones(holdings, name_addresses)
+    holdings = piles.without_outgrown_ones(piles.without_slight_ones(holdings, name_addresses))
     if any(holding.given_back for holding in holdings):
-        holdings = piles.without_warm_ups(holdings, ledger.calls_by_origin())
+        stopped = piles.stopped_early(groups.values(), ledger.calls())
+        holdings = piles.without_warm_ups(holdings, ledger.calls_by_origin(), stopped)
     return holdings
 
 
 def _listed(outstanding: dict[str, int]) -> str:
     return ", ".join(
         f"{number} {name}" for name, number in sorted(outstanding.items(), key=lambda item: -item[1])
+    )
+
+
+def _why_unjudged(unjudged: list[Holding]) -> str:
+    handles: Counter[str] = Counter()
+    for holding in unjudged:
+        if holding.site.is_handle:
+            handles[holding.site.resource] += holding.amount.number
+    left = _listed(handles) or "the memory that kept growing"
+    return (
+        f"Python exited without destroying a session, which might have released {left}; "
+        "delete every session before exit to get a verdict"
     )
 
 
@@ -128,7 +142,7 @@ def judge_watched(ledger: LedgerFile, ending: Ending | None, *, running: bool = 
         notes = application_notes(ledger.header["samples"].tolist())
         if outstanding and not finished:
             notes.append(f"outstanding {'now' if running else 'at the end'}: {_listed(outstanding)}")
-        unreleased = outstanding or any(holding.kind and not holding.given_back for holding in holdings)
+        unreleased = outstanding or any((h.kind or h.often) and not h.given_back for h in holdings)
         if running:
             error = error or "the process is still running"
         elif unreleased and not finished and not ledger.full:
@@ -136,10 +150,7 @@ def judge_watched(ledger: LedgerFile, ending: Ending | None, *, running: bool = 
                 "the process ended without running its exit handlers, which might have released what is left"
             )
         elif unjudged:
-            error = error or (
-                f"Python exited without destroying a session, which might have released {_listed(unjudged)}; "
-                "delete every session before exit to get a verdict"
-            )
+            error = error or _why_unjudged(unjudged)
         return scope.result(
             ledger.command,
             findings,

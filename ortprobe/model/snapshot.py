@@ -151,6 +151,8 @@ class Batch:
 
     `births` has a bit for each 64th of the first `at` calls in which one of them was made. `rises` counts the
     lots before it that were each larger than the last, as when a buffer is grown again and again.
+    `births_of_one`: as `births`, for the handles that one of the threads made.
+    `number_before`: how many went in earlier lots.
     """
 
     amount: Amount
@@ -159,6 +161,8 @@ class Batch:
     freed_by: str | None
     rises: int = 0
     batches: int = 1
+    births_of_one: int = 0
+    number_before: int = 0
 
 
 @dataclass(frozen=True)
@@ -167,6 +171,7 @@ class Group:
 
     `excused`: they are left by a misuse, which is the finding for them and for what they keep alive.
     `threads`: how many made those calls. A thread that follows one that has ended counts as the same.
+    `doubled_at`: how many API calls the process had made when `calls` last passed a power of two.
     """
 
     site: Site
@@ -175,6 +180,7 @@ class Group:
     batch: Batch | None = None
     excused: bool = False
     threads: int = 1
+    doubled_at: int = 0
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,8 @@ HANDLE_BACKED, HANDLE_RETURNED, HANDLE_EXCUSED = 1, 4, 8
 STATUS_FULL, STATUS_UNHOOKED, STATUS_SANITIZER, STATUS_FINISHED, STATUS_UNFOLLOWED = 1, 2, 4, 16, 32
 
 ENTRY = struct.Struct("<HHI")
-# ticks, clock, origin, previous, tickers; then the late batch
-SITE_STATE = struct.Struct("<III4xII8x" + "Q8xQIIIHH")
+# ticks, clock, origin, previous, tickers, doubled_at; then the late batch
+SITE_STATE = struct.Struct("<III4xIII12x" + "Q8xQQIIIIHH4x")
 # kind, depth, traits, function, type, runtime, call, subject, place
 SITE_KEY = struct.Struct("<BBHIIIIII4x")
 # The same fields by name, from the start of a site's entry, for reading many sites at once.
@@ -51,7 +51,7 @@ HANDLE = np.dtype(
     [
         ("key", "<u8"),
         ("packed", "<u8"),
-        *[(name, "<u4") for name in ("site", "epoch", "tick", "ended_by", "serial")],
+        *[(name, "<u4") for name in ("site", "epoch", "tick", "packed_ids", "serial")],
         *[(name, "u1") for name in ("type", "state", "flags", "needs")],
     ]
 )
@@ -79,8 +79,7 @@ HEADER = np.dtype(
         ("magic", "S8"),
         *[(name, "<u4") for name in _WORDS.split()],
         *[(name, "<u4") for name in ("crash_signal", "crash_call", "crash_depth", "full_because")],
-        ("slots_used", "<u4"),
-        ("unused", "<u4"),
+        ("unused", "<u4", 2),
         ("crash_frames", "<u8", 32),
         ("command", "S256"),
         ("samples", "<u8", (32, 4)),

@@ -119,16 +119,14 @@ class Ledger:
     def group(self, key: Key) -> Group:
         site, excused = key & SITE_MASK, bool(key & EXCUSED)
         clock = self.log.state(self.log.state(site).clock)
-        threads = clock.tickers.bit_count()
-        # With every bit set, there may have been as many as the process ever had at once.
-        threads = max(threads, int(self.header["slots_used"]) if threads == 32 else 1)
         return Group(
             self.log.site(site),
             bool(key & RETURNED),
             clock.ticks,
             None if excused else self.log.batch(site),
             excused,
-            threads,
+            max(clock.tickers, 1),
+            clock.doubled_at,
         )
 
     def exact_calls(self, keys: list[Key]) -> dict[Key, int]:

@@ -59,10 +59,13 @@ class State(NamedTuple):
     origin: int
     previous: int
     tickers: int
+    doubled_at: int
     late_bytes: int
     late_births: int
+    late_births_of_one: int
     late_at: int
     late_count: int
+    late_count_before: int
     late_freed_by: int
     late_rises: int
     late_batches: int
@@ -189,8 +192,16 @@ class Log:
         state = self.state(id_)
         if not state.late_count:
             return None
-        amount, freed_by = Amount(state.late_count, state.late_bytes), self.text(state.late_freed_by)
-        return Batch(amount, state.late_at, state.late_births, freed_by, state.late_rises, state.late_batches)
+        return Batch(
+            Amount(state.late_count, state.late_bytes),
+            state.late_at,
+            state.late_births,
+            self.text(state.late_freed_by),
+            rises=state.late_rises,
+            batches=state.late_batches,
+            births_of_one=state.late_births_of_one,
+            number_before=state.late_count_before,
+        )
 
     def misuse(self, id_: int, count: int) -> Misuse | None:
         """None for a site that is no misuse, or whose offender a full ledger had no room for."""

@@ -3,7 +3,7 @@
 import pytest
 
 from ortprobe.analysis.notes import application_notes
-from ortprobe.analysis.watched import holdings
+from ortprobe.analysis.watched import holdings, with_lone_piles
 from ortprobe.model.report import Rate
 from ortprobe.model.snapshot import Amount, Batch, Call, Group, Module, Site
 
@@ -49,6 +49,15 @@ def test_a_pile_given_back_at_the_end_is_growth():
 
 def test_a_queue_drained_at_the_end_is_not():
     assert judge([], 100, batch=Batch(Amount(20, 160), 100, EVERY_PART << 51 & EVERY_PART, "exit")) is None
+
+
+def test_a_queue_and_what_held_up_threads_have_in_hand_do_not_add_up_to_a_pile():
+    queue, in_hand = EVERY_PART << 52 & EVERY_PART, sum(1 << period for period in range(2, 50, 5))
+    batch = Batch(
+        Amount(200, 0), 1000, queue | in_hand, "ReleaseValue", births_of_one=queue, number_before=800
+    )
+    (group,) = with_lone_piles({1: Group(VALUE, calls=1000, batch=batch, threads=10)}).values()
+    assert list(holdings(group, Amount(0, 0), [], 1000, None, finished=True)) == []
 
 
 def test_the_applications_heap_gets_a_note_only_if_it_grows_with_the_calls():

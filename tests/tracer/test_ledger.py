@@ -25,7 +25,7 @@ def test_python_and_c_agree_on_the_format(tmp_path):
     expected |= {f"offsetof(ledger_header, {name})": at for name, (_, at) in layout.HEADER.fields.items()}
     for record, dtype in (("block", layout.BLOCK), ("handle", layout.HANDLE), ("system", layout.SYSTEM)):
         expected[f"sizeof({record}_record)"] = dtype.itemsize
-        fields = {name: at for name, (_, at) in dtype.fields.items() if name != "packed"}
+        fields = {name: at for name, (_, at) in dtype.fields.items() if not name.startswith("packed")}
         expected |= {f"offsetof({record}_record, {name})": at for name, at in fields.items()}
     for name, (_, at) in layout.SITE_COLUMNS.fields.items():
         in_state = name in ("ticks", "clock")

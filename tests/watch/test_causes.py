@@ -90,19 +90,41 @@ def test_python_sessions_that_a_daemon_thread_keeps_alive_are_no_leak(sessions):
 def test_what_grows_in_such_a_session_is_held_until_exit():
     done = watch(sys.executable, FIXTURES / "daemon_app.py", "profiled", 1)
     only_fault(done, kind="growth", held_until="exit", fails=False)
-    assert done.returncode == 0
+    assert done.returncode == 3
+    assert "the memory that kept growing; delete every session" in done.results[0]["error"]
 
 
-def test_handles_that_such_a_session_may_hold_get_a_verdict_once_it_is_deleted():
-    command = [sys.executable, FIXTURES / "daemon_plugin_app.py", build.compile_library("watch/plugin.c")]
-    fixed = {"PLUGIN_KERNEL_HOLDS": 1}
+def beside_a_daemon(ending, *, sessions=1, runs=1, **env):
+    plugin = build.compile_library("watch/plugin.c")
+    return watch(sys.executable, FIXTURES / "daemon_plugin_app.py", plugin, ending, sessions, runs, env=env)
+
+
+@pytest.mark.parametrize("when", ["at once", "lazily"])
+def test_handles_that_such_a_session_may_hold_get_a_verdict_once_it_is_deleted(when):
+    fixed = {"PLUGIN_KERNEL_HOLDS": when}
     faulty = fixed | {"PLUGIN_FAULTY": 1}
     for twin in (fixed, faulty):
-        done = watch(*command, "keep", env=twin)
+        done = beside_a_daemon("keep", **twin)
         assert (done.returncode, faults(done)) == (3, [])
         assert "1 OrtMemoryInfo; delete every session" in done.results[0]["error"]
-    assert_clean(watch(*command, "delete", env=fixed))
-    only_fault(watch(*command, "delete", env=faulty), kind="leak", resource="OrtMemoryInfo", count=1)
+    assert_clean(beside_a_daemon("delete", **fixed))
+    only_fault(beside_a_daemon("delete", **faulty), kind="leak", resource="OrtMemoryInfo", count=1)
+
+
+@pytest.mark.parametrize(
+    ("resource", "work"),
+    [
+        ("OrtMemoryInfo", {"sessions": 20, "PLUGIN_KERNEL_HOLDS": "at once"}),
+        ("OrtMemoryInfo", {"runs": 20, "PLUGIN_ACT": "handle"}),
+        ("heap", {"runs": 20, "PLUGIN_ACT": "heap"}),
+    ],
+)
+def test_a_leak_that_such_a_session_makes_look_like_growth_is_never_clean(resource, work):
+    done = beside_a_daemon("keep", PLUGIN_FAULTY=1, **work)
+    only_fault(done, kind="growth", resource=resource, count=20)
+    assert done.returncode == 3
+    only_fault(beside_a_daemon("delete", PLUGIN_FAULTY=1, **work), kind="leak", resource=resource, count=20)
+    assert_clean(beside_a_daemon("delete", **work))
 
 
 def test_outputs_kept_across_reloads_are_one_finding_with_the_arenas_that_they_pin():

@@ -21,6 +21,22 @@ def test_the_piles_of_all_threads_are_one_finding(threads, rounds):
     only_fault(done, kind="growth", resource="OrtValue", count=threads * rounds * INPUTS_OF_A_REQUEST)
 
 
+@pytest.mark.parametrize(
+    ("scenario", "threads", "servers"), [("two-kinds", 100, 50), ("after-another-pool", 32, 32)]
+)
+def test_only_the_threads_that_make_them_are_counted(scenario, threads, servers):
+    assert_clean(play(scenario, "fixed", threads=threads, rounds=20))
+    done = play(scenario, "faulty", threads=threads, rounds=20)
+    only_fault(done, kind="growth", resource="OrtValue", count=servers * 20 * INPUTS_OF_A_REQUEST)
+
+
+@pytest.mark.parametrize("threads", [16, 48])
+def test_a_pile_that_all_threads_add_to_at_the_same_few_times_is_found(threads):
+    assert_clean(play("bursts", "fixed", threads=threads, rounds=1000))
+    done = play("bursts", "faulty", threads=threads, rounds=1000)
+    only_fault(done, kind="growth", resource="OrtValue", count=threads * 20)
+
+
 @pytest.mark.parametrize("rounds", [1, 10])
 def test_a_session_for_each_thread_is_no_pile(rounds):
     assert_clean(play("sessions", "fixed", threads=12, rounds=rounds))
@@ -57,3 +73,15 @@ def test_two_piles_of_one_call_that_go_newest_first_are_both_counted_whole(round
 def test_ever_larger_values_that_are_released_in_turn_are_no_growing_buffer():
     assert_clean(play("larger-each-time", "fixed", rounds=200))
     only_fault(play("larger-each-time", "faulty", rounds=200), kind="growth", resource="OrtValue", count=20)
+
+
+def test_a_buffer_that_two_kinds_of_run_regrow_in_turn_is_growth():
+    assert_clean(play("two-ways-to-run", "fixed", rounds=2000))
+    only_fault(play("two-ways-to-run", "faulty", rounds=2000), kind="growth", resource="heap")
+
+
+def test_a_rise_that_threads_might_have_in_hand_is_not_clean_without_the_exit_handlers():
+    assert_clean(play("no-exit-handlers", "fixed", threads=16, rounds=7))
+    done = play("no-exit-handlers", "faulty", threads=16, rounds=7)
+    assert (done.returncode, faults(done)) == (3, [])
+    assert "without running its exit handlers" in done.results[0]["error"]

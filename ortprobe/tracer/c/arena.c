@@ -55,7 +55,7 @@ static void measure(word session, int runtime) {
     u64 bytes = bytes_in_use(session, runtime);
     system_record *r = table_find(system_lock(), SYSTEM, system_key(SITE_ARENA, session));
     if (r && r->size != bytes) {
-        late_note(r->site, r->epoch - 1, r->tick, r->size);
+        late_note(r->site, r->epoch - 1, r->tick, r->size, 0);
         /* The calls double from one measurement to the next, and so do the steps of what grows with them. */
         u64 step = bytes > r->size && r->size ? bytes - r->size : 0;
         if (10 * step < 13 * (u64)r->step) stop_rising(site_at(r->site));

@@ -18,16 +18,30 @@ void calls_start(bool is_watching) {
     ledger->any_call = site_for(&(site_key){.kind = SITE_CALL}, NULL);
 }
 
-u32 calls_hand_in(u32 id) {
+/* Sites share a bit only once the log has outgrown the bitmap, and then a count may be short. */
+static void count_ticker(u32 id) {
+    size_t bit = (size_t)id * LOG_UNIT / (sizeof(site) + sizeof(site_key));
+    u64 *ticked = &self.scratch->ticked[bit / 64 % LENGTH(self.scratch->ticked)], mask = (u64)1 << bit % 64;
+    if (*ticked & mask) return;
+    *ticked |= mask;
+    ADD(site_at(id)->tickers, 1);
+}
+
+static u32 add_ticks(u32 id, u32 ticks) {
     site *s = site_at(id);
-    u32 now = ADD(s->ticks, 1), ticker = (u32)1 << (self.slot ? (self.slot - ledger->threads) % 32 : 0);
-    /* Other threads may be adding their own bits. */
-    if (!(LOAD(s->tickers) & ticker)) __atomic_fetch_or(&s->tickers, ticker, __ATOMIC_RELAXED);
+    u32 now = ADD(s->ticks, ticks), before = now - ticks;
+    if ((now ^ before) > before) STORE(s->doubled_at, LOAD(site_at(ledger->any_call)->ticks));
+    return now;
+}
+
+u32 calls_hand_in(u32 id) {
+    u32 now = add_ticks(id, 1);
+    if (self.scratch) count_ticker(id);
     if (now < EXACT_TICKS || !self.slot) return now;
     pending_ticks *pending = pending_for(id);
     u32 owed = pending->ticks;
     pending->ticks = 0;
-    if (owed) ADD(site_at(pending_site(pending))->ticks, owed);
+    if (owed) add_ticks(pending_site(pending), owed);
     pending->site = id;
     return now;
 }
@@ -91,8 +105,7 @@ void call_share(call *c) {
 
 u32 call_occasion(void) {
     if (LOAD(ledger->status) & STATUS_EXITING) return exit_text;
-    call *c = self.call;
-    while (c && c->outer) c = c->outer;
+    const call *c = call_outermost();
     return c ? c->function : 0;
 }
 

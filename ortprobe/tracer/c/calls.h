@@ -79,6 +79,12 @@ birth calls_outside(void);
 /* The call that this thread works for: its own, or on ORT's threads the latest one shared. */
 INLINE birth call_current(void) { return LIKELY(self.call) ? call_birth(self.call) : calls_outside(); }
 
+INLINE const call *call_outermost(void) {
+    const call *c = self.call;
+    while (c && c->outer) c = c->outer;
+    return c;
+}
+
 /* A text naming what is in progress: the outermost call, "exit", or 0. */
 u32 call_occasion(void);
 void calls_note_exit(void);

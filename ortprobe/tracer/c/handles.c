@@ -62,6 +62,7 @@ INLINE void fill(shard *s, handle_record *slot, u64 key, handle_record record, b
     slot->epoch = record.epoch;
     slot->tick = record.tick;
     slot->ended_by = record.ended_by;
+    slot->maker = record.maker;
     slot->serial = record.serial;
     slot->type = record.type;
     slot->state = record.state;
@@ -93,7 +94,7 @@ INLINE void retire(word address, handle_record *record, u8 state, u32 by) {
 
 /* After the lock is dropped, with the record as it was. */
 INLINE void note_end(const handle_record *was) {
-    late_note(was->site, was->epoch, was->tick, was->traits & TRAIT_DEFERRED ? 0 : was->size);
+    late_note(was->site, was->epoch, was->tick, was->traits & TRAIT_DEFERRED ? 0 : was->size, was->maker);
     if (UNLIKELY(was->needs)) order_drop(was);
 }
 
@@ -125,6 +126,7 @@ void handles_create(birth of_call, u8 type, u64 key, u64 size, bool maybe_seen) 
                              .site = born.site,
                              .epoch = LOAD(ledger->epoch),
                              .tick = born.tick,
+                             .maker = self.number,
                              .type = type,
                              .state = HANDLE_LIVE,
                              .flags = backed ? HANDLE_BACKED : 0},

@@ -73,12 +73,17 @@ enum {
 /* The latest batch of a site's resources to be given back after their call had been repeated. */
 typedef struct {
     u64 bytes, earlier_bytes;
-    u64 births; /* bit i: one was made in the i-th 64th of the calls so far */
-    u32 at;     /* the clock when the batch went */
+    u64 births;        /* bit i: one was made in the i-th 64th of the calls so far */
+    u64 births_of_one; /* the same for the handles that `maker` made */
+    u32 at;            /* the clock when the batch went */
     u32 count;
-    u32 freed_by; /* a text */
-    u16 rises;    /* how many batches in a row were larger than the one before */
+    u32 count_before; /* of all earlier batches */
+    u32 freed_by;     /* a text */
+    u16 rises;        /* how many batches in a row were larger than the one before */
     u16 batches;
+    u8 maker;    /* a thread's number */
+    u8 replaced; /* whether it went as a buffer does that is regrown */
+    u8 unused[2];
 } late_batch;
 
 /* A place that makes resources or misuses them. A call's `call` is the call that it is nested in.
@@ -103,7 +108,8 @@ typedef struct {
     u32 origin; /* of a call: the same function and stack, whatever the context */
     u32 last_handle_site;
     u32 previous;       /* links the sites of handles and misuses */
-    u32 tickers;        /* bit i: a thread whose slot's number is i modulo 32 has added to `ticks` */
+    u32 tickers;        /* how many thread slots have added to `ticks` */
+    u32 doubled_at;     /* the count of all calls when `ticks` last passed a power of two */
     spinlock late_lock; /* one batch is several words */
     late_batch late;
 } site; /* followed by its site_key */
@@ -136,8 +142,9 @@ typedef struct {
     u64 key;
     u64 size : 48, traits : 16;
     u32 site, epoch, tick;
-    u32 ended_by; /* a call */
-    u32 serial;   /* names it in order.c and references.c; 0 until needed */
+    u32 ended_by : 24; /* a call */
+    u32 maker : 8;     /* the `number` of the thread that made it */
+    u32 serial;        /* names it in order.c and references.c; 0 until needed */
     u8 type, state, flags, needs;
 } handle_record;
 
@@ -208,8 +215,7 @@ typedef struct {
     u32 last_counted; /* the newest site of handles or of a misuse */
     u32 crash_signal, crash_call, crash_depth;
     u32 full_because; /* an errno, or 0 for a stated limit */
-    u32 slots_used;   /* how many of `threads` have ever been taken */
-    u32 unused;
+    u32 unused[2];
     u64 crash_frames[MAX_FRAMES];
     char command[256];
     process_sample samples[32];

@@ -93,13 +93,13 @@ u8 log_type(const char *resource, const char *release) {
 void log_adopt(void) {
     mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     index_slots = NULL;
-    index_capacity = index_count = ledger->last_counted = ledger->slots_used = 0;
+    index_capacity = index_count = ledger->last_counted = 0;
     for (u32 id = sizeof *ledger / LOG_UNIT; id < ledger->log_used && make_room(); index_count++) {
         log_entry *entry = entry_at(id);
         *slot_for(entry->type, key_bytes(entry), entry->key_size) = id;
         if (entry->type == ENTRY_SITE) {
             site *s = site_at(id);
-            s->late_lock = s->ticks = s->tickers = s->last_handle_site = 0;
+            s->late_lock = s->ticks = s->tickers = s->doubled_at = s->last_handle_site = 0;
             s->late = (late_batch){0};
             if (site_is_counted(key_of(id))) ledger->last_counted = id;
         }

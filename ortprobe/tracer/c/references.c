@@ -83,5 +83,5 @@ void references_drop(call *c, u64 key) {
         if (chosen != last) put(reference_key(serial, chosen), get(reference_key(serial, last), true), false);
     }
     pthread_mutex_unlock(&mutex);
-    if (ended.site) late_note(ended.site, ended.epoch, ended.tick, 0);
+    if (ended.site) late_note(ended.site, ended.epoch, ended.tick, 0, 0);
 }

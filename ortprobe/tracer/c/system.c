@@ -33,7 +33,7 @@ void system_store(u64 key, const system_record *record) {
 }
 
 void system_end(system_record *record) {
-    late_note(record->site, record->epoch, record->tick, record->size);
+    late_note(record->site, record->epoch, record->tick, record->size, 0);
     table_remove(&ledger->system, SYSTEM, record);
 }
 

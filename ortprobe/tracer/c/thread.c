@@ -24,12 +24,10 @@ void thread_enrol(void) {
         /* The exchange settles which of two new threads gets the slot. */
         if (LOAD(ledger->threads[i].taken) || __atomic_exchange_n(&ledger->threads[i].taken, 1, __ATOMIC_ACQUIRE))
             continue;
-        if (!scratches[i]) {
-            scratches[i] = store_private(sizeof(thread_scratch));
-            ADD(ledger->slots_used, 1);
-        }
+        if (!scratches[i]) scratches[i] = store_private(sizeof(thread_scratch));
         self.slot = &ledger->threads[i];
         self.scratch = scratches[i];
+        self.number = (u8)(1 + i % UINT8_MAX);
         pthread_setspecific(departure, &self);
         return;
     }

@@ -38,7 +38,8 @@ typedef struct {
     known_stack stacks[1 << STACK_BITS][2];
     prompt_batch prompt[64];
     checked_handle checked[16];
-    u8 turn; /* which of a pair of stacks to replace */
+    u64 ticked[512]; /* a bit for each site whose ticks it has added to */
+    u8 turn;         /* which of a pair of stacks to replace */
 } thread_scratch;
 
 typedef struct {
@@ -48,6 +49,7 @@ typedef struct {
     word freeing;    /* the block that `operator delete` is passing on to `free` */
     u8 busy;         /* inside the tracer: hooks pass through */
     u8 initialising; /* how many statics it is initialising */
+    u8 number;       /* tells it from most other running threads; 0 before it has had a slot */
     bool allocating; /* inside `operator new`, whose `malloc` is the same block */
     bool pooled;     /* started by ORT */
     bool in_vendor_call;

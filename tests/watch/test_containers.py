@@ -1,0 +1,23 @@
+"""A server's container of outputs is one finding if it has no bound, and none if it has."""
+
+import pytest
+from support.watching import assert_clean, linked, only_fault, watch
+
+REQUESTS = 3000
+DIES_AT = 2400
+
+
+@pytest.mark.parametrize(
+    ("scenario", "kind", "count"),
+    [
+        ("cache-and-reloads", "growth", REQUESTS),
+        ("batch-and-reloads", "growth", REQUESTS),
+        ("consumer-dies", "growth", REQUESTS - DIES_AT),
+        ("bound-outputs-leak", "leak", REQUESTS),
+        ("bound-outputs-pile", "growth", REQUESTS),
+    ],
+)
+def test_only_the_twin_without_a_bound_is_reported(scenario, kind, count):
+    program = linked("containers.c")
+    assert_clean(watch(program, scenario, "fixed"))
+    only_fault(watch(program, scenario, "faulty"), kind=kind, resource="OrtValue", count=count)
