@@ -134,8 +134,9 @@ def _added_to_it(head: Holding, part: Holding) -> bool:
 
 def _is_bound_output(head: Holding, part: Holding) -> bool:
     """A bound run makes the data of its outputs, and a later call their handles."""
-    fetched = (head.site.resource, head.site.created_by) == ("OrtValue", "GetBoundOutputValues")
-    return fetched and _function(part) == "RunWithBinding"
+    run, fetch = part.outermost, head.site.call
+    of_session = bool(run and fetch and run.function == "RunWithBinding" and run.subject in fetch.bound_to)
+    return of_session and head.site.resource == "OrtValue"
 
 
 def _holds_its_values(head: Holding, part: Holding) -> bool:

@@ -9,18 +9,38 @@ from ortprobe.analysis.causes import releases
 from ortprobe.analysis.holdings import Holding
 from ortprobe.analysis.stacks import Stacks
 from ortprobe.analysis.watched import LONG_LIFE, PILE, is_runtimes_memory
-from ortprobe.model.snapshot import Call, Group, Namer, Site
+from ortprobe.model.snapshot import Call, Group, Namer
 
 
-def stopped_early(groups: Iterable[Group], all_calls: int) -> set[Site]:
-    """The sites whose call fell out of use. In steady use, its count doubles in the later half."""
-    return {group.site for group in groups if group.doubled_at < 0.45 * all_calls}
+def _cycles(group: Group) -> bool:
+    """Whether the program keeps many of these handles for a while, and lets go of them again and again."""
+    batch = group.batch
+    return bool(
+        group.site.is_handle and batch and batch.number_before > max(batch.amount.number, group.calls / 4)
+    )
+
+
+def superseded(groups: Iterable[Group]) -> set[Call]:
+    """The calls whose session made way for others, the outputs of which go through a bounded container.
+
+    Such a container fills during the first session, and may hold outputs from the whole of its life.
+    """
+    by_call = [(group.site.call.outermost, group) for group in groups if group.site.call]
+    successors = [(call, group) for call, group in by_call if _cycles(group)]
+    return {
+        call
+        for later_call, later in successors
+        for call, group in by_call
+        if call.origin == later_call.origin
+        and group.calls < later.calls
+        and group.active_at < 0.6 * later.active_at
+    }
 
 
 def without_warm_ups(
-    found: list[Holding], calls_by_origin: Mapping[int, int], stopped: Collection[Site]
+    found: list[Holding], calls_by_origin: Mapping[int, int], replaced: Collection[Call]
 ) -> list[Holding]:
-    """Drops the piles, given back since, that show no growth. `stopped` is from `stopped_early`."""
+    """Drops the piles, given back since, that show no growth. `replaced` is from `superseded`."""
     clocks: dict[tuple[int, str], dict[Call, int]] = defaultdict(dict)
     for holding in found:
         if holding.outermost and holding.rate and holding.calls:
@@ -33,13 +53,11 @@ def without_warm_ups(
         # An arena lists what is released into it.
         if releases(call.function) and is_runtimes_memory(holding.site):
             return True
+        if call in replaced and not (holding.steady and holding.held_until == "ReleaseSession"):
+            return True
         # A session that soon made way for another was still filling its caches. The others tell if that ends.
         calls = sum(clocks[call.origin, holding.site.resource].values())
-        share = calls / max(calls_by_origin[call.origin], 1)
-        # The program's own caches and batches outlast a session, and so span only the first one's whole life.
-        sessions_own = holding.steady and holding.held_until == "ReleaseSession"
-        passed = holding.site in stopped and not sessions_own and share < 1 / 2
-        return passed or (calls < LONG_LIFE and share < 1 / 4)
+        return calls < min(LONG_LIFE, calls_by_origin[call.origin] / 4)
 
     return [holding for holding in found if not is_warm_up(holding)]
 

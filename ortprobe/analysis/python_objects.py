@@ -45,4 +45,6 @@ def spare_survivors(found: list[Holding]) -> tuple[list[Holding], list[Holding]]
     lives = blocks >= BLOCKS_OF_A_SESSION
     spared = {h: _spared(h) for h in found if _may_be_held(h, session_lives=lives)}
     judged = [h for h in (spared.get(h, h) for h in found) if h.kind or not h.site.is_handle]
-    return judged, [h for h in spared if lives and (h.site.is_handle or h.often)]
+    # Where the sessions themselves pile up, so does the memory of each.
+    few = not any(h.often and _method(h) == PYTHON_SESSION for h in found)
+    return judged, [h for h in spared if lives and (h.site.is_handle or (h.often and few))]

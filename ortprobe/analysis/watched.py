@@ -83,9 +83,11 @@ def _piled(batch: Batch, group: Group) -> bool:
         return False
     quarters = [batch.births >> 16 * i & 0xFFFF for i in range(4)]
     earlier, later = (batch.births & 0xFFFFFFFF).bit_count(), (batch.births >> 32).bit_count()
-    periods, latest = earlier + later, _latest_periods(batch)
-    # What a queue holds at the end says nothing of older ones, which threads may have had in hand.
-    if batch.number_before > batch.amount.number and latest <= 32:
+    # A queue or cache that turns over holds mostly new ones, beside a few that are rarely used or in hand.
+    turns_over, periods = batch.number_before > batch.amount.number, earlier + later
+    if turns_over and 3 * earlier < later:
+        return False
+    if turns_over and (latest := _latest_periods(batch)) <= 32:
         periods -= latest - 1
     # ORT's caches fill ever more slowly as inputs repeat.
     filling = is_runtimes_memory(group.site) and 2 * later < earlier
@@ -95,7 +97,10 @@ def _piled(batch: Batch, group: Group) -> bool:
 
 def _piled_by_one(group: Group) -> bool:
     batch = group.batch
-    return bool(batch and _piled(replace(batch, births=batch.births_of_one), replace(group, threads=1)))
+    # In a cache that has turned over many times, a few old entries prove little.
+    if not batch or batch.number_before > 4 * batch.amount.number:
+        return False
+    return _piled(replace(batch, births=batch.births_of_one), replace(group, threads=1))
 
 
 def with_lone_piles(groups: Mapping[Key, Group]) -> dict[Key, Group]:

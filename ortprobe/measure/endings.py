@@ -105,8 +105,8 @@ def _watched_holdings(ledger: LedgerFile, left: Snapshot, *, finished: bool) -> 
     ]
     holdings = piles.without_outgrown_ones(piles.without_slight_ones(holdings, name_addresses))
     if any(holding.given_back for holding in holdings):
-        stopped = piles.stopped_early(groups.values(), ledger.calls())
-        holdings = piles.without_warm_ups(holdings, ledger.calls_by_origin(), stopped)
+        replaced = piles.superseded(groups.values())
+        holdings = piles.without_warm_ups(holdings, ledger.calls_by_origin(), replaced)
     return holdings
 
 

@@ -45,6 +45,7 @@ class Call:
 
     `origin` is the same for every call of this function from this stack. `subject` is the origin of the call
     that made the handle which this one works on. `python` follows `native` outwards.
+    `bound_to`: if it fetches a binding's outputs, the origins of the sessions of such bindings.
     """
 
     function: str
@@ -58,6 +59,7 @@ class Call:
     by_helper: bool = False
     profiling: bool = False
     mem_pattern: bool = True
+    bound_to: frozenset[int] = frozenset()
 
     @property
     def chain(self) -> list[Call]:
@@ -171,7 +173,7 @@ class Group:
 
     `excused`: they are left by a misuse, which is the finding for them and for what they keep alive.
     `threads`: how many made those calls. A thread that follows one that has ended counts as the same.
-    `doubled_at`: how many API calls the process had made when `calls` last passed a power of two.
+    `active_at`: how many API calls the process had made when `calls` last rose by about a 16th.
     """
 
     site: Site
@@ -180,7 +182,7 @@ class Group:
     batch: Batch | None = None
     excused: bool = False
     threads: int = 1
-    doubled_at: int = 0
+    active_at: int = 0
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ HANDLE_BACKED, HANDLE_RETURNED, HANDLE_EXCUSED = 1, 4, 8
 STATUS_FULL, STATUS_UNHOOKED, STATUS_SANITIZER, STATUS_FINISHED, STATUS_UNFOLLOWED = 1, 2, 4, 16, 32
 
 ENTRY = struct.Struct("<HHI")
-# ticks, clock, origin, previous, tickers, doubled_at; then the late batch
+# ticks, clock, origin, previous, tickers, active_at; then the late batch
 SITE_STATE = struct.Struct("<III4xIII12x" + "Q8xQQIIIIHH4x")
 # kind, depth, traits, function, type, runtime, call, subject, place
 SITE_KEY = struct.Struct("<BBHIIIIII4x")

@@ -126,7 +126,7 @@ class Ledger:
             None if excused else self.log.batch(site),
             excused,
             max(clock.tickers, 1),
-            clock.doubled_at,
+            clock.active_at,
         )
 
     def exact_calls(self, keys: list[Key]) -> dict[Key, int]:

@@ -59,7 +59,7 @@ class State(NamedTuple):
     origin: int
     previous: int
     tickers: int
-    doubled_at: int
+    active_at: int
     late_bytes: int
     late_births: int
     late_births_of_one: int
@@ -151,11 +151,18 @@ class Log:
         places = json.loads(self.text(id_) or "[]")
         return tuple(Frame(os.path.basename(file), str(name), file, int(line)) for file, name, line in places)
 
+    def _subjects(self, origin: int) -> frozenset[int]:
+        """What the calls of that origin worked on."""
+        return frozenset(
+            self.identity(id_).subject for id_, state in self.states() if origin and state.origin == origin
+        )
+
     def call(self, id_: int) -> Call | None:
         if id_ and id_ not in self._calls:
             key = self.identity(id_)
+            function = self.text(key.function) or ""
             self._calls[id_] = Call(
-                self.text(key.function) or "",
+                function,
                 self.state(id_).origin,
                 self._native(id_, key.depth),
                 self._python(key.place),
@@ -166,6 +173,7 @@ class Log:
                 by_helper=bool(key.traits & layout.TRAIT_HELPER),
                 profiling=bool(key.traits & layout.TRAIT_PROFILING),
                 mem_pattern=not key.traits & layout.TRAIT_NO_MEM_PATTERN,
+                bound_to=self._subjects(key.subject) if function == "GetBoundOutputValues" else frozenset(),
             )
         return self._calls.get(id_)
 

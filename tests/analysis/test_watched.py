@@ -60,6 +60,14 @@ def test_a_queue_and_what_held_up_threads_have_in_hand_do_not_add_up_to_a_pile()
     assert list(holdings(group, Amount(0, 0), [], 1000, None, finished=True)) == []
 
 
+@pytest.mark.parametrize(("turned_over", "kinds"), [(0, ["growth"]), (2000, [])])
+def test_the_few_old_entries_of_a_cache_that_turns_over_are_no_pile(turned_over, kinds):
+    births = sum(1 << period for period in (20, 28, 36, 44, 50, 54, 58, 60, 62, 63))
+    batch = Batch(Amount(30, 0), 2000, births, "ReleaseValue", number_before=turned_over)
+    found = holdings(Group(VALUE, calls=2000, batch=batch), Amount(0, 0), [], 2000, None, finished=True)
+    assert [holding.kind for holding in found] == kinds
+
+
 def test_the_applications_heap_gets_a_note_only_if_it_grows_with_the_calls():
     def samples(own):
         return [(2**i, 10**7 + own(2**i) + 500 * 2**i, 500 * 2**i, 0) for i in range(12)]

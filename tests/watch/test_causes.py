@@ -94,6 +94,11 @@ def test_what_grows_in_such_a_session_is_held_until_exit():
     assert "the memory that kept growing; delete every session" in done.results[0]["error"]
 
 
+def test_many_such_sessions_are_no_reason_to_withhold_a_verdict():
+    done = watch(sys.executable, FIXTURES / "daemon_app.py", "plain", 10)
+    assert (done.returncode, done.report["verdict"]) == (0, "clean"), done.output
+
+
 def beside_a_daemon(ending, *, sessions=1, runs=1, **env):
     plugin = build.compile_library("watch/plugin.c")
     return watch(sys.executable, FIXTURES / "daemon_plugin_app.py", plugin, ending, sessions, runs, env=env)

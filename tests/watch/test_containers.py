@@ -1,7 +1,7 @@
 """A server's container of outputs is one finding if it has no bound, and none if it has."""
 
 import pytest
-from support.watching import assert_clean, linked, only_fault, watch
+from support.watching import assert_clean, faults, linked, only_fault, watch
 
 REQUESTS = 3000
 DIES_AT = 2400
@@ -12,6 +12,7 @@ DIES_AT = 2400
     [
         ("cache-and-reloads", "growth", REQUESTS),
         ("batch-and-reloads", "growth", REQUESTS),
+        ("two-models", "growth", REQUESTS),
         ("consumer-dies", "growth", REQUESTS - DIES_AT),
         ("bound-outputs-leak", "leak", REQUESTS),
         ("bound-outputs-pile", "growth", REQUESTS),
@@ -21,3 +22,13 @@ def test_only_the_twin_without_a_bound_is_reported(scenario, kind, count):
     program = linked("containers.c")
     assert_clean(watch(program, scenario, "fixed"))
     only_fault(watch(program, scenario, "faulty"), kind=kind, resource="OrtValue", count=count)
+
+
+def test_leaked_bound_outputs_do_not_hide_what_grows_in_another_session():
+    program = linked("containers.c")
+    assert_clean(watch(program, "bound-beside-profiled", "fixed"))
+    found = faults(watch(program, "bound-beside-profiled", "faulty"))
+    assert {(each["kind"], each["resource"], each["during"]) for each in found} == {
+        ("leak", "OrtValue", None),
+        ("growth", "heap", "RunWithBinding"),
+    }

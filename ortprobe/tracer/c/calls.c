@@ -30,7 +30,8 @@ static void count_ticker(u32 id) {
 static u32 add_ticks(u32 id, u32 ticks) {
     site *s = site_at(id);
     u32 now = ADD(s->ticks, ticks), before = now - ticks;
-    if ((now ^ before) > before) STORE(s->doubled_at, LOAD(site_at(ledger->any_call)->ticks));
+    /* Not at every tick, or one call by a thread that was held up would make a place seem still in use. */
+    if ((now ^ before) > before >> 4) STORE(s->active_at, LOAD(site_at(ledger->any_call)->ticks));
     return now;
 }
 

@@ -109,7 +109,7 @@ typedef struct {
     u32 last_handle_site;
     u32 previous;       /* links the sites of handles and misuses */
     u32 tickers;        /* how many thread slots have added to `ticks` */
-    u32 doubled_at;     /* the count of all calls when `ticks` last passed a power of two */
+    u32 active_at;      /* the count of all calls when `ticks` last rose by about a 16th */
     spinlock late_lock; /* one batch is several words */
     late_batch late;
 } site; /* followed by its site_key */

@@ -99,7 +99,7 @@ void log_adopt(void) {
         *slot_for(entry->type, key_bytes(entry), entry->key_size) = id;
         if (entry->type == ENTRY_SITE) {
             site *s = site_at(id);
-            s->late_lock = s->ticks = s->tickers = s->doubled_at = s->last_handle_site = 0;
+            s->late_lock = s->ticks = s->tickers = s->active_at = s->last_handle_site = 0;
             s->late = (late_batch){0};
             if (site_is_counted(key_of(id))) ledger->last_counted = id;
         }
