@@ -21,6 +21,11 @@ def test_the_piles_of_all_threads_are_one_finding(threads, rounds):
     only_fault(done, kind="growth", resource="OrtValue", count=threads * rounds * INPUTS_OF_A_REQUEST)
 
 
+def test_the_count_is_whole_if_the_thread_with_the_newest_lets_go_first():
+    done = play("requests", "faulty", threads=100, rounds=50, env={"NEWEST_FIRST": "1"})
+    only_fault(done, kind="growth", resource="OrtValue", count=100 * 50 * INPUTS_OF_A_REQUEST)
+
+
 @pytest.mark.parametrize(
     ("scenario", "threads", "servers"), [("two-kinds", 100, 50), ("after-another-pool", 32, 32)]
 )

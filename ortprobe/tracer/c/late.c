@@ -1,5 +1,7 @@
 #include "late.h"
 
+enum { LONG_RUN = 64 };
+
 /* A buffer that outgrows itself is replaced in the function that made it, or in some other kind of run. What a
  * release function gives back is a series of objects, whose sizes may rise by chance. An arena is measured on any
  * occasion. */
@@ -56,8 +58,10 @@ void late_note(u32 id, u32 epoch, u32 tick, u64 bytes, u8 maker) {
     u32 own_now = prompt ? now + calls_owed(s->clock) : now;
     bool joins = prompt && prompt->site == id && prompt->at == own_now;
     /* What is not late leaves the site unwritten, so threads do not meet here. It is set aside in case it turns out
-     * to be the newest of a pile that is being released from the top. */
-    if (!is_prompt(s, epoch, tick)) add_to_batch(id, now, tick, bytes, maker, joins ? prompt : NULL);
+     * to be the newest of a pile that is being released from the top. A thread may hold nothing older, so a long
+     * run of them is not kept waiting. */
+    bool many = joins && prompt->count + 1 >= LONG_RUN;
+    if (many || !is_prompt(s, epoch, tick)) add_to_batch(id, now, tick, bytes, maker, joins ? prompt : NULL);
     else if (prompt)
         *prompt = (prompt_batch){id, own_now, joins ? prompt->count + 1 : 1, bytes + (joins ? prompt->bytes : 0)};
 }
