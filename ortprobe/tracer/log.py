@@ -95,6 +95,8 @@ class Log:
         self._modules: dict[int, Module] = {}
         self._calls: dict[int, Call] = {}
         self._sites: dict[int, Site] = {}
+        self._by_origin: dict[int, set[int]] = {}
+        self._indexed = 0
 
     def _entry(self, id_: int, wanted: int) -> tuple[int, int, int]:
         """Where an entry's state starts, where its key starts, and where it ends."""
@@ -152,10 +154,12 @@ class Log:
         return tuple(Frame(os.path.basename(file), str(name), file, int(line)) for file, name, line in places)
 
     def _subjects(self, origin: int) -> frozenset[int]:
-        """What the calls of that origin worked on."""
-        return frozenset(
-            self.identity(id_).subject for id_, state in self.states() if origin and state.origin == origin
-        )
+        """What the calls of that origin worked on. Reads only what the log has gained since last time."""
+        for id_, state in self.states(self._indexed):
+            self._indexed = id_
+            if state.origin:
+                self._by_origin.setdefault(state.origin, set()).add(self.identity(id_).subject)
+        return frozenset(self._by_origin.get(origin, ()))
 
     def call(self, id_: int) -> Call | None:
         if id_ and id_ not in self._calls:
@@ -226,9 +230,9 @@ class Log:
         kind, offender = _MISUSES[key.kind], self.site(key.call)
         return Misuse(kind, resource, count, offender, other, created_by, release_with, harmless, borrowed)
 
-    def states(self) -> Iterator[tuple[int, State]]:
-        """Every site with its state. Walks the whole log."""
-        at = layout.HEADER.itemsize
+    def states(self, first: int = 0) -> Iterator[tuple[int, State]]:
+        """Every site with its state, from the site `first` on. Walks all that part of the log."""
+        at = max(first * layout.LOG_UNIT, layout.HEADER.itemsize)
         while at + layout.ENTRY.size <= len(self._memory):
             kind, state_size, key_size = layout.ENTRY.unpack_from(self._memory, at)
             if not kind:
