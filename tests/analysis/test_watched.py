@@ -2,7 +2,9 @@
 
 import pytest
 
+from ortprobe.analysis.causes import fold
 from ortprobe.analysis.notes import application_notes
+from ortprobe.analysis.piles import superseded
 from ortprobe.analysis.watched import holdings, with_lone_piles
 from ortprobe.model.report import Rate
 from ortprobe.model.snapshot import Amount, Batch, Call, Group, Module, Site
@@ -66,6 +68,44 @@ def test_the_few_old_entries_of_a_cache_that_turns_over_are_no_pile(turned_over,
     batch = Batch(Amount(30, 0), 2000, births, "ReleaseValue", number_before=turned_over)
     found = holdings(Group(VALUE, calls=2000, batch=batch), Amount(0, 0), [], 2000, None, finished=True)
     assert [holding.kind for holding in found] == kinds
+
+
+@pytest.mark.parametrize(("gone_before", "kind"), [(0, "growth"), (500, None)])
+def test_a_late_pile_is_told_from_a_batch_that_was_emptied_before(gone_before, kind):
+    batch = Batch(Amount(1000, 0), 4000, EVERY_PART << 48 & EVERY_PART, "exit", number_before=gone_before)
+    found = judge([], 4000, site=VALUE, batch=batch)
+    assert (found and found.kind) == kind
+
+
+@pytest.mark.parametrize(("turned_over", "threads"), [(0, 1), (200, 8)])
+def test_one_threads_old_entries_prove_nothing_in_a_cache_that_turned_over_many_times(turned_over, threads):
+    births = sum(1 << period for period in range(3, 64, 6))
+    batch = Batch(Amount(30, 0), 2000, births, "exit", births_of_one=births, number_before=turned_over)
+    (group,) = with_lone_piles({1: Group(VALUE, calls=2000, batch=batch, threads=8)}).values()
+    assert group.threads == threads
+
+
+@pytest.mark.parametrize(("active_at", "replaced"), [(1000, True), (9500, False)])
+def test_a_session_that_stays_in_use_is_not_superseded_by_a_busier_one(active_at, replaced):
+    others = Site("OrtValue", "Run", "ReleaseValue", Call("Run", origin=RUN.origin, subject=2))
+    cycling = Batch(Amount(50, 0), 2700, 0, "ReleaseValue", number_before=2000)
+    groups = (
+        Group(VALUE, calls=300, active_at=active_at),
+        Group(others, calls=2700, batch=cycling, active_at=10_000),
+    )
+    assert superseded(groups) == ({RUN} if replaced else set())
+
+
+@pytest.mark.parametrize(("session", "resources"), [(7, ["OrtValue"]), (8, ["OrtValue", "heap"])])
+def test_leaked_bound_outputs_take_in_the_memory_of_their_own_session_alone(session, resources):
+    fetch = Call("GetBoundOutputValues", origin=2, runtime=ORT, bound_to=frozenset({7}))
+    run = Call("RunWithBinding", origin=3, runtime=ORT, subject=session)
+    sites = (
+        Site("OrtValue", fetch.function, "ReleaseValue", fetch),
+        Site("heap", "malloc", "free", run, HEAP.native),
+    )
+    causes, _ = fold(judge(range(1, 101), 100, site=site) for site in sites)
+    assert [cause.head.site.resource for cause in causes] == resources
 
 
 def test_the_applications_heap_gets_a_note_only_if_it_grows_with_the_calls():

@@ -22,6 +22,7 @@ def test_the_piles_of_all_threads_are_one_finding(threads, rounds):
 
 
 def test_the_count_is_whole_if_the_thread_with_the_newest_lets_go_first():
+    assert_clean(play("requests", "fixed", threads=100, rounds=50, env={"NEWEST_FIRST": "1"}))
     done = play("requests", "faulty", threads=100, rounds=50, env={"NEWEST_FIRST": "1"})
     only_fault(done, kind="growth", resource="OrtValue", count=100 * 50 * INPUTS_OF_A_REQUEST)
 
