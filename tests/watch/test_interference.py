@@ -52,6 +52,19 @@ def test_a_release_inside_a_fork_handler_is_seen():
     assert_undisturbed("release-in-fork-handler")
 
 
+@pytest.mark.parametrize("scenario", ["before-the-runtime", "new-library", "same-libraries"])
+def test_a_child_can_load_libraries_though_it_was_forked_while_the_tracer_looked_for_new_ones(scenario):
+    program = build.compile_program("watch/fork_in_loader.c", flags=["-rdynamic"])
+    libraries = [build.compile_library("watch/bystander.c", name=f"libbystander{n}.so") for n in range(2)]
+    fixed, faulty = (
+        watch(program, scenario, twin, installed_runtime(), *libraries) for twin in ("fixed", "faulty")
+    )
+    assert fixed.stdout == faulty.stdout == "done\n", fixed.output + faulty.output
+    assert_clean(fixed)
+    finding = only_fault(faulty, kind="leak", resource="OrtRunOptions", count=1)
+    assert place(finding["stack"]) == marked("fork_in_loader.c", "leak")
+
+
 def test_a_thread_is_not_cancelled_while_the_ledger_grows():
     done = play("cancellation", "fixed")
     assert (done.stdout, done.report["verdict"], done.failing) == ("done\n", "clean", []), done.output

@@ -27,7 +27,7 @@
 static char directory[PATH_MAX];
 static bool started, preloaded;
 
-/* Only a scan is waited for, as it holds a lock of the loader's. Holding more across other fork handlers
+/* Only a scan is waited for, as the child keeps its results. Holding more across other fork handlers
  * could deadlock, so the child makes the other locks anew, and starts with empty tables. */
 static void before_fork(void) {
     scan_lock();
@@ -40,7 +40,7 @@ static void after_fork(void) {
 }
 
 static void in_child(void) {
-    after_fork();
+    self.busy -= !store_closes_at_fork();
     INSIDE_TRACER;
     thread_restart();
     if (watching) process_next_sample = 1;

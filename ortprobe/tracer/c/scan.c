@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "imports.h"
+#include "loader.h"
 #include "runtimes.h"
 #include "system.h"
 
@@ -27,6 +28,7 @@ static int (*find_object)(const void *address, void *result);
 
 void scan_lock(void) { pthread_mutex_lock(&mutex); }
 void scan_unlock(void) { pthread_mutex_unlock(&mutex); }
+static void scan_restart(void) { mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER; }
 
 /* dlopen and dlsym look at who called them, so they are entered by a jump and their return is not seen. */
 static word on_dlopen(frame *f, const binding *b) {
@@ -143,14 +145,14 @@ void scan_libraries(void) {
     int saved = errno;
     for (int settled = -1; settled < 0;) {
         loader_counts now;
-        dl_iterate_phdr(read_counts, &now);
+        loader_visit(read_counts, &now);
         if (now.adds == LOAD(scanned.adds) && now.subs == LOAD(scanned.subs)) break;
         /* Where there is no asking whether a library is ready: dladdr waits for the loader's lock, so everything
          * that was counted above is complete afterwards. */
         Dl_info unused;
         if (!find_object) dladdr(&scanned, &unused);
         scan_lock();
-        settled = dl_iterate_phdr(update_if_settled, &now);
+        settled = loader_visit(update_if_settled, &now);
         scan_unlock();
     }
     errno = saved;
@@ -164,6 +166,8 @@ void scan_again(void) {
 void scan_start(bool (*begin)(void)) {
     *(void **)&find_object = dlsym(RTLD_DEFAULT, "_dl_find_object");
     if (!find_object) dlerror();
+    loader_start();
+    pthread_atfork(NULL, NULL, scan_restart);
     begin_recording = begin;
 }
 

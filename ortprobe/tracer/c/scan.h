@@ -4,7 +4,7 @@
 #include "base.h"
 
 /* `begin` is called once, when the first runtime is found or at scan_begin_now(), and makes the ledger.
- * Until then nothing in the process is changed. */
+ * Until then the process gets nothing but fork handlers. */
 void scan_start(bool (*begin)(void));
 bool scan_begin_now(void);
 
@@ -13,5 +13,6 @@ void scan_libraries(void);
 /* The same after new hooks were added. */
 void scan_again(void);
 
+/* A forked child starts with it unlocked. */
 void scan_lock(void);
 void scan_unlock(void);
