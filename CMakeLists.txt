@@ -5,8 +5,8 @@ option(ORTPROBE_WERROR "Treat compiler warnings as errors" OFF)
 
 include(CheckSymbolExists)
 check_symbol_exists(__GLIBC__ features.h HAVE_GLIBC)
-set(SOURCE ${CMAKE_CURRENT_SOURCE_DIR}/ortprobe/tracer/c)
-if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT HAVE_GLIBC OR NOT EXISTS ${SOURCE}/${CMAKE_SYSTEM_PROCESSOR})
+set(SOURCE ${CMAKE_CURRENT_SOURCE_DIR}/ortprobe/native)
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT HAVE_GLIBC OR NOT EXISTS ${SOURCE}/arch/${CMAKE_SYSTEM_PROCESSOR})
   message(FATAL_ERROR "ortprobe needs Linux with glibc, on x86-64 or aarch64.")
 endif()
 
@@ -17,7 +17,7 @@ add_custom_command(
   COMMAND ${Python_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/scripts/generate_rules.py ${CMAKE_CURRENT_BINARY_DIR}
   DEPENDS scripts/generate_rules.py ${CONTRACT})
 
-file(GLOB SOURCES CONFIGURE_DEPENDS ${SOURCE}/*.c ${SOURCE}/${CMAKE_SYSTEM_PROCESSOR}/*.[cS])
+file(GLOB SOURCES CONFIGURE_DEPENDS ${SOURCE}/*.c ${SOURCE}/*/*.c ${SOURCE}/arch/${CMAKE_SYSTEM_PROCESSOR}/*.[cS])
 add_library(ortprobe SHARED ${SOURCES} rule_numbers.h rule_tables.c)
 set_target_properties(ortprobe PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
 target_include_directories(ortprobe PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from ortprobe.analysis.suppressions import Suppression
+    from ortprobe.analysis.policy.suppressions import Suppression
     from ortprobe.model.report import Report
     from ortprobe.runtime import Runtime
 
@@ -70,8 +70,8 @@ def _ort_library(request: pytest.FixtureRequest) -> Path | None:
 @pytest.fixture(scope="session")
 def ort(_ort_library: Path | None) -> Runtime:
     """The ONNX Runtime build of --ort-lib, or else the one that `ortprobe.load()` finds."""
-    from ortprobe.model.errors import UsageError
     from ortprobe.runtime import load
+    from ortprobe.util.errors import UsageError
 
     try:
         return load(_ort_library)
@@ -96,7 +96,7 @@ class _Checks:
 
     def _prepare(self) -> None:
         """Refuse bad options once, before any test."""
-        from ortprobe.model.errors import UsageError
+        from ortprobe.util.errors import UsageError
 
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         try:
@@ -110,7 +110,7 @@ class _Checks:
 
     def _suppressions(self) -> list[Suppression]:
         """Those for every test. Not a property, which pytest 7 would evaluate as it looks for fixtures."""
-        from ortprobe.analysis.suppressions import load_suppressions, project_suppressions
+        from ortprobe.analysis.policy.suppressions import load_suppressions, project_suppressions
 
         if self._shared is None:
             given = load_suppressions(self._paths("ort_suppress"))
@@ -136,7 +136,7 @@ class _Checks:
 
     def _check(self, item: pytest.Item, runtest: Callable[[], None], marker: pytest.Mark | None) -> None:
         __tracebackhide__ = True
-        from ortprobe.model.errors import UsageError
+        from ortprobe.util.errors import UsageError
 
         try:
             repeat, own, fail_on = _marker_options(marker)
@@ -169,7 +169,7 @@ class _Checks:
         if item.nodeid not in self._tallies or call.when != "call":
             return
         report.ortprobe = self._tallies.pop(item.nodeid)  # xdist carries plain attributes to the controller
-        from ortprobe.model.errors import LeakError
+        from ortprobe.util.errors import LeakError
 
         if report.failed and call.excinfo is not None and isinstance(call.excinfo.value, LeakError):
             report.longrepr = _plain_failure(item, str(call.excinfo.value))
@@ -185,7 +185,7 @@ class _Checks:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not self._totals and not self._everything:
             return
-        from ortprobe.model.text import plural
+        from ortprobe.util.text import plural
 
         unused = self._unused or []
         parts = [f"{plural(self._totals['checked'], 'test')} checked for ONNX Runtime leaks"]
@@ -231,9 +231,9 @@ def _measure(
 
 
 def _marker_options(marker: pytest.Mark | None) -> tuple[int | None, list[Suppression], str]:
-    from ortprobe.analysis.policy import check_fail_on
-    from ortprobe.analysis.suppressions import load_suppressions
-    from ortprobe.model.errors import UsageError
+    from ortprobe.analysis.policy.fail_on import check_fail_on
+    from ortprobe.analysis.policy.suppressions import load_suppressions
+    from ortprobe.util.errors import UsageError
 
     options = dict(marker.kwargs) if marker else {}
     repeat, suppress = options.pop("repeat", None), options.pop("suppress", None)

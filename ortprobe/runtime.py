@@ -8,17 +8,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ortprobe.bindings.custom_op import CustomOp
-from ortprobe.bindings.library import Library, find_library
-from ortprobe.bindings.session import Session
-from ortprobe.bindings.tensor import Tensor
+from ortprobe.bindings.custom_ops.python_op import CustomOp
+from ortprobe.bindings.library.open import Library, find_library
+from ortprobe.bindings.session.session import Session
+from ortprobe.bindings.values.tensor import Tensor
 from ortprobe.contract import read_pairs
-from ortprobe.measure.repeat import measure_step
+from ortprobe.measure.probing import measure_step
 from ortprobe.measure.scope import Policy
-from ortprobe.measure.window import Tracker
-from ortprobe.model.errors import UsageError
+from ortprobe.measure.tracking import Tracker
 from ortprobe.model.report import Report
 from ortprobe.tracer import attach
+from ortprobe.util.errors import UsageError
 
 
 class Runtime(Library):

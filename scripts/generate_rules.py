@@ -14,7 +14,7 @@ from typing import NamedTuple
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from ortprobe import contract
-from ortprobe.contract.files import read_rows
+from ortprobe.contract.cdefs import read_rows
 from ortprobe.contract.types import ALLOCATOR_BLOCK, Function, Parameter, Rule
 
 BEFORE = (
@@ -197,7 +197,7 @@ def function_row(function: Function, table: int) -> str:
 def tables_source(newest: int) -> Iterator[str]:
     functions = contract.functions()
     getters = {r.resource: f.slot for f in functions.values() for r in f.rules if r.ownership == "table"}
-    yield '#include "layout.h"\n#include "rules.h"\n\nconst function_rule function_rules[] = {'
+    yield '#include "ledger/format.h"\n#include "ort/rules.h"\n\nconst function_rule function_rules[] = {'
     for number, table in enumerate(contract.tables()):
         yield from (function_row(function, number) for function in table.functions)
     yield "};\n\nconst table_rule table_rules[] = {"

@@ -9,7 +9,7 @@ import pytest
 from support import build, models
 from support.cli import run_ortprobe, run_python
 
-from ortprobe.analysis.suppressions import load_suppressions
+from ortprobe.analysis.policy.suppressions import load_suppressions
 from ortprobe.cli.parser import parse
 from ortprobe.contract import read_pairs
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from ortprobe.analysis.causes import fold
+from ortprobe.analysis.growth import Series, Trend, trend
 from ortprobe.analysis.holdings import Holding
-from ortprobe.analysis.trend import Series, Trend, trend
 from ortprobe.model.report import Rate
 from ortprobe.model.snapshot import Amount, Group, Key, Recording, Site, Snapshot
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from itertools import accumulate
 
 from ortprobe.analysis.causes import PYTHON_SETUP, makes_session
+from ortprobe.analysis.growth import trend
 from ortprobe.analysis.holdings import Holding, owner_of
-from ortprobe.analysis.trend import trend
 from ortprobe.model.report import Rate
 from ortprobe.model.snapshot import Amount, Batch, Group, Key, Site
 

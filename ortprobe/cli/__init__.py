@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from ortprobe.model.errors import InconclusiveError, UsageError
-from ortprobe.model.text import paragraph, signal_name
+from ortprobe.util.errors import InconclusiveError, UsageError
+from ortprobe.util.text import paragraph, signal_name
 
 __all__ = ["main"]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from ortprobe.cli import probing, values
+from ortprobe.cli import argument_types, probe_flags
 
 _EXAMPLES = """examples:
   ortprobe check
@@ -25,25 +25,29 @@ def add_parser(subparsers: Any) -> None:
         epilog=_EXAMPLES,
     )
     parser.add_argument(
-        "files", metavar="MODEL", nargs="*", type=values.path, help=".onnx or .ort (default: embedded models)"
+        "files",
+        metavar="MODEL",
+        nargs="*",
+        type=argument_types.path,
+        help=".onnx or .ort (default: embedded models)",
     )
     parser.add_argument("--list", action="store_true", help="list the built-in probes and exit")
-    probing.add_arguments(parser)
+    probe_flags.add_arguments(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     from ortprobe.probes import plan
-    from ortprobe.runner.tasks import Probe
+    from ortprobe.runner.probe.tasks import Probe
 
     if args.list:
         _list_probes()
         return 0
-    planned = plan(probing.settings(args, args.files), args.only)
+    planned = plan(probe_flags.settings(args, args.files), args.only)
     # A custom-op library that does not load is then refused at once, not after all the other probes.
     planned.sort(key=lambda each: each.name != "custom-ops")
     probes = [Probe(each.name, each.module, each.function, each.settings) for each in planned]
-    return probing.measure(args, lambda runner: probes)
+    return probe_flags.measure(args, lambda runner: probes)
 
 
 def _list_probes() -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ortprobe.cli import check, report, run, watch
-from ortprobe.model.errors import UsageError
+from ortprobe.util.errors import UsageError
 
 _EPILOG = """examples:
   ortprobe check                    does the installed ONNX Runtime leak?

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import sys
 
-from ortprobe.analysis.policy import rejudge
-from ortprobe.cli.outputs import Outputs, add_output_arguments
+from ortprobe.analysis.policy.fail_on import rejudge
+from ortprobe.cli.output_flags import Outputs, add_output_arguments
 from ortprobe.model.report import Report
 
 

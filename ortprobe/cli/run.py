@@ -6,8 +6,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ortprobe.cli import probing, values
-from ortprobe.model.errors import UsageError
+from ortprobe.cli import argument_types, probe_flags
+from ortprobe.util.errors import UsageError
 
 _EXAMPLES = """a probe script:
   def probe_options(ort):                     # a plain function is the step to repeat
@@ -32,27 +32,27 @@ def add_parser(subparsers: Any) -> None:
         "has exited. A probe's second parameter gets --model and the other flags about sessions.",
         epilog=_EXAMPLES,
     )
-    parser.add_argument("files", metavar="SCRIPT", nargs="+", type=values.path, help="a Python file")
+    parser.add_argument("files", metavar="SCRIPT", nargs="+", type=argument_types.path, help="a Python file")
     parser.add_argument(
         "--model",
         metavar="FILE",
-        type=values.path,
+        type=argument_types.path,
         action="append",
         default=[],
         help="a model for the probes' settings.models (repeatable)",
     )
-    probing.add_arguments(parser)
+    probe_flags.add_arguments(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    from ortprobe.runner.selection import name_probes, select
+    from ortprobe.runner.probe.selection import name_probes, select
 
-    scripts = probing.distinct(args.files)
+    scripts = probe_flags.distinct(args.files)
     for script in scripts:
         _check(script)
-    settings = probing.settings(args, args.model)
-    return probing.measure(
+    settings = probe_flags.settings(args, args.model)
+    return probe_flags.measure(
         args, lambda runner: select(name_probes(runner.list_probes(scripts), settings), args.only)
     )
 

@@ -6,9 +6,9 @@ import argparse
 import sys
 from typing import Any
 
-from ortprobe.cli import values
-from ortprobe.cli.outputs import Outputs, add_output_arguments
-from ortprobe.model.errors import UsageError
+from ortprobe.cli import argument_types
+from ortprobe.cli.output_flags import Outputs, add_output_arguments
+from ortprobe.util.errors import UsageError
 
 _EXAMPLES = """examples:
   ortprobe watch -- ./my_tests --filter Session
@@ -29,31 +29,31 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--interval",
         metavar="SECONDS",
-        type=values.seconds,
+        type=argument_types.seconds,
         help="show what is outstanding and growing this often while the program runs",
     )
     parser.add_argument(
         "--grace",
         metavar="SECONDS",
-        type=values.seconds,
+        type=argument_types.seconds,
         default=10.0,
         help="time that the program gets to stop after Ctrl-C, before it is killed (default: 10)",
     )
-    values.add_pairs_argument(parser)
+    argument_types.add_pairs_argument(parser)
     add_output_arguments(parser, "leak")
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    from ortprobe.runner.signals import Signals
+    from ortprobe.runner.watch.signals import Signals
 
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command or not command[0]:
         raise UsageError("no command to watch", "put it after --, as in: ortprobe watch -- ./server")
     outputs = Outputs(args, sys.stderr)
-    pairs = values.pairs(args)
+    pairs = argument_types.pairs(args)
     with Signals() as signals:
-        from ortprobe.runner.watch import Options, watch  # only now: importing numpy can start threads
+        from ortprobe.runner.watch.launch import Options, watch  # only now: importing numpy can start threads
 
         results = watch(command, Options(args.grace, args.interval, pairs), signals, outputs.interim)
     return outputs.finish(results)

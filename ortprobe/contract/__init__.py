@@ -1,7 +1,7 @@
 """Reads cdefs/: the functions of the C API, their parameters, and who owns and keeps what."""
 
 from ortprobe.contract.c_api import functions, release_functions, tables
-from ortprobe.contract.files import cdefs_directory, declarations
+from ortprobe.contract.cdefs import cdefs_directory, declarations
 from ortprobe.contract.pairs import read_pairs, vendor_pairs
 
 __all__ = [

@@ -10,7 +10,7 @@ import json
 from collections import defaultdict
 from typing import Any, cast, get_args
 
-from ortprobe.contract.files import cdefs_directory, read_rows
+from ortprobe.contract.cdefs import cdefs_directory, read_rows
 from ortprobe.contract.types import ALLOCATOR_BLOCK, Direction, Function, Ownership, Parameter, Rule, Table
 
 _Rows = list[dict[str, str]]

@@ -7,10 +7,10 @@ import os
 import re
 from typing import Any
 
-from ortprobe.contract.files import cdefs_directory
+from ortprobe.contract.cdefs import cdefs_directory
 from ortprobe.contract.types import ALLOCATOR_BLOCK, Location, Pair
-from ortprobe.model.errors import UsageError
-from ortprobe.model.tomlfile import read_toml
+from ortprobe.util.errors import UsageError
+from ortprobe.util.toml import read_toml
 
 MAX_ARGUMENT = 13  # the last argument that the tracer forwards
 

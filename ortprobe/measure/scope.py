@@ -13,11 +13,12 @@ from typing import Any
 from ortprobe import contract
 from ortprobe.analysis.findings import misuse_findings, resource_findings
 from ortprobe.analysis.holdings import Holding
-from ortprobe.analysis.policy import check_fail_on, judge
-from ortprobe.analysis.suppressions import load_suppressions, project_suppressions
+from ortprobe.analysis.policy.fail_on import check_fail_on, judge
+from ortprobe.analysis.policy.suppressions import load_suppressions, project_suppressions
 from ortprobe.model.report import Counts, Finding, Frame, Report, Result
 from ortprobe.model.snapshot import Address, Misuse, Site, Snapshot
-from ortprobe.tracer import Ledger, layout
+from ortprobe.tracer import Ledger
+from ortprobe.tracer.ledger import layout
 
 
 def name_addresses(addresses: Iterable[Address]) -> dict[Address, tuple[Frame, ...]]:

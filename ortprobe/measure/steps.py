@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable
 
-from ortprobe.model.errors import InconclusiveError
+from ortprobe.util.errors import InconclusiveError
 
 Step = Callable[[], object]
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
-from ortprobe.model import wording
-from ortprobe.model.errors import LeakError
+from ortprobe.model import messages, report_json
+from ortprobe.util.atomic_write import write_file
+from ortprobe.util.errors import LeakError
 
 Kind = Literal[
     "leak",
@@ -39,7 +40,7 @@ class Frame:
     offset: int | None = None
 
     def __str__(self) -> str:
-        return wording.frame_text(self)
+        return messages.frame_text(self)
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,13 @@ class Finding:
     suppression_reason: str | None = None
     baseline: Standing | None = None
 
+    _CHECKED: ClassVar = {"fails": bool}
+
+    def _loaded(self, saved: dict[str, Any]) -> Finding:
+        return self if saved else replace(self, fails=self.kind != "retained" and not self.suppressed)
+
     def __str__(self) -> str:
-        return wording.finding_text(self)
+        return messages.finding_text(self)
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,8 @@ class Counts:
 
     created: int
     released: int
+
+    _DERIVED: ClassVar = ("created", "released", "outstanding")
 
     @property
     def outstanding(self) -> int:
@@ -109,8 +117,8 @@ class Point:
 
 @dataclass(frozen=True)
 class RuntimeInfo:
-    path: str
-    version: str
+    path: str = "unknown"
+    version: str = "unknown"
 
 
 @dataclass(frozen=True)
@@ -134,6 +142,14 @@ class Result:
     counts: dict[str, Counts] = field(default_factory=dict)
     timeline: list[Point] = field(default_factory=list)
 
+    _DERIVED: ClassVar = ("name", "verdict")
+    _CHECKED: ClassVar = {"verdict": Verdict}
+
+    def _loaded(self, saved: dict[str, Any]) -> Result:
+        if saved.get("verdict") == "skipped" and self.verdict == "clean":
+            return replace(self, skipped=True)
+        return replace(self, error=_error_for(self, saved))
+
     @property
     def verdict(self) -> Verdict:
         if any(finding.fails for finding in self.findings):
@@ -152,6 +168,12 @@ class Report:
     results: list[Result]
     notes: list[str] = field(default_factory=list)
     error: str | None = None
+
+    _DERIVED: ClassVar = ("schema", "verdict")
+    _CHECKED: ClassVar = {"verdict": Verdict}
+
+    def _loaded(self, saved: dict[str, Any]) -> Report:
+        return replace(self, error=_error_for(self, saved))
 
     @property
     def findings(self) -> list[Finding]:
@@ -172,30 +194,31 @@ class Report:
             raise LeakError(self)
 
     def __str__(self) -> str:
-        return wording.report_text(self)
-
-    # The codec builds the classes above, so it is imported when it is needed.
+        return messages.report_text(self)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as the JSON format's objects and lists."""
-        from ortprobe.model import codec
-
-        return codec.encode(self)
+        return report_json.encode(self)
 
     def to_json(self) -> str:
-        from ortprobe.model import codec
-
-        return codec.dumps(self)
+        return report_json.dumps(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as JSON. An earlier file stays whole until the new one is complete."""
-        from ortprobe.model.files import write_file
-
         write_file(path, self.to_json())
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Report:
         """Read a saved report. Raises `UsageError` for anything else."""
-        from ortprobe.model import codec
+        report: Report = report_json.load(path, Report)
+        return report
 
-        return codec.load(path)
+
+def _error_for(record: Result | Report, saved: dict[str, Any]) -> str | None:
+    """A file that says less than its verdict needs is never read as better than it says."""
+    verdict = saved.get("verdict", "clean")
+    if verdict in ("clean", record.verdict) or record.verdict in ("failed", "inconclusive"):
+        return record.error
+    if verdict == "failed":
+        return "saved as failed, but no failing finding is in the file"
+    return "; ".join(record.notes) or f"saved as {verdict}"

@@ -5,12 +5,12 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from ortprobe.bindings.providers import available_providers
-from ortprobe.bindings.session_options import fill_options
-from ortprobe.bindings.value_info import describe, take_string
-from ortprobe.probes import embedded
+from ortprobe.bindings.session.options import fill_options
+from ortprobe.bindings.session.providers import available_providers
+from ortprobe.bindings.values.value_info import describe, take_string
+from ortprobe.probes.fixture import Steps, environment, session_keywords, subject
+from ortprobe.probes.onnx import embedded
 from ortprobe.probes.settings import Settings
-from ortprobe.probes.subject import Steps, environment, session_keywords, subject
 
 if TYPE_CHECKING:
     from ortprobe.runtime import Runtime

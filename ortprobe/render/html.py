@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from html import escape
 from importlib import resources
 
-from ortprobe.model import wording
+from ortprobe.model import messages
 from ortprobe.model.report import Report, Result
-from ortprobe.model.text import paragraph, plural, printable
-from ortprobe.render import digest
-from ortprobe.render.builds import Builds
+from ortprobe.render import summary
+from ortprobe.render.comparison import Builds
 from ortprobe.render.plot import plots
 from ortprobe.render.source import Sources
+from ortprobe.util.text import paragraph, plural, printable
 
 _MOST_FINDINGS = 200
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -20,7 +20,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 def render(report: Report, sources: Sources) -> str:
     builds = Builds(report)
-    found = digest.groups(report)
+    found = summary.groups(report)
     style = resources.files("ortprobe.render").joinpath("page.css").read_text(encoding="utf-8")
     parts = [
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
@@ -28,7 +28,7 @@ def render(report: Report, sources: Sources) -> str:
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}"><link rel="icon" href="data:,">',
         f"<title>ortprobe: {report.verdict}</title><style>\n{style}</style></head><body>",
         f'<header><h1>ortprobe: <span class="tone {report.verdict}">{report.verdict}</span></h1>',
-        _tag("p", digest.conclusion(report, found), "faint"),
+        _tag("p", summary.conclusion(report, found), "faint"),
         *(_message("note: " + note) for note in report.notes),
         "</header><main>",
         *_comparison(builds),
@@ -65,7 +65,7 @@ def _comparison(builds: Builds) -> Iterator[str]:
     yield "</details></div>"
 
 
-def _findings(found: list[digest.Group], builds: Builds, sources: Sources) -> Iterator[str]:
+def _findings(found: list[summary.Group], builds: Builds, sources: Sources) -> Iterator[str]:
     retained = [group for group in found if group.finding.kind == "retained"]
     others = [group for group in found if group.finding.kind != "retained"]
     if found:
@@ -80,18 +80,18 @@ def _findings(found: list[digest.Group], builds: Builds, sources: Sources) -> It
         yield "</details>"
 
 
-def _cards(found: list[digest.Group], builds: Builds, sources: Sources) -> Iterator[str]:
+def _cards(found: list[summary.Group], builds: Builds, sources: Sources) -> Iterator[str]:
     for group in found[:_MOST_FINDINGS]:
         finding = group.finding
-        rest = wording.title(finding, group.result.signal).removeprefix(finding.kind)
+        rest = messages.title(finding, group.result.signal).removeprefix(finding.kind)
         yield f'<article class="card {"failed" if finding.fails else "excused"}">'
         yield f"<h3>{_tag('span', finding.kind, 'tone')}{_tag('span', rest)}</h3>"
-        for line in wording.body(finding):
+        for line in messages.body(finding):
             yield _tag("p", line.text, line.role)
             if code := sources.line(line.frame):
                 yield _tag("pre", code)
         yield _tag("p", group.where(builds, every=True), "faint")
-        for heading, stack in wording.stacks(finding):
+        for heading, stack in messages.stacks(finding):
             summary = _tag("summary", f"{heading} ({plural(len(stack), 'frame')})")
             frames = "".join(_tag("li", str(frame)) for frame in stack)
             yield f'<details>{summary}<ol class="stack" start="0">{frames}</ol></details>'
@@ -107,7 +107,7 @@ def _results(report: Report, builds: Builds) -> Iterator[str]:
     for result in sorted(report.results, key=lambda result: order.index(result.verdict)):
         yield '<details class="card" open><summary>'
         yield _tag("span", result.verdict, f"badge tone {result.verdict}")
-        yield f"{_tag('b', builds.name(result))} {_tag('span', digest.summary(result), 'faint')}</summary>"
+        yield f"{_tag('b', builds.name(result))} {_tag('span', summary.summary(result), 'faint')}</summary>"
         if result.error is not None:
             yield _message(result.error, "tone inconclusive")
         yield plots(result.timeline, in_seconds=result.pid is not None)

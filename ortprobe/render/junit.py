@@ -5,11 +5,11 @@ from __future__ import annotations
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from ortprobe.model import wording
+from ortprobe.model import messages
 from ortprobe.model.report import Finding, Report, Result
-from ortprobe.model.text import paragraph, printable
-from ortprobe.render import digest
-from ortprobe.render.builds import Builds
+from ortprobe.render import summary
+from ortprobe.render.comparison import Builds
+from ortprobe.util.text import paragraph, printable
 
 # CI systems refuse large result files.
 _MOST_FINDINGS = 50
@@ -28,7 +28,7 @@ def render(report: Report) -> str:
             SubElement(properties, "property", name="onnxruntime", value=value)
     for result in report.results:
         _case(suite, result, builds.name(result))
-    if (doubt := wording.doubt(report)) is not None:
+    if (doubt := messages.doubt(report)) is not None:
         _case(suite, Result("ortprobe", error=doubt), "ortprobe")
     if report.notes:
         SubElement(suite, "system-out").text = "\n".join(_note(note) for note in report.notes)
@@ -46,10 +46,10 @@ def render(report: Report) -> str:
 
 def _case(suite: Element, result: Result, name: str) -> None:
     case = SubElement(suite, "testcase", classname="ortprobe", name=name, time=f"{result.seconds or 0:.3f}")
-    findings = sorted(result.findings, key=wording.importance)
-    reason = paragraph(wording.reason(result) or "")
+    findings = sorted(result.findings, key=messages.importance)
+    reason = paragraph(messages.reason(result) or "")
     if result.verdict == "failed":
-        failure = SubElement(case, "failure", type=findings[0].kind, message=digest.summary(result))
+        failure = SubElement(case, "failure", type=findings[0].kind, message=summary.summary(result))
         failure.text = "\n".join([_findings([f for f in findings if f.fails], result), *reason]).rstrip()
     elif result.verdict == "inconclusive":
         SubElement(case, "error", type="inconclusive", message=reason[0]).text = "\n".join(reason)
@@ -67,8 +67,8 @@ def _note(note: str) -> str:
 def _findings(findings: list[Finding], result: Result) -> str:
     texts = []
     for finding in findings[:_MOST_FINDINGS]:
-        lines = [wording.finding_text(finding, result.signal)]
-        for heading, stack in wording.stacks(finding):
+        lines = [messages.finding_text(finding, result.signal)]
+        for heading, stack in messages.stacks(finding):
             lines += [f"  {heading}:", *(f"    #{index} {frame}" for index, frame in enumerate(stack))]
         texts.append("\n".join(lines))
     if len(findings) > _MOST_FINDINGS:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 
 from ortprobe.model.report import Point
-from ortprobe.model.text import number, size
+from ortprobe.util.text import number, size
 
 _WIDTH, _HEIGHT = 330, 170
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 322, 20, 138

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ortprobe.model.report import Result
-from ortprobe.model.text import printable
+from ortprobe.util.text import printable
 
 
 class Screen:

@@ -6,7 +6,7 @@ import os
 import stat
 
 from ortprobe.model.report import Frame
-from ortprobe.model.text import printable
+from ortprobe.util.text import printable
 
 # A saved report can name any file, and pages get shared: quote source code only.
 _SUFFIXES = frozenset(

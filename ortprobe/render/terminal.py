@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from rich.cells import cell_len
 from rich.text import Text
 
-from ortprobe.model import wording
+from ortprobe.model import messages
 from ortprobe.model.report import Finding, Report, Result
-from ortprobe.model.text import paragraph, plural, printable, size
-from ortprobe.render import digest
-from ortprobe.render.builds import Builds, Row
+from ortprobe.render import summary
+from ortprobe.render.comparison import Builds, Row
 from ortprobe.render.source import Sources
+from ortprobe.util.text import paragraph, plural, printable, size
 
 _MOST_FINDINGS = 10
 _MOST_FINDINGS_VERBOSE = 100
@@ -35,7 +35,7 @@ _STYLES = {
 def render(report: Report, *, verbose: bool, width: int | None, sources: Sources) -> list[Text]:
     """`width` is the terminal's, or None where lines may be of any length."""
     builds = Builds(report)
-    found = digest.groups(report)
+    found = summary.groups(report)
     watched = any(result.pid is not None for result in report.results)
     wanted = [group for group in found if verbose or _is_shown(group.finding)]
     shown = wanted[: _MOST_FINDINGS_VERBOSE if verbose else _MOST_FINDINGS]
@@ -51,7 +51,9 @@ def render(report: Report, *, verbose: bool, width: int | None, sources: Sources
         blocks += [list(_counts(result, builds)) for result in report.results]
     blocks.append(list(_notes(report, builds, verbose or watched)))
     closing = [] if verbose else list(_hidden(report, len(found) - len(wanted), watched))
-    verdict = Text.assemble((report.verdict, _STYLES[report.verdict]), ": ", digest.conclusion(report, found))
+    verdict = Text.assemble(
+        (report.verdict, _STYLES[report.verdict]), ": ", summary.conclusion(report, found)
+    )
     blocks.append([*closing, verdict])
     return [line for block in blocks if block for line in (Text(), *block)][1:]
 
@@ -73,15 +75,15 @@ def _verdicts(builds: Builds) -> Iterator[Text]:
     verdict_width = max((len(result.verdict) for result in results), default=0)
     name_width = min(max(map(cell_len, names), default=0), _WIDEST_NAME_COLUMN)
     for result, name in zip(results, names, strict=True):
-        reason = wording.reason(result)
+        reason = messages.reason(result)
         first, *rest = [""] if reason is None else paragraph(reason)
-        parts = (digest.summary(result), first)
-        summary = "; ".join(filter(None, parts if result.verdict == "failed" else parts[::-1]))
+        parts = (summary.summary(result), first)
+        text = "; ".join(filter(None, parts if result.verdict == "failed" else parts[::-1]))
         line = Text.assemble(
             (result.verdict, _STYLES[result.verdict]), _gap(result.verdict, verdict_width), name
         )
-        if summary:
-            line.append(_gap(name, name_width) + summary, "dim" if result.verdict == "clean" else "")
+        if text:
+            line.append(_gap(name, name_width) + text, "dim" if result.verdict == "clean" else "")
         yield line
         yield from (Text("    " + text) for text in rest)
 
@@ -124,7 +126,7 @@ def _comparison(report: Report, builds: Builds, width: int | None, verbose: bool
     )
     reasons: dict[str, list[str]] = {}
     for result in report.results:
-        if result.pid is None and result.runtimes and (reason := wording.reason(result)) is not None:
+        if result.pid is None and result.runtimes and (reason := messages.reason(result)) is not None:
             reasons.setdefault(reason, []).append(builds.name(result))
     for reason, names in reasons.items():
         yield from _labelled(", ".join(names) + ": ", reason, "dim")
@@ -157,14 +159,14 @@ def _narrow(grid: list[list[Text]], width: int) -> Iterator[Text]:
 
 
 def _finding(finding: Finding, signal: int | None, sources: Sources, verbose: bool) -> Iterator[Text]:
-    title = _styled(wording.title(finding, signal), "bold")
+    title = _styled(messages.title(finding, signal), "bold")
     title.stylize("red" if finding.fails else "yellow", 0, len(finding.kind))
     yield title
-    for line in wording.body(finding):
+    for line in messages.body(finding):
         yield Text("  " + line.text, _STYLES[line.role])
         if code := sources.line(line.frame):
             yield Text("    | " + code, "cyan")
-    for heading, stack in wording.stacks(finding) if verbose else ():
+    for heading, stack in messages.stacks(finding) if verbose else ():
         yield Text(f"  {heading}:", "dim")
         yield from (Text(f"    #{index} {frame}", "dim") for index, frame in enumerate(stack))
 
@@ -233,7 +235,7 @@ def render_interim(
         live = f"; {size(result.timeline[-1].bytes)} live" if result.timeline else ""
         lines.append(prefix + f"{builds.name(result)} holds {', '.join(held) or 'no handles'}{live}")
         findings = [finding for finding in result.findings if _is_shown(finding)]
-        for finding in sorted(findings, key=wording.importance)[:_MOST_INTERIM]:
-            lines.append(Text(f"  {finding.kind}: {wording.headline(finding, result.signal)}", "yellow"))
-            lines += [Text("    " + line.text) for line in wording.body(finding) if line.role == "fact"]
+        for finding in sorted(findings, key=messages.importance)[:_MOST_INTERIM]:
+            lines.append(Text(f"  {finding.kind}: {messages.headline(finding, result.signal)}", "yellow"))
+            lines += [Text("    " + line.text) for line in messages.body(finding) if line.role == "fact"]
     return lines

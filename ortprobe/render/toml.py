@@ -7,10 +7,10 @@ import os
 import re
 from collections.abc import Iterator
 
-from ortprobe.analysis.suppressions import Suppression
-from ortprobe.model import wording
+from ortprobe.analysis.policy.suppressions import Suppression
+from ortprobe.model import messages
 from ortprobe.model.report import Frame, Report
-from ortprobe.render import digest
+from ortprobe.render import summary
 
 Patterns = tuple[tuple[str, str], ...]
 
@@ -19,19 +19,19 @@ _KEYS = ("kind", "resource", "created_by", "misused_by", "during", "owner")
 
 def render(report: Report) -> str:
     """ASCII only, so that it is the same TOML in any locale."""
-    found = [group for group in digest.groups(report) if group.finding.kind != "retained"]
+    found = [group for group in summary.groups(report) if group.finding.kind != "retained"]
     entries = {}
     for group in found:
         if group.finding.fails:
             patterns = _narrowest(group, [other for other in found if other is not group])
             lines = [f"{key} = {_value(key, pattern)}" for key, pattern in patterns]
-            comment = f"# {group.finding.kind}: {wording.headline(group.finding, group.result.signal)}"
+            comment = f"# {group.finding.kind}: {messages.headline(group.finding, group.result.signal)}"
             comment = comment.encode("ascii", "backslashreplace").decode("ascii")
             entries[patterns] = "\n".join([comment, "[[suppress]]", *lines, 'reason = "say why here"\n'])
     return "\n".join(entries.values())
 
 
-def _narrowest(group: digest.Group, others: list[digest.Group]) -> Patterns:
+def _narrowest(group: summary.Group, others: list[summary.Group]) -> Patterns:
     """The most durable patterns that match this finding and as few of the others as any can."""
     shared = [key for key in _KEYS if len({getattr(finding, key) for finding, _ in group.members}) == 1]
     common = _patterns(**{key: getattr(group.finding, key) for key in shared})
@@ -46,7 +46,7 @@ def _narrowest(group: digest.Group, others: list[digest.Group]) -> Patterns:
     return min(candidates, key=lambda s: sum(s.matches(f, result.name) for f, result in rivals)).patterns
 
 
-def _extras(group: digest.Group) -> Iterator[Patterns]:
+def _extras(group: summary.Group) -> Iterator[Patterns]:
     """Names before lines and offsets, which an edit or a rebuild moves."""
     stack = group.finding.stack
     subjects = [(), _patterns(detail=group.finding.detail)]
@@ -61,7 +61,7 @@ def _extras(group: digest.Group) -> Iterator[Patterns]:
 
 
 def _names(frame: Frame) -> Patterns:
-    function = frame.function and wording.bare_function(frame.function)
+    function = frame.function and messages.bare_function(frame.function)
     file = frame.file and os.path.basename(frame.file)
     return _patterns(function=function, file=file, module=None if function or file else frame.module)
 

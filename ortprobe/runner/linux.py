@@ -7,7 +7,7 @@ import os
 import signal
 from collections.abc import Iterable
 
-from ortprobe.model.text import signal_name
+from ortprobe.util.text import signal_name
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36

@@ -12,14 +12,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ortprobe.model.errors import UsageError
+from ortprobe.util.errors import UsageError
 
 _SHARED_MEMORY = "/dev/shm"
 # Ten million live blocks take 640 MB. Containers often have a /dev/shm of only 64 MB.
 _AMPLE_BYTES = 2 << 30
 
 # Outlives a SIGKILL of ortprobe, and removes the directories once the last lease on them is closed.
-_JANITOR = """
+_CLEANER = """
 import os, signal, sys
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
     signal.signal(number, signal.SIG_IGN)
@@ -41,7 +41,7 @@ class Workspace:
     ledgers: Path
     files: Path
     lease: int
-    janitor: int
+    cleaner: int
 
 
 def _ledger_parent() -> str | None:
@@ -62,22 +62,22 @@ def _make(parent: str | None) -> Path:
 @contextmanager
 def workspace() -> Iterator[Workspace]:
     directories: list[Path] = []
-    janitor = None
+    cleaner = None
     try:
         directories.append(_make(_ledger_parent()))
         directories.append(_make(None))
-        janitor = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _JANITOR, *directories],
+        cleaner = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _CLEANER, *directories],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        assert janitor.stdin is not None
-        yield Workspace(directories[0], directories[1], janitor.stdin.fileno(), janitor.pid)
+        assert cleaner.stdin is not None
+        yield Workspace(directories[0], directories[1], cleaner.stdin.fileno(), cleaner.pid)
     finally:
         for directory in directories:
             shutil.rmtree(directory, ignore_errors=True)
-        if janitor is not None:
-            with janitor:
-                janitor.kill()
+        if cleaner is not None:
+            with cleaner:
+                cleaner.kill()

@@ -11,8 +11,8 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ortprobe.bindings.library import find_library, open_library
-from ortprobe.model.errors import UsageError
+from ortprobe.bindings.library.open import find_library, open_library
+from ortprobe.util.errors import UsageError
 
 from . import detection, from_python, overhead, scale, tools
 from .bench import Bench, BenchmarkError

@@ -3,8 +3,8 @@
 import pytest
 from support.reports import domain_leak, double_release, heap_leak, result
 
-from ortprobe.analysis.identity import stable_module
-from ortprobe.analysis.policy import judge
+from ortprobe.analysis.policy.fail_on import judge
+from ortprobe.analysis.policy.fingerprint import stable_module
 from ortprobe.model.report import Frame, Rate, Report
 
 

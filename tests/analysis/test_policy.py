@@ -3,10 +3,10 @@
 import pytest
 from support.reports import domain_leak, heap_leak, result
 
-from ortprobe.analysis.policy import judge, rejudge
-from ortprobe.analysis.suppressions import load_suppressions
-from ortprobe.model.errors import UsageError
+from ortprobe.analysis.policy.fail_on import judge, rejudge
+from ortprobe.analysis.policy.suppressions import load_suppressions
 from ortprobe.model.report import Finding
+from ortprobe.util.errors import UsageError
 
 
 def test_growth_fails_unless_only_leaks_should():

@@ -3,9 +3,9 @@
 import pytest
 from support import reports
 
-from ortprobe.analysis.suppressions import load_suppressions, project_suppressions
-from ortprobe.model.errors import UsageError
+from ortprobe.analysis.policy.suppressions import load_suppressions, project_suppressions
 from ortprobe.model.report import Frame
+from ortprobe.util.errors import UsageError
 
 FILE = '[[suppress]]\nresource = "OrtCustom*"\nowner = "libmyops.so"\nreason = "déjà vu"\n'
 PROJECT = FILE.replace("suppress", "tool.ortprobe.suppress")

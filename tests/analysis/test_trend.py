@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ortprobe.analysis.trend import trend
+from ortprobe.analysis.growth import trend
 from ortprobe.model.report import Rate
 
 seeded = settings(derandomize=True, deadline=None)

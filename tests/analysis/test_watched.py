@@ -3,8 +3,8 @@
 import pytest
 
 from ortprobe.analysis.causes import fold
-from ortprobe.analysis.notes import application_notes
 from ortprobe.analysis.piles import superseded
+from ortprobe.analysis.rss_notes import application_notes
 from ortprobe.analysis.watched import holdings, with_lone_piles
 from ortprobe.model.report import Rate
 from ortprobe.model.snapshot import Amount, Batch, Call, Group, Module, Site

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 from support import models
 
-from ortprobe.bindings.api import Api
-from ortprobe.bindings.custom_op import CustomOp
-from ortprobe.bindings.library import find_library, open_library
-from ortprobe.bindings.session import Session
+from ortprobe.bindings.api.table import Api
+from ortprobe.bindings.custom_ops.python_op import CustomOp
+from ortprobe.bindings.library.open import find_library, open_library
+from ortprobe.bindings.session.session import Session
 from ortprobe.contract import functions, release_functions
-from ortprobe.model.errors import OrtError, UnsupportedError
+from ortprobe.util.errors import OrtError, UnsupportedError
 
 SNAPSHOT = Path(__file__).with_name("api_signatures.txt")
 FLOAT, STRING = 1, 8

@@ -7,7 +7,7 @@ from support import models
 from support.build import compile_library
 from support.builds import builds, no_leaks
 
-from ortprobe.model.errors import OrtError, UnsupportedError, UsageError
+from ortprobe.util.errors import OrtError, UnsupportedError, UsageError
 
 build = builds("1.10.0", "1.15.1", "1.23.2")
 

@@ -3,10 +3,10 @@ import pytest
 from onnx import TensorProto, helper
 from support import downloads, models
 
-from ortprobe.bindings.element_types import RawArray
-from ortprobe.bindings.inputs import example_inputs
-from ortprobe.bindings.value_info import ValueInfo
-from ortprobe.model.errors import UnsupportedError, UsageError
+from ortprobe.bindings.values.element_types import RawArray
+from ortprobe.bindings.values.generated_inputs import example_inputs
+from ortprobe.bindings.values.value_info import ValueInfo
+from ortprobe.util.errors import UnsupportedError, UsageError
 
 
 def tensor(name, element_type, *shape):

@@ -7,9 +7,9 @@ import pytest
 from support import build, downloads
 from support.cli import run_python
 
-from ortprobe.bindings import elf
-from ortprobe.bindings.library import Library, find_library, open_library
-from ortprobe.model.errors import UnsupportedError, UsageError
+from ortprobe.bindings.library import elf
+from ortprobe.bindings.library.open import Library, find_library, open_library
+from ortprobe.util.errors import UnsupportedError, UsageError
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def test_opening_is_quiet_and_light_and_turns_telemetry_off():
     code = """if True:
         import os, sys
         os.dup2(1, 2)
-        from ortprobe.bindings.library import find_library, open_library
+        from ortprobe.bindings.library.open import find_library, open_library
         assert "libonnxruntime" not in open("/proc/self/maps").read()
         library = open_library(find_library())
         assert library.api_version == int(library.version.split(".")[1])
@@ -50,7 +50,7 @@ def test_opening_is_quiet_and_light_and_turns_telemetry_off():
 def test_a_collected_library_stays_loaded(installed):
     code = """if True:
         import gc, sys
-        from ortprobe.bindings.library import Library
+        from ortprobe.bindings.library.open import Library
         raw = Library(sys.argv[1]).raw
         gc.collect()
         print(raw.GetErrorCode(raw.CreateStatus(2, b"")))
@@ -220,7 +220,7 @@ def test_users_can_declare_more(installed, tmp_path):
     )
     code = """if True:
         import sys
-        from ortprobe.bindings.library import Library
+        from ortprobe.bindings.library.open import Library
         ort = Library(sys.argv[1])
         ort.ffi.cdef("typedef struct { int code; } Box; void fill(const OrtApi*, OrtStatus*, Box*);")
         mine, box = ort.ffi.dlopen(sys.argv[2]), ort.ffi.new("Box*")

@@ -8,9 +8,9 @@ from onnx import TensorProto, helper
 from support import models
 from support.builds import builds, no_leaks
 
-from ortprobe.bindings.value_info import ValueInfo
-from ortprobe.model.errors import OrtError, UnsupportedError, UsageError
-from ortprobe.probes import embedded
+from ortprobe.bindings.values.value_info import ValueInfo
+from ortprobe.probes.onnx import embedded
+from ortprobe.util.errors import OrtError, UnsupportedError, UsageError
 
 build = builds("1.10.0", "1.14.0", "1.20.1")
 

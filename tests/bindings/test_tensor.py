@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from support.builds import builds, no_leaks
 
-from ortprobe.bindings.element_types import RawArray
-from ortprobe.model.errors import UnsupportedError, UsageError
+from ortprobe.bindings.values.element_types import RawArray
+from ortprobe.util.errors import UnsupportedError, UsageError
 
 build = builds("1.10.0", "1.14.0", "1.20.1")
 

@@ -30,7 +30,7 @@ SCRIPT = """
         ctypes.CDLL(os.environ["CALLER"]).work(int(os.environ["TIDY"]))
 
     if __name__ == "__main__":
-        from ortprobe.bindings.library import find_library, open_library
+        from ortprobe.bindings.library.open import find_library, open_library
         for _ in range(30):
             probe_widgets(open_library(find_library(None)))
 """

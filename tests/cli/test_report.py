@@ -11,7 +11,7 @@ from support import reports
 from support.cli import run_ortprobe
 from support.reports import domain_leak, heap_leak, result
 
-from ortprobe.analysis.policy import judge
+from ortprobe.analysis.policy.fail_on import judge
 from ortprobe.model.report import Report
 
 

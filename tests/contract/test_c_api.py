@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from ortprobe import contract
-from ortprobe.contract import c_api, files
+from ortprobe.contract import c_api, cdefs
 from ortprobe.contract.types import Rule
 
 FUNCTIONS = contract.functions()
@@ -152,7 +152,7 @@ def test_a_misspelt_row_is_refused(tmp_path, monkeypatch, file, row, message):
     copy = shutil.copytree(contract.cdefs_directory(), tmp_path / "cdefs")
     with open(copy / file, "a") as rows:
         print(row, file=rows)
-    monkeypatch.setattr(files, "cdefs_directory", lambda: copy)
+    monkeypatch.setattr(cdefs, "cdefs_directory", lambda: copy)
     with pytest.raises(ValueError, match=message):
         c_api.tables.__wrapped__()
 

@@ -9,8 +9,8 @@ import pytest
 from support import build, downloads
 
 from ortprobe import contract
-from ortprobe.bindings.library import find_library, open_library
-from ortprobe.bindings.shared_ffi import compiled_ffi
+from ortprobe.bindings.ffi import compiled_ffi
+from ortprobe.bindings.library.open import find_library, open_library
 
 GENERATOR = build.ROOT / "scripts" / "generate_cdefs.py"
 HEADER_VERSION = int(re.search(r"ORT_API_VERSION (\d+)", (build.CDEFS / "ort_api.h").read_text())[1])

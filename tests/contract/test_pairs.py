@@ -4,7 +4,7 @@ import pytest
 
 from ortprobe.contract import read_pairs, vendor_pairs
 from ortprobe.contract.types import Location, Pair
-from ortprobe.model.errors import UsageError
+from ortprobe.util.errors import UsageError
 
 FOO = {"resource": "foo_t", "create": "foo_new", "handle": "*arg0", "destroy": "foo_free"}
 

@@ -10,8 +10,9 @@ import pytest
 from support import downloads, models
 from support.builds import builds, no_leaks
 
-from ortprobe.model.errors import InconclusiveError, UnsupportedError, UsageError
-from ortprobe.probes import Settings, embedded, plan
+from ortprobe.probes import Settings, plan
+from ortprobe.probes.onnx import embedded
+from ortprobe.util.errors import InconclusiveError, UnsupportedError, UsageError
 
 build = builds(*downloads.RUNTIMES[:-1])
 

@@ -13,9 +13,9 @@ import pytest
 from support import reports
 
 from ortprobe.model.report import Point, Report, Result
-from ortprobe.model.text import printable
 from ortprobe.render import html
 from ortprobe.render.source import Sources
+from ortprobe.util.text import printable
 
 
 class Page(HTMLParser):

@@ -6,8 +6,8 @@ import pytest
 from support import reports
 
 from ortprobe.model.report import Report, Result
-from ortprobe.model.text import printable
 from ortprobe.render import junit
+from ortprobe.util.text import printable
 
 
 def suite(report):

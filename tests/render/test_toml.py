@@ -4,8 +4,8 @@ import pytest
 from support import reports
 from support.reports import domain_leak, heap_leak, result
 
-from ortprobe.analysis.policy import judge
-from ortprobe.analysis.suppressions import load_suppressions
+from ortprobe.analysis.policy.fail_on import judge
+from ortprobe.analysis.policy.suppressions import load_suppressions
 from ortprobe.model.report import Frame, Report
 from ortprobe.render import toml
 

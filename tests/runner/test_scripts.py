@@ -90,7 +90,7 @@ SCRIPT = """
         yield lambda: use(ort)
 
     def probe_unsupported(ort):
-        from ortprobe.model.errors import UnsupportedError
+        from ortprobe.util.errors import UnsupportedError
         raise UnsupportedError("this build has no such thing")
 
     def probe_crashes(ort):

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from ortprobe.model.errors import UsageError
 from ortprobe.probes.settings import Settings
-from ortprobe.runner.selection import name_probes, select
+from ortprobe.runner.probe.selection import name_probes, select
+from ortprobe.util.errors import UsageError
 
 PROBES = name_probes(
     {

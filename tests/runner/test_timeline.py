@@ -1,7 +1,7 @@
 from itertools import pairwise
 
 from ortprobe.model.report import Point
-from ortprobe.runner.timeline import Timeline
+from ortprobe.runner.watch.timeline import Timeline
 
 
 def points_after(count):

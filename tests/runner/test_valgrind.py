@@ -7,8 +7,8 @@ import subprocess
 import pytest
 from support import build, downloads
 
-from ortprobe.model.errors import UsageError
-from ortprobe.runner import valgrind
+from ortprobe.runner.probe import valgrind
+from ortprobe.util.errors import UsageError
 
 ANNOUNCER = "valgrind/announcer.c"
 

@@ -68,7 +68,7 @@ def test_the_fixed_operators_are_clean(tmp_path):
 ALL_DEFAULT_PROBES = """
 import importlib
 from ortprobe import probes
-from ortprobe.runner.scripts import as_step
+from ortprobe.runner.probe.scripts import as_step
 
 def probe_all(ort):
     for planned in probes.plan(probes.Settings(), []):
@@ -93,7 +93,7 @@ REPEATS = 7
 PRELUDE = """
 import sys
 from pathlib import Path
-from ortprobe.bindings.library import open_library
+from ortprobe.bindings.library.open import open_library
 library, subject, repeats = open_library(Path(sys.argv[1])), sys.argv[2], range(int(sys.argv[3]))
 """
 REGISTER = """
@@ -106,7 +106,7 @@ for _ in repeats:
 api.ReleaseEnv(env)
 """
 INFER = """
-from ortprobe.bindings.session import Session
+from ortprobe.bindings.session.session import Session
 with Session(library, subject, arena=False) as session:
     for _ in repeats:
         session.run(session.example_inputs())

@@ -15,7 +15,7 @@ from support.build import compile_library, compile_program
 from support.cli import run_ortprobe
 from support.processes import Background, wait_until, write_script
 
-from ortprobe.runner import executables
+from ortprobe.runner.watch import executables
 
 INT, TERM = int(signal.SIGINT), int(signal.SIGTERM)
 

@@ -10,9 +10,10 @@ from support import build, watching
 
 from ortprobe import UsageError
 from ortprobe.measure import Ending, judge_watched
-from ortprobe.tracer import LedgerFile, layout, ledger_files, preload_environment
+from ortprobe.tracer import LedgerFile, ledger_files, preload_environment
+from ortprobe.tracer.ledger import layout
 
-SOURCE = build.ROOT / "ortprobe" / "tracer" / "c"
+SOURCE = build.ROOT / "ortprobe" / "native"
 
 
 def test_python_and_c_agree_on_the_format(tmp_path):
@@ -38,8 +39,10 @@ def test_python_and_c_agree_on_the_format(tmp_path):
         "BLOCK_SITE_SHIFT": layout.BLOCK_SITE_SHIFT,
     }
     checks = "".join(f'_Static_assert({name} == {value}, "{name}");\n' for name, value in expected.items())
-    (tmp_path / "format.c").write_text(f'#include "{SOURCE}/layout.h"\n{checks}')
-    done = subprocess.run(["cc", "-fsyntax-only", tmp_path / "format.c"], capture_output=True, text=True)
+    (tmp_path / "format.c").write_text(f'#include "{SOURCE}/ledger/format.h"\n{checks}')
+    done = subprocess.run(
+        ["cc", "-fsyntax-only", "-iquote", SOURCE, tmp_path / "format.c"], capture_output=True, text=True
+    )
     assert len(expected) > 80
     assert done.returncode == 0, done.stderr
 

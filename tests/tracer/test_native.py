@@ -10,7 +10,7 @@ import sys
 import pytest
 from support import build, cache
 
-SOURCE = build.ROOT / "ortprobe" / "tracer" / "c"
+SOURCE = build.ROOT / "ortprobe" / "native"
 CASES = ["blocks", "texts", "handles", "stacks", "stubs", "full"]
 SANITIZERS = [
     pytest.param(None, id="plain"),
@@ -30,11 +30,11 @@ def generated():
 
 
 def sources(machine):
-    shared = [path for path in sorted(SOURCE.glob("*.c")) if path.name != "attach.c"]
+    shared = [path for path in sorted([*SOURCE.glob("*.c"), *SOURCE.glob("*/*.c")]) if path.name != "entry.c"]
     return [
         "tracer/unit.c",
         *shared,
-        *sorted((SOURCE / machine).glob("*.[cS]")),
+        *sorted((SOURCE / "arch" / machine).glob("*.[cS]")),
         generated() / "rule_tables.c",
     ]
 

@@ -10,7 +10,7 @@ import pytest
 
 from ortprobe.model.report import Frame
 from ortprobe.tracer.symbols import elf, symbolize
-from ortprobe.tracer.symbols.names import readable
+from ortprobe.tracer.symbols.demangle import readable
 
 # Prints the ELF address of each call to here().
 PRELUDE = """

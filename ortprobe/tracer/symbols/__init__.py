@@ -13,9 +13,9 @@ from functools import lru_cache
 
 from ortprobe.model.report import Frame
 from ortprobe.tracer.symbols import dwarf, programs
+from ortprobe.tracer.symbols.demangle import readable
 from ortprobe.tracer.symbols.elf import ElfFile, read_elf, separate_debug_file
-from ortprobe.tracer.symbols.names import readable
-from ortprobe.tracer.symbols.place import Place
+from ortprobe.tracer.symbols.source_line import SourceLine
 
 __all__ = ["symbolize"]
 
@@ -55,7 +55,7 @@ def _identity(path: str) -> tuple[int, ...]:
 def _look_up(path: str, addresses: list[int]) -> dict[int, tuple[Frame, ...]]:
     module = os.path.basename(path).removesuffix(" (deleted)") or None
     symbols: dict[int, str] = {}
-    places: dict[int, list[Place]] = {}
+    places: dict[int, list[SourceLine]] = {}
     if elf := read_elf(path):
         in_code = [address for address in addresses if elf.is_code(address)]
         debug = elf if elf.has_lines else separate_debug_file(elf)
@@ -67,7 +67,7 @@ def _look_up(path: str, addresses: list[int]) -> dict[int, tuple[Frame, ...]]:
     return {at: _frames(module, at, symbols.get(at), places.get(at, [])) for at in addresses}
 
 
-def _places(debug: ElfFile, addresses: list[int]) -> dict[int, list[Place]]:
+def _places(debug: ElfFile, addresses: list[int]) -> dict[int, list[SourceLine]]:
     for reader in (programs.llvm_symbolizer, programs.addr2line, dwarf.read_places):
         places = reader(debug.path, addresses)
         if places is not None:
@@ -75,10 +75,12 @@ def _places(debug: ElfFile, addresses: list[int]) -> dict[int, list[Place]]:
     return {}
 
 
-def _frames(module: str | None, offset: int, symbol: str | None, places: list[Place]) -> tuple[Frame, ...]:
+def _frames(
+    module: str | None, offset: int, symbol: str | None, places: list[SourceLine]
+) -> tuple[Frame, ...]:
     # Without a line, the programs answer with the nearest symbol, whether or not it covers the address.
     if not any(place.line for place in places):
-        places = [Place(None, None, None)]
+        places = [SourceLine(None, None, None)]
     # The symbol of a static C++ function is qualified, and its name in the debug information is not.
     outermost = places[-1]._replace(function=symbol or places[-1].function)
     return tuple(

@@ -7,18 +7,18 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any
 
-from ortprobe.tracer.symbols.place import Place
+from ortprobe.tracer.symbols.source_line import SourceLine
 
 _FUNCTION, _INLINED, _NAMESPACE = "DW_TAG_subprogram", "DW_TAG_inlined_subroutine", "DW_TAG_namespace"
 _SCOPES = (_FUNCTION, _INLINED, _NAMESPACE, "DW_TAG_lexical_block", "DW_TAG_try_block", "DW_TAG_catch_block")
 
 
-def read_places(path: str, addresses: list[int]) -> dict[int, list[Place]] | None:
+def read_places(path: str, addresses: list[int]) -> dict[int, list[SourceLine]] | None:
     """`addresses` must be sorted."""
     from elftools.elf import elffile
 
     open_elf: Any = elffile.ELFFile
-    places: dict[int, list[Place]] = {}
+    places: dict[int, list[SourceLine]] = {}
     try:
         with open(path, "rb") as file:
             for unit in _units(open_elf(file).get_dwarf_info(follow_links=False), addresses):
@@ -44,7 +44,7 @@ class _Unit:
         self.unit = unit
         self.top = unit.get_top_DIE()
 
-    def places(self, addresses: list[int]) -> dict[int, list[Place]]:
+    def places(self, addresses: list[int]) -> dict[int, list[SourceLine]]:
         program = self.unit.dwarfinfo.line_program_for_CU(self.unit)
         files = self._files(program)
         chains: dict[int, list[Any]] = {address: [] for address in addresses}
@@ -53,9 +53,9 @@ class _Unit:
         for address, (file, line) in _rows(program, addresses).items():
             levels = []
             for function in reversed(chains[address]):
-                levels.append(Place(_name(function), files.get(file), line))
+                levels.append(SourceLine(_name(function), files.get(file), line))
                 file, line = _value(function, "DW_AT_call_file"), _value(function, "DW_AT_call_line")
-            places[address] = levels or [Place(None, files.get(file), line)]
+            places[address] = levels or [SourceLine(None, files.get(file), line)]
         return places
 
     def covered(self, entry: Any, addresses: list[int]) -> list[int]:

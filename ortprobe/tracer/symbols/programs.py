@@ -7,7 +7,7 @@ import os
 import re
 import subprocess
 
-from ortprobe.tracer.symbols.place import Place
+from ortprobe.tracer.symbols.source_line import SourceLine
 
 # addr2line needs about a minute for the gigabytes of debug information in a debug build of ORT.
 _TIMEOUT_SECONDS = 180
@@ -19,7 +19,7 @@ _ADDRESS_LINE = re.compile(r"^0x([0-9a-f]{16})\n", re.MULTILINE)
 _PLACE_LINES = re.compile(r"([^\n]*)\n(.*?):(\d+|\?)(?: \(discriminator \d+\))?\n", re.DOTALL)
 
 
-def llvm_symbolizer(path: str, addresses: list[int]) -> dict[int, list[Place]] | None:
+def llvm_symbolizer(path: str, addresses: list[int]) -> dict[int, list[SourceLine]] | None:
     command = ["llvm-symbolizer", "--output-style=JSON", "--inlines", "--no-demangle", f"--obj={path}"]
     answer = _ask(command, addresses)
     if answer is None:
@@ -30,14 +30,15 @@ def llvm_symbolizer(path: str, addresses: list[int]) -> dict[int, list[Place]] |
         for line in output.splitlines():
             record = json.loads(line)
             places[int(record["Address"], 16)] = [
-                Place(level["FunctionName"], level["FileName"], level["Line"]) for level in record["Symbol"]
+                SourceLine(level["FunctionName"], level["FileName"], level["Line"])
+                for level in record["Symbol"]
             ]
     except (ValueError, KeyError, TypeError):
         return None
     return _unless_failed(places, complained)
 
 
-def addr2line(path: str, addresses: list[int]) -> dict[int, list[Place]] | None:
+def addr2line(path: str, addresses: list[int]) -> dict[int, list[SourceLine]] | None:
     answer = _ask(["addr2line", "--addresses", "--functions", "--inlines", f"--exe={path}"], addresses)
     if answer is None:
         return None
@@ -45,7 +46,7 @@ def addr2line(path: str, addresses: list[int]) -> dict[int, list[Place]] | None:
     parts = _ADDRESS_LINE.split(os.fsdecode(output))
     places = {
         int(address, 16): [
-            Place(_unless_unknown(function), _unless_unknown(file), None if line == "?" else int(line))
+            SourceLine(_unless_unknown(function), _unless_unknown(file), None if line == "?" else int(line))
             for function, file, line in _PLACE_LINES.findall(text)
         ]
         for address, text in zip(parts[1::2], parts[2::2], strict=True)
@@ -57,7 +58,9 @@ def _unless_unknown(text: str) -> str | None:
     return None if text == "??" else text
 
 
-def _unless_failed(places: dict[int, list[Place]], complained: bool) -> dict[int, list[Place]] | None:
+def _unless_failed(
+    places: dict[int, list[SourceLine]], complained: bool
+) -> dict[int, list[SourceLine]] | None:
     """A program too old for the file's format warns, answers "unknown" throughout and exits with 0."""
     has_line = any(place.line for levels in places.values() for place in levels)
     return places if has_line or (places and not complained) else None

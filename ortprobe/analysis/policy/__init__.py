@@ -1,0 +1,1 @@
+"""Which findings fail: `fail_on`, suppressions and baselines."""

@@ -1,0 +1,179 @@
+"""Comparing findings with those of an earlier report: new, worse or known."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from ortprobe.analysis.policy.fingerprint import (
+    Identity,
+    identity,
+    same_site,
+    shared_length,
+    stable_function,
+    stable_module,
+)
+from ortprobe.model.messages import MEMORY_RESOURCES, OUTSTANDING_KINDS
+from ortprobe.model.report import Finding, Report, Result, Standing
+
+# A rebuild pads a struct or lengthens a path.
+_MEMORY_SLACK = 1.1
+# A handle's bytes are only a lower bound on what it keeps alive, and follow the runtime's internals.
+_HANDLE_SLACK = 1.5
+# A rate that is not whole depends on where the run stopped: every fifth iteration reads as 0.2 or 0.25.
+_UNEVEN_SLACK = 1.34
+
+
+@dataclass
+class _Cause:
+    """Findings with the same source lines, which an optimiser may spread over several addresses."""
+
+    indices: list[int]
+    findings: list[Finding]
+
+
+def apply_baseline(result: Result, baseline: Report) -> Result:
+    """Mark each failing finding as new, worse or known. Known ones stop failing."""
+    if result.verdict != "failed":
+        return result
+    outcomes = [_standings(result.findings, old.findings) for old in _counterparts(result, baseline)]
+    best = min(outcomes, key=lambda found: sum(s != "known" for s in found.values()), default={})
+    findings = list(result.findings)
+    for index, finding in enumerate(findings):
+        if finding.fails:
+            standing = best.get(index, "new")
+            findings[index] = replace(finding, baseline=standing, fails=standing != "known")
+    return replace(result, findings=findings)
+
+
+def _counterparts(result: Result, baseline: Report) -> list[Result]:
+    """The earlier results of the same probe or program, on the same build if the baseline has it."""
+    old = baseline.results
+    if result.pid is None:
+        found = [r for r in old if r.name == result.name]
+        found = found or [r for r in old if _probe(r.name) == _probe(result.name)]
+        # A probe has its model in its name only when there are several.
+        found = found or [r for r in old if _bare(r.name) == result.name or r.name == _bare(result.name)]
+    else:
+        found = [r for r in old if _program(r) == _program(result)]
+    versions = [runtime.version for runtime in result.runtimes]
+    same_version = [r for r in found if [runtime.version for runtime in r.runtimes] == versions]
+    return [r for r in same_version if r.runtimes == result.runtimes] or same_version or found
+
+
+def _probe(name: str) -> str:
+    """A probe's name without the folders of its script or model."""
+    return re.sub(r"[^\s\[(:]*/", "", name)
+
+
+def _bare(name: str) -> str:
+    return name.partition("[")[0]
+
+
+def _program(result: Result) -> str | None:
+    """A watched program without its folder, arguments and process id, which change from run to run."""
+    name = re.sub(rf"[\s:#(\[]*(pid\W?)?\b{result.pid}\b[\]):]*", " ", result.name)
+    return stable_module(next(iter(name.split()), "").strip("'\""))
+
+
+def _causes(findings: list[Finding]) -> dict[Identity, list[_Cause]]:
+    merged: dict[Identity, dict[object, _Cause]] = defaultdict(dict)
+    for index, finding in enumerate(findings):
+        if finding.kind == "retained":
+            continue
+        lines = tuple((frame.function, frame.file, frame.line) for frame in finding.stack)
+        key = (finding.kind, lines) if finding.stack and finding.stack[0].line else index
+        cause = merged[identity(finding)].setdefault(key, _Cause([], []))
+        cause.indices.append(index)
+        cause.findings.append(finding)
+    return {key: list(causes.values()) for key, causes in merged.items()}
+
+
+def _standings(findings: list[Finding], earlier: list[Finding]) -> dict[int, Standing]:
+    """Each old cause excuses one present cause at most, so a second leak cannot hide behind the first."""
+    old_causes = _causes(earlier)
+    standings: dict[int, Standing] = {}
+    for key, causes in _causes(findings).items():
+        old = old_causes.get(key, [])
+        pairs = _pair(causes, old)
+        spare = [old[index] for index in sorted(set(range(len(old))) - set(pairs.values()))]
+        for index, cause in enumerate(causes):
+            standing = _standing(cause, old[pairs[index]], spare) if index in pairs else "new"
+            standings.update(dict.fromkeys(cause.indices, standing))
+    return standings
+
+
+def _pair(causes: list[_Cause], old: list[_Cause]) -> dict[int, int]:
+    """Present causes to old ones, the most alike first."""
+    # Most stacks have not changed at all, and pairing those first keeps the rest of the work small.
+    unchanged = {
+        before.findings[0].stack: index for index, before in enumerate(old) if before.findings[0].stack
+    }
+    pairs = {
+        index: unchanged.pop(cause.findings[0].stack)
+        for index, cause in enumerate(causes)
+        if cause.findings[0].stack in unchanged
+    }
+    taken = set(pairs.values())
+    candidates = [
+        (_likeness(cause, before), -index, -old_index)
+        for index, cause in enumerate(causes)
+        if index not in pairs
+        for old_index, before in enumerate(old)
+        if old_index not in taken and same_site(cause.findings[0], before.findings[0])
+    ]
+    for _, index, old_index in sorted(candidates, reverse=True):
+        if -index not in pairs and -old_index not in taken:
+            pairs[-index] = -old_index
+            taken.add(-old_index)
+    return pairs
+
+
+def _likeness(cause: _Cause, before: _Cause) -> tuple[int, bool, bool, int, int]:
+    now, then = cause.findings[0], before.findings[0]
+    frames = list(zip(now.stack, then.stack, strict=False))
+    names = [[stable_function(frame) or "" for frame in finding.stack] for finding in (now, then)]
+    return (
+        shared_length(names),
+        not _is_worse(cause.findings, before.findings),
+        now.per_iteration == then.per_iteration,
+        sum(a.line == b.line and (a.line is not None or a.offset == b.offset) for a, b in frames),
+        -abs((frames[0][0].line or 0) - (frames[0][1].line or 0)) if frames else 0,
+    )
+
+
+def _standing(cause: _Cause, before: _Cause, spare: list[_Cause]) -> Standing:
+    """A rebuild can fold two stacks into one, so old causes that nothing else claims are added in."""
+    allowance = list(before.findings)
+    while _is_worse(cause.findings, allowance):
+        extra = next((other for other in spare if _may_have_merged(other, before)), None)
+        if extra is None:
+            return "worse"
+        spare.remove(extra)
+        allowance += extra.findings
+    return "known"
+
+
+def _may_have_merged(one: _Cause, other: _Cause) -> bool:
+    """Only for stripped code: with source lines, two places stay two places."""
+    first, second = one.findings[0], other.findings[0]
+    return same_site(first, second) and not any(frame.line for frame in first.stack[:1])
+
+
+def _is_worse(now: list[Finding], before: list[Finding]) -> bool:
+    """By rate where both runs have one, so that the number of iterations does not matter."""
+    if now[0].kind == "leak" and all(finding.kind == "growth" for finding in before):
+        return True
+    by_rate = all(any(finding.per_iteration for finding in side) for side in (now, before))
+    if not by_rate and now[0].kind not in OUTSTANDING_KINDS:
+        return False  # a fault happens as often as the run is long
+    (count, size), (old_count, old_size) = _amount(now, by_rate), _amount(before, by_rate)
+    slack = 1.0 if count == int(count) and old_count == int(old_count) else _UNEVEN_SLACK
+    size_slack = _MEMORY_SLACK if now[0].resource in MEMORY_RESOURCES else _HANDLE_SLACK
+    return count > old_count * slack or (old_size > 0 and size > old_size * max(slack, size_slack))
+
+
+def _amount(findings: list[Finding], by_rate: bool) -> tuple[float, float]:
+    parts = [f.per_iteration for f in findings if f.per_iteration] if by_rate else findings
+    return sum(part.count for part in parts), sum(part.bytes or 0 for part in parts)

@@ -1,0 +1,72 @@
+"""What makes two findings the same cause, from one run or build to the next."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+
+from ortprobe.model.messages import bare_function
+from ortprobe.model.report import Finding, Frame
+
+Identity = tuple[str | None, ...]
+
+_LIBRARY_SUFFIX = re.compile(r"(\.cpython-[^.]*|\.abi3)?\.so(\.[^/]*)?$")
+# A version, or the hash that wheel builders add to a bundled library's name.
+_BUILD_SUFFIX = re.compile(r"([-_.]?v?\d+(\.\d+)+|[-_](?=[a-f]*\d)[0-9a-f]{8,})+$")
+# Copies of a function that an optimiser made: `f.isra.0`, or demangled, `f() [clone .cold]`.
+_CLONE_SUFFIX = re.compile(
+    r"( \[clone [^\]]*\]| \(\.[\w.]+\)|\.(isra|constprop|part|cold|lto_priv|llvm)[\w.]*)+$"
+)
+
+
+def stable_module(name: str | None) -> str | None:
+    """A library's or program's name without its folder, version and ABI tag."""
+    if name is None:
+        return None
+    return _BUILD_SUFFIX.sub("", _LIBRARY_SUFFIX.sub("", os.path.basename(name)))
+
+
+def stable_function(frame: Frame) -> str | None:
+    return frame.function and _stable_name(frame.function)
+
+
+@functools.lru_cache(maxsize=4096)
+def _stable_name(function: str) -> str:
+    return bare_function(_CLONE_SUFFIX.sub("", function))
+
+
+def shared_length(sequences: Sequence[Sequence[object]]) -> int:
+    """How many leading items all the sequences have in common."""
+    return len(list(takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False))))
+
+
+def identity(finding: Finding) -> Identity:
+    """What a rebuild leaves alone: no address, line, folder, version or amount.
+
+    A leak and growth share an identity, as the same allocation turns from one into the other.
+    """
+    error = finding.detail if finding.kind == "memory-error" else None
+    return (
+        "leak" if finding.kind == "growth" else finding.kind,
+        finding.resource,
+        finding.created_by,
+        finding.misused_by,
+        finding.during,
+        stable_module(finding.owner),
+        error and re.sub(r"0x[0-9a-fA-F]+|[\d,]+", "", error.partition("\n")[0]),
+    )
+
+
+def same_site(one: Finding, other: Finding) -> bool:
+    """Whether the innermost frames can be the same code. What either build does not know is not compared."""
+    if not one.stack or not other.stack:
+        return True
+    return all(a is None or b is None or a == b for a, b in zip(*map(_site, (one, other)), strict=True))
+
+
+def _site(finding: Finding) -> tuple[str | None, str | None]:
+    frame = finding.stack[0]
+    return stable_function(frame), frame.file and os.path.basename(frame.file)

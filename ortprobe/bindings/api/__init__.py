@@ -1,0 +1,1 @@
+"""`ort.api`: the C API called in Python's manner."""

@@ -1,0 +1,1 @@
+"""Custom operators, in Python or from a library."""

@@ -1,0 +1,1 @@
+"""Sessions, their options and their providers."""

@@ -1,0 +1,1 @@
+"""Tensors and other values, given or generated."""

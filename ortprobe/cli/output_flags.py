@@ -1,0 +1,168 @@
+"""The options that every command shares: how results are judged, shown and saved."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+import time
+from pathlib import Path
+from typing import TextIO
+
+from ortprobe.analysis.policy.fail_on import judge
+from ortprobe.analysis.policy.suppressions import load_suppressions, project_suppressions
+from ortprobe.model.report import Report, Result
+from ortprobe.render import terminal
+from ortprobe.render.screen import Progress, Screen
+from ortprobe.render.source import Sources
+from ortprobe.util.atomic_write import check_writable, write_file
+from ortprobe.util.errors import UsageError
+
+_EXIT_STATUS = {"clean": 0, "failed": 1, "inconclusive": 3}
+_FORMATS = {"json": "JSON", "junit": "JUnit XML", "html": "a self-contained page with plots"}
+# `--json model.onnx` is a forgotten file name, not a wish to lose the model.
+_INPUT_SUFFIXES = frozenset({".onnx", ".ort", ".npz", ".py", ".so", ".toml"})
+
+
+def add_output_arguments(parser: argparse.ArgumentParser, default_fail_on: str | None) -> None:
+    group = parser.add_argument_group("reports")
+    for name, description in _FORMATS.items():
+        group.add_argument(f"--{name}", metavar="FILE", help=f"write {description}; - is standard output")
+    group.add_argument(
+        "--suppress",
+        metavar="FILE",
+        action="append",
+        default=[],
+        help="a TOML file of findings that do not fail; may be repeated",
+    )
+    group.add_argument(
+        "--fail-on",
+        choices=("growth", "leak"),
+        default=default_fail_on,
+        help=f"with leak, growth is shown but does not fail (default: {default_fail_on or 'as saved'})",
+    )
+    group.add_argument(
+        "--baseline",
+        metavar="FILE",
+        help="an earlier --json report: fail only on findings that are new or worse",
+    )
+    group.add_argument(
+        "--print-suppressions",
+        action="store_true",
+        help="print the TOML that suppresses each failing finding; the report moves to standard error",
+    )
+    group.add_argument(
+        "-v",
+        "--verbose",
+        action="store_true",
+        help="add full stacks, notes, findings that do not fail, and handles created and released per type",
+    )
+
+
+class Outputs:
+    """Reads and checks every file at once, so that a mistake costs no run.
+
+    `saved` is the file of a report that is shown again: the project's suppressions are already in it.
+    """
+
+    def __init__(self, args: argparse.Namespace, stream: TextIO, *, saved: str | None = None) -> None:
+        self._args = args
+        named = {name: getattr(args, name) for name in _FORMATS if getattr(args, name) is not None}
+        self._files = {name: "/dev/stdout" if path == "-" else path for name, path in named.items()}
+        self.suppressions = load_suppressions(args.suppress)
+        if saved is None:
+            with contextlib.suppress(FileNotFoundError):  # the working directory is gone
+                self.suppressions += project_suppressions(Path.cwd())
+        self.baseline = None if args.baseline is None else Report.load(args.baseline)
+        self._check_files(saved)
+        self._sources = Sources(os.path.getmtime(saved) if saved and os.path.isfile(saved) else None)
+        # A document on standard output has it to itself.
+        taken = any(_is_stream(path, stream) for path in self._files.values())
+        self._screen = Screen(
+            sys.stderr if taken or (args.print_suppressions and stream is sys.stdout) else stream
+        )
+        self._toml_screen = self._screen if taken else Screen(stream)
+        self._started = time.monotonic()
+        self._held: dict[tuple[int | None, str], int] = {}
+
+    def _check_files(self, saved: str | None) -> None:
+        reports = [path for path in (self._args.baseline, saved) if path is not None]
+        earlier: dict[str, str] = {}
+        for name, path in self._files.items():
+            if not path:
+                raise UsageError(f"--{name} has an empty file name", "give a file, or - for standard output")
+            check_writable(path)
+            inputs = self._args.suppress + ([] if name == "json" else reports)
+            is_input = os.path.isfile(path) and Path(path).suffix in _INPUT_SUFFIXES
+            if is_input or any(_is_same(path, other) for other in inputs):
+                raise UsageError(f"--{name} would overwrite {path}", f"give --{name} a file of its own")
+            for other_name, other in earlier.items():
+                if _is_same(path, other) and not _is_same(path, os.devnull):
+                    raise UsageError(
+                        f"--{other_name} and --{name} both name {path}", "give each its own file"
+                    )
+            earlier[name] = path
+
+    def progress(self, total: int) -> Progress:
+        return Progress(self._screen, total)
+
+    def interim(self, results: list[Result]) -> None:
+        """Show what programs that are still running hold, and the change since last time."""
+        seconds = time.monotonic() - self._started
+        self._screen.show(terminal.render_interim(self._judge(results), self._held, seconds))
+        self._held = {(r.pid, name): counts.outstanding for r in results for name, counts in r.counts.items()}
+
+    def finish(self, results: list[Result]) -> int:
+        """Judge, show and save. Returns the exit status."""
+        return self.publish(self._judge(results))
+
+    def _judge(self, results: list[Result]) -> Report:
+        return judge(
+            results, suppressions=self.suppressions, fail_on=self._args.fail_on, baseline=self.baseline
+        )
+
+    def publish(self, report: Report) -> int:
+        """Show and save a judged report. One output that fails does not cost the others."""
+        failures = []
+        for name, path in self._files.items():
+            try:
+                write_file(path, self._document(name, report))
+            except UsageError as error:
+                failures.append(error)
+        screen = self._screen
+        try:
+            screen.show(
+                terminal.render(report, verbose=self._args.verbose, width=screen.width, sources=self._sources)
+            )
+            if self._args.print_suppressions:
+                from ortprobe.render import toml
+
+                self._toml_screen.write(toml.render(report))
+        except OSError as error:
+            raise UsageError(f"cannot print the report: {error.strerror}", "send it elsewhere") from None
+        if failures:
+            raise failures[0]
+        return _EXIT_STATUS[report.verdict]
+
+    def _document(self, name: str, report: Report) -> str:
+        if name == "json":
+            return report.to_json()
+        from ortprobe.render import html, junit  # most runs need neither
+
+        return junit.render(report) if name == "junit" else html.render(report, self._sources)
+
+
+def _is_same(one: str, other: str) -> bool:
+    try:
+        return os.path.samefile(one, other)
+    except OSError:
+        return os.path.realpath(one) == os.path.realpath(other)
+
+
+def _is_stream(path: str, stream: TextIO) -> bool:
+    try:
+        is_stream = os.path.samestat(os.stat(path), os.fstat(stream.fileno()))
+    except (OSError, ValueError):
+        return False
+    return is_stream and not _is_same(path, os.devnull)

@@ -1,0 +1,318 @@
+"""Findings and reports in plain words. Assertion messages use them as they are; renderers dress them up.
+
+Every string that leaves this module is printable: names from the program under test stay text.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from ortprobe.util.text import number, paragraph, plural, printable, signal_name, size
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from ortprobe.model.report import Finding, Frame, Report, Result
+
+OUTSTANDING_KINDS = frozenset({"leak", "growth", "retained"})
+MEMORY_RESOURCES = frozenset({"heap", "arena"})
+
+# A line of a built-in probe is nothing that the reader can change.
+_OWN_PROBES = os.path.join(os.path.dirname(os.path.dirname(__file__)), "probes", "")
+# An assertion message is read in a test log; the report object holds the rest.
+_MOST_FINDINGS = 10
+# A handle's own few bytes say nothing. From here on it is keeping something alive.
+_NOTABLE_BYTES = 1024
+# C++ names can run to thousands of characters. Full stacks keep them whole.
+_LONGEST_FUNCTION = 90
+
+_NOUNS = {
+    "fd": ("fd", "fds"),
+    "library": ("library", "libraries"),
+    "mapping": ("mapping", "mappings"),
+    "thread": ("thread", "threads"),
+}
+_CREATED = {
+    "heap": "allocated",
+    "arena": "allocated",
+    "mapping": "mapped",
+    "fd": "opened",
+    "thread": "started",
+    "library": "loaded",
+}
+_MISUSED = {
+    "double-release": "released again",
+    "wrong-release": "wrongly released",
+    "borrowed-release": "released",
+    "use-after-release": "used",
+    "release-order": "released",
+    "mismatched-free": "freed",
+}
+_FIXES = {
+    "double-release": "release it only once",
+    "borrowed-release": "do not release it: it is only borrowed",
+    "use-after-release": "release it after its last use",
+    "release-order": "release it after the handles that depend on it",
+}
+_STANDINGS = {"new": "new", "worse": "worse than in the baseline", "known": "in the baseline"}
+
+
+class Line(NamedTuple):
+    """One line of a finding. `frame` is the place that it names, for showing the source."""
+
+    role: Literal["fact", "fix", "hint"]
+    text: str
+    frame: Frame | None = None
+
+
+def is_python(frame: Frame) -> bool:
+    return frame.file is not None and (frame.file.endswith(".py") or frame.file.startswith("<"))
+
+
+def bare_function(name: str) -> str:
+    """A demangled name without its parameter list."""
+    end = name.rfind(")")
+    if end < 0 or name[end + 1 :].strip() not in ("", "const", "const &", "&", "&&"):
+        return name
+    depth = 0
+    for index in range(end, 0, -1):
+        depth += (name[index] == ")") - (name[index] == "(")
+        if depth == 0:
+            return name if re.search(r"\boperator$", name[:index]) else name[:index]
+    return name
+
+
+def _near(path: str) -> str:
+    """A path below the working directory, as one would type it."""
+    try:
+        return path.removeprefix(os.getcwd() + os.sep)
+    except OSError:
+        return path
+
+
+def _address(frame: Frame) -> str | None:
+    if frame.offset is None:
+        return frame.module
+    return f"{frame.module}+{frame.offset:#x}" if frame.module else f"{frame.offset:#x}"
+
+
+def frame_text(frame: Frame) -> str:
+    """All that is known of a frame, for full stacks."""
+    source = frame.file and (f"{frame.file}:{frame.line}" if frame.line else frame.file)
+    named = " at ".join(part for part in (frame.function, source) if part)
+    address = None if is_python(frame) else _address(frame)
+    return printable(f"{named} ({address})" if named and address else named or address or "unknown")
+
+
+def place(frame: Frame) -> str:
+    """A frame in short: the Python line; or the file, line and function; or the module and offset."""
+    where = f"{_near(frame.file)}:{frame.line}" if frame.file and frame.line else _address(frame)
+    function = None if is_python(frame) and where else frame.function and bare_function(frame.function)
+    if function and len(function) > _LONGEST_FUNCTION:
+        function = function[: _LONGEST_FUNCTION - 3] + "..."
+    return printable(" in ".join(part for part in (where, function) if part) or "an unknown place")
+
+
+def amount(resource: str | None, count: float, total: float | None) -> str:
+    """How much of what, such as "2 OrtValue, 96 B" or "8,192 B of heap in 1 block"."""
+    if resource in MEMORY_RESOURCES:
+        blocks = plural(count, "block")
+        if total is None:
+            return f"{blocks} of {resource}"
+        return f"{size(total)} of {resource}" + (f" in {blocks}" if count else "")
+    name = resource or "unknown"
+    text = printable(plural(count, *_NOUNS.get(name, (name, name))))
+    return f"{text}, {size(total)}" if total else text
+
+
+def _rate(finding: Finding) -> str | None:
+    rate = finding.per_iteration
+    if rate is None:
+        return None
+    if finding.resource in MEMORY_RESOURCES and rate.bytes:
+        return f"{size(rate.bytes)} per iteration"
+    return f"{number(rate.count)} per iteration" + (f", {size(rate.bytes)}" if rate.bytes else "")
+
+
+def headline(finding: Finding, signal: int | None = None) -> str:
+    """The first line, less the kind. `signal` is the result's, which a crash is named by."""
+    if finding.kind in OUTSTANDING_KINDS:
+        rate = _rate(finding)
+        notable = rate or finding.resource in MEMORY_RESOURCES or (finding.bytes or 0) >= _NOTABLE_BYTES
+        text = amount(finding.resource, finding.count, finding.bytes if notable else None)
+        return f"{text} ({rate})" if rate else text
+    if finding.kind == "crash":
+        cause = finding.detail or (signal_name(signal) if signal else "the process died")
+        return paragraph(cause)[0] + printable(f" during {finding.during}" if finding.during else "")
+    subject = finding.detail if finding.kind == "memory-error" else None
+    text = paragraph(subject or finding.resource or "memory")[0]
+    return text if finding.count == 1 else f"{text} ({number(finding.count)} times)"
+
+
+def standing(finding: Finding) -> str | None:
+    """Why a finding does not fail, or how it compares with the baseline."""
+    if finding.suppressed:
+        reason = finding.suppression_reason
+        return printable(f"suppressed: {' '.join(reason.split())}") if reason else "suppressed"
+    if finding.baseline:
+        return _STANDINGS[finding.baseline]
+    return None if finding.fails or finding.kind == "retained" else "does not fail"
+
+
+def title(finding: Finding, signal: int | None = None) -> str:
+    remark = standing(finding)
+    return f"{finding.kind}: {headline(finding, signal)}" + (f" [{remark}]" if remark else "")
+
+
+def _event(verb: str | None, by: str | None, stack: tuple[Frame, ...]) -> Iterator[Line]:
+    """What happened and where; below a stripped frame, also the first line that one can open."""
+    if not (by or stack):
+        return
+    words = [verb, by and printable(f"by {by}"), f"at {place(stack[0])}" if stack else None]
+    yield Line("fact", " ".join(word for word in words if word), stack[0] if stack else None)
+    readable = next((frame for frame in stack if frame.file and frame.line), None)
+    # A plug-in's line says what to fix, and the Python line which of the user's calls led there.
+    python = next((frame for frame in stack if is_python(frame)), None)
+    for frame in dict.fromkeys((readable, python)):
+        if frame and frame is not stack[0] and not (frame.file or "").startswith(_OWN_PROBES):
+            yield Line("fact", f"called from {place(frame)}", frame)
+
+
+def _owner_is_plain(finding: Finding) -> bool:
+    """Whether the place already names the owner."""
+    if not finding.stack:
+        return False
+    first = finding.stack[0]
+    return finding.owner == os.path.basename(first.file or "") or (
+        is_python(first) and finding.owner == first.module
+    )
+
+
+def _context(finding: Finding) -> str:
+    named = finding.misused_by if finding.kind in _MISUSED else finding.created_by
+    parts = []
+    if finding.during not in (None, named) and finding.kind != "crash":
+        parts.append(f"during {finding.during}")
+    if finding.held_until:
+        parts.append(f"held until {finding.held_until}")
+    if finding.owner and not _owner_is_plain(finding):
+        parts.append(f"owned by {finding.owner}")
+    return printable(", ".join(parts))
+
+
+def _fix(finding: Finding) -> str | None:
+    if finding.kind in _FIXES:
+        return _FIXES[finding.kind]
+    if finding.release_with is None or finding.kind == "retained":
+        return None
+    fix = f"{'free' if finding.kind == 'mismatched-free' else 'release'} it with {finding.release_with}"
+    if finding.kind == "growth":
+        fix += " once it is no longer needed"
+    # Where the place is not a line of the owner's, the reader is unlikely to be the one who can fix it.
+    at_owners_line = any(frame.line and frame.module in (None, finding.owner) for frame in finding.stack[:1])
+    if finding.owner and finding.stack and not at_owners_line and not _owner_is_plain(finding):
+        return f"{finding.owner} should {fix}"
+    return fix
+
+
+def _verbs(finding: Finding) -> tuple[str, str]:
+    """What happened at `stack`, and at `other_stack`."""
+    if finding.kind in OUTSTANDING_KINDS:
+        first = _CREATED.get(finding.resource or "", "created")
+    else:
+        first = _MISUSED.get(finding.kind, "happened")
+    return first, printable(finding.other_action or "created")
+
+
+def stacks(finding: Finding) -> list[tuple[str, tuple[Frame, ...]]]:
+    """The stacks that a finding has, each with its heading."""
+    pairs = zip(_verbs(finding), (finding.stack, finding.other_stack), strict=True)
+    return [
+        ("stack" if verb == "happened" else f"stack where it was {verb}", stack)
+        for verb, stack in pairs
+        if stack
+    ]
+
+
+def body(finding: Finding) -> list[Line]:
+    """The lines below the title."""
+    verb, other_verb = _verbs(finding)
+    outstanding = finding.kind in OUTSTANDING_KINDS
+    lines = list(_event(verb, finding.created_by if outstanding else finding.misused_by, finding.stack))
+    creator = None if outstanding else finding.created_by
+    if other_verb in ("created", "allocated", "borrowed"):
+        lines += _event(other_verb, creator, finding.other_stack)
+    else:
+        lines += [*_event(other_verb, None, finding.other_stack), *_event("created", creator, ())]
+    if finding.detail and outstanding:
+        lines.append(Line("fact", printable(f"path: {finding.detail}")))
+    elif finding.detail:
+        in_title = finding.kind in ("crash", "memory-error")
+        lines += [Line("fact", text) for text in paragraph(finding.detail)[in_title:]]
+    if context := _context(finding):
+        lines.append(Line("fact", context))
+    if fix := _fix(finding):
+        lines.append(Line("fix", printable(fix)))
+    if finding.hint and finding.hint != fix:
+        lines += [Line("hint", text) for text in paragraph(finding.hint)]
+    return lines
+
+
+def finding_text(finding: Finding, signal: int | None = None) -> str:
+    return "\n  ".join([title(finding, signal), *(line.text for line in body(finding))])
+
+
+def importance(finding: Finding) -> tuple[bool, bool, bool, int, int]:
+    """A sort key: failing first, faults before amounts, then the largest."""
+    return (
+        not finding.fails,
+        finding.kind == "retained",
+        finding.kind in OUTSTANDING_KINDS,
+        -(finding.bytes or 0),
+        -finding.count,
+    )
+
+
+def reason(result: Result) -> str | None:
+    """Why a result is skipped or cannot be called clean."""
+    if result.error is not None:
+        return result.error
+    return "; ".join(result.notes) or "no reason given" if result.skipped else None
+
+
+def doubt(report: Report) -> str | None:
+    """Why a report is inconclusive when none of its results is."""
+    if report.error is not None:
+        return report.error
+    if not report.results:
+        return "nothing was checked"
+    return "every probe was skipped" if all(r.verdict == "skipped" for r in report.results) else None
+
+
+def report_text(report: Report) -> str:
+    """What makes a report fail or leaves it in doubt; else "clean"."""
+    several = len(report.results) > 1
+    failing = [(f, result) for result in report.results for f in result.findings if f.fails]
+    failing.sort(key=lambda pair: importance(pair[0]))
+    parts = [
+        finding_text(finding, result.signal) + (f"\n  in {printable(result.name)}" if several else "")
+        for finding, result in failing[:_MOST_FINDINGS]
+    ]
+    if len(failing) > _MOST_FINDINGS:
+        parts.append(f"and {len(failing) - _MOST_FINDINGS:,} more: see report.findings")
+    for result in report.results:
+        why = reason(result)
+        if why is not None and (result.error is not None or report.verdict == "inconclusive"):
+            label = "skipped: " if result.error is None else "inconclusive: "
+            name = f"{printable(result.name)}: " if several else ""
+            parts.append(label + name + "\n  ".join(paragraph(why)))
+    if (why := doubt(report)) is not None:
+        parts.append("inconclusive: " + "\n  ".join(paragraph(why)))
+    if report.verdict == "clean":
+        parts.append("clean")
+    if suppressed := sum(finding.suppressed for finding in report.findings):
+        parts.append(f"{plural(suppressed, 'finding')} suppressed")
+    parts += ["note: " + "\n  ".join(paragraph(note)) for note in report.notes]
+    return "\n".join(parts)

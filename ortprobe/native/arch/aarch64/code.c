@@ -1,0 +1,49 @@
+/* The portable path: the compiler's unwinder, which is exact but slow, and no deferred binding. */
+#include <unwind.h>
+
+#include "arch/arch.h"
+#include "linker/modules.h"
+
+typedef struct {
+    word first, *pcs;
+    int depth, room;
+} walk;
+
+static _Unwind_Reason_Code visit(struct _Unwind_Context *context, void *state) {
+    walk *w = state;
+    word pc = _Unwind_GetIP(context);
+    if (!w->depth && pc != w->first) return _URC_NO_REASON;
+    w->pcs[w->depth++] = pc;
+    return w->depth == w->room || module_ends_stacks(module_at(pc)) ? _URC_END_OF_STACK : _URC_NO_REASON;
+}
+
+int arch_unwind(const caller *from, word *pcs, word *places, int room) {
+    for (int i = 0; i < room; i++) places[i] = 0;
+    walk w = {from->pc, pcs, 0, room};
+    pcs[0] = from->pc;
+    _Unwind_Backtrace(visit, &w);
+    return w.depth ? w.depth : 1;
+}
+
+void arch_forget_code(UNUSED word start, UNUSED word end) {}
+
+bool arch_binds_when_called(UNUSED word target) { return false; }
+
+word arch_constant_returned(word function) {
+    const u32 *code = (const u32 *)function;
+    if (function % 4) return 0;
+    if (*code == 0xd503245f) code++; /* bti c */
+    /* adrp x0, page; add x0, x0, offset; ret */
+    if ((code[0] & 0x9f00001f) != 0x90000000 || (code[1] & 0xffc003ff) != 0x91000000 || code[2] != 0xd65f03c0) return 0;
+    int64_t pages = (int64_t)((u64)((code[0] >> 5 & 0x7ffff) << 2 | (code[0] >> 29 & 3)) << 43) >> 43;
+    return ((word)code & ~(word)0xfff) + (word)(pages * 4096) + (code[1] >> 10 & 0xfff);
+}
+
+void arch_valgrind_request(word number, word first, word second) {
+    volatile word request[6] = {number, first, second};
+    __asm__ volatile("mov x4, %0; ror x12, x12, #3; ror x12, x12, #13; ror x12, x12, #51; ror x12, x12, #61;"
+                     "orr x10, x10, x10"
+                     :
+                     : "r"(request)
+                     : "x3", "x4", "cc", "memory");
+}

@@ -1,0 +1,81 @@
+/* Everything that depends on the processor. Implemented in x86_64/ and aarch64/. */
+#pragma once
+
+#define STUB_COUNT 32768
+#define FIRST_DIRECT_STUB 24576
+#define STUB_SIZE 16
+#define BINDING_SIZE 32
+
+#ifndef __ASSEMBLER__
+#include <elf.h>
+
+#include "base/base.h"
+
+#if defined(__x86_64__)
+enum {
+    REGISTER_ARGUMENTS = 6,
+    RELOC_SLOT = R_X86_64_JUMP_SLOT,
+    RELOC_GOT = R_X86_64_GLOB_DAT,
+    RELOC_DATA = R_X86_64_64
+};
+
+INLINE word arch_thread_pointer(void) {
+    word pointer;
+    __asm__("mov %%fs:0, %0" : "=r"(pointer));
+    return pointer;
+}
+#elif defined(__aarch64__)
+enum {
+    REGISTER_ARGUMENTS = 8,
+    RELOC_SLOT = R_AARCH64_JUMP_SLOT,
+    RELOC_GOT = R_AARCH64_GLOB_DAT,
+    RELOC_DATA = R_AARCH64_ABS64
+};
+
+INLINE word arch_thread_pointer(void) { return (word)__builtin_thread_pointer(); }
+#else
+#error "ortprobe runs on x86-64 and aarch64 only"
+#endif
+
+enum { MAX_ARGUMENTS = 14 };
+
+/* The frame record that a call leaves: what __builtin_frame_address(0) points at. */
+typedef struct {
+    word frame_pointer, pc;
+} caller;
+
+#define CALLER() ((const caller *)__builtin_frame_address(0))
+
+/* A call caught by a stub. The arguments that were passed on the stack follow it. */
+typedef struct {
+    word registers[REGISTER_ARGUMENTS];
+    word floats[16];
+    word scratch; /* rax or x8 */
+    word jump;    /* a handler sets this to go on there, as if the caller had called it directly */
+    caller from;
+} frame;
+
+INLINE word *argument(frame *f, int index) {
+    return index < REGISTER_ARGUMENTS ? &f->registers[index] : (word *)(f + 1) + (index - REGISTER_ARGUMENTS);
+}
+
+/* Stub i calls the handler of binding i: as handler(frame, binding), or from FIRST_DIRECT_STUB on by a jump to
+ * handler(first, second, third, binding). */
+extern const char arch_stubs[];
+/* Calls `function` with the frame's arguments, whatever their number and types. */
+word arch_forward(frame *f, word function);
+
+/* Return addresses from `from` outwards, up to and including the first in the tracer or in Python.
+ * `places` gets how many words above `from` each one is kept, or 0 where that is not known. */
+int arch_unwind(const caller *from, word *pcs, word *places, int room);
+void arch_forget_code(word start, word end);
+
+/* Whether an unbound import's first target can be called as a function, and binds it then. */
+bool arch_binds_when_called(word target);
+
+/* The address returned by a function that does nothing else, or 0. Nothing is executed. */
+word arch_constant_returned(word function);
+
+/* Does nothing on a real processor. */
+void arch_valgrind_request(word number, word first, word second);
+#endif

@@ -1,0 +1,119 @@
+#include "calls/call_context.h"
+
+#include <signal.h>
+
+#include "linker/modules.h"
+
+python_stack_finder find_python_stack;
+bool watching;
+
+static u32 exit_text;
+/* A creation in one word, so that a site never comes with another call's tick. */
+static u64 shared_call;
+
+void calls_start(bool is_watching) {
+    watching = is_watching;
+    process_next_sample = watching ? 1 : UINT32_MAX;
+    exit_text = intern_text("exit");
+    ledger->any_call = site_for(&(site_key){.kind = SITE_CALL}, NULL);
+}
+
+/* Sites share a bit only once the log has outgrown the bitmap, and then a count may be short. */
+static void count_ticker(u32 id) {
+    size_t bit = (size_t)id * LOG_UNIT / (sizeof(site) + sizeof(site_key));
+    u64 *ticked = &self.scratch->ticked[bit / 64 % LENGTH(self.scratch->ticked)], mask = (u64)1 << bit % 64;
+    if (*ticked & mask) return;
+    *ticked |= mask;
+    ADD(site_at(id)->tickers, 1);
+}
+
+static u32 add_ticks(u32 id, u32 ticks) {
+    site *s = site_at(id);
+    u32 now = ADD(s->ticks, ticks), before = now - ticks;
+    /* Not at every tick, or one call by a thread that was held up would make a place seem still in use. */
+    if ((now ^ before) > before >> 4) STORE(s->active_at, LOAD(site_at(ledger->any_call)->ticks));
+    return now;
+}
+
+u32 calls_flush_count(u32 id) {
+    u32 now = add_ticks(id, 1);
+    if (self.scratch) count_ticker(id);
+    if (now < EXACT_TICKS || !self.slot) return now;
+    pending_ticks *pending = pending_for(id);
+    u32 unflushed = pending->ticks;
+    pending->ticks = 0;
+    if (unflushed) add_ticks(pending_site(pending), unflushed);
+    pending->site = id;
+    return now;
+}
+
+static COLD void ask_python(call *c, python_stack_finder finder) {
+    u32 place = finder();
+    /* Python ran its Ctrl-C handler inside the callback, where the exception would be lost. */
+    if (place == PLACE_INTERRUPTED) raise(SIGINT);
+    c->place = place & (PLACE_INTERRUPTED - 1);
+    if (place & PLACE_HELPER) c->traits |= TRAIT_HELPER;
+}
+
+void calls_prepare(call *c, bool from_python) {
+    python_stack_finder finder = LOAD(find_python_stack);
+    if (finder && (from_python || module_flags_at(c->from->pc) & MODULE_FFI)) ask_python(c, finder);
+    if (!self.enrolled) thread_enrol();
+    if (self.loaded) libraries_update();
+    if (valgrind_listens && !self.call) valgrind_enter(c->function);
+}
+
+creation calls_outside(void) {
+    u64 shared = self.pooled ? OBSERVE(shared_call) : 0;
+    return shared ? (creation){(u32)(shared >> 32), (u32)shared}
+                  : (creation){0, LOAD(site_at(ledger->any_call)->ticks)};
+}
+
+u32 calls_learn_site(u8 kind, u32 function, u16 traits, u32 in_call, const caller *from, u64 tag) {
+    return site_learn(&(site_key){.kind = kind, .traits = traits, .function = function, .call = in_call}, from, tag);
+}
+
+u32 call_make_site(call *c) {
+    creation outer = {0};
+    if (UNLIKELY(c->outer || self.pooled)) {
+        if (c->outer) outer = call_creation(c->outer);
+        else if (!c->shares) outer = calls_outside();
+        c->tick = outer.tick;
+        c->dated = outer.site;
+    }
+    u64 more = mix((u64)c->subject << 32 | c->place, (u64)c->runtime << 40 | (u64)c->traits << 24);
+    u64 tag = site_tag(c->from, outer.site, c->function, more);
+    const known_stack *known = site_recall(tag, c->from);
+    if (LIKELY(known)) return c->site = known->site;
+    site_key key = {.kind = SITE_CALL,
+                    .traits = c->traits,
+                    .function = c->function,
+                    .runtime = c->runtime,
+                    .call = outer.site,
+                    .subject = c->subject,
+                    .place = c->place};
+    return c->site = site_learn(&key, c->from, tag);
+}
+
+void call_date(call *c) {
+    if (call_site(c) && !c->dated) c->tick = calls_tick(c->site);
+    c->dated = true;
+}
+
+void call_share(call *c) {
+    creation now = call_creation(c);
+    if (!c->outer) PUBLISH(shared_call, (u64)now.site << 32 | now.tick);
+}
+
+u32 call_occasion(void) {
+    if (LOAD(ledger->status) & STATUS_EXITING) return exit_text;
+    const call *c = call_outermost();
+    return c ? c->function : 0;
+}
+
+void calls_note_exit(void) { storage_mark(STATUS_EXITING); }
+
+void calls_note_unmodelled(u32 function) {
+    STORE(ledger->unmodelled, function);
+    ADD(ledger->unmodelled_calls, 1);
+}

@@ -1,0 +1,143 @@
+/* The API calls in progress, and the clocks that date what they make.
+ *
+ * Each outermost call site has a clock that counts its calls. A resource's tick says which repetition made
+ * it, which is how growth is judged in a program that knows nothing of iterations. */
+#pragma once
+
+#include "calls/stack_cache.h"
+#include "calls/valgrind.h"
+#include "hooks/exit_and_crash.h"
+#include "ledger/thread.h"
+#include "library_watch.h"
+
+typedef struct call {
+    struct call *outer;
+    const caller *from;
+    word released; /* a handle whose block is about to be freed, as its record says already */
+    u32 function, runtime, subject, place;
+    u32 site; /* 0 until something needs it: most calls make nothing */
+    u32 tick;
+    u16 traits;
+    bool dated;
+    bool shares;      /* ORT's threads may work for it */
+    bool made_inside; /* a nested call made a handle */
+} call;
+
+/* When and where a resource was made. */
+typedef struct {
+    u32 site, tick;
+} creation;
+
+/* Returns a text, plus PLACE_HELPER for ortprobe's own helpers; or PLACE_INTERRUPTED. */
+typedef u32 (*python_stack_finder)(void);
+enum { PLACE_HELPER = 1 << 30, PLACE_INTERRUPTED = 1 << 29 };
+extern python_stack_finder find_python_stack;
+
+void calls_start(bool watching);
+
+/* The caller fills in `from`, `function` and `runtime`, and declares the call with ON_LEAVING(call_leave). */
+INLINE void call_enter(call *c, bool from_python);
+INLINE void call_leave(call *c);
+/* Lets ORT's threads book their work to this call. */
+void call_share(call *c);
+
+/* Beyond this many ticks a thread adds its own in batches, so that threads do not fight over a counter. */
+enum { EXACT_TICKS = 1 << 14, TICK_BATCH = 128 };
+
+INLINE pending_ticks *pending_for(u32 id) { return &self.slot->pending[id * 0x9e3779b1u >> 28]; }
+INLINE u32 pending_site(const pending_ticks *pending) { return pending->site & ~PENDING_DUE; }
+u32 calls_flush_count(u32 id);
+
+/* Adds one to a site's ticks, and returns about how many it has. */
+INLINE u32 calls_tick(u32 id) {
+    if (UNLIKELY(!self.slot || pending_for(id)->site != id || pending_for(id)->ticks == TICK_BATCH))
+        return calls_flush_count(id);
+    pending_for(id)->ticks++;
+    return LOAD(site_at(id)->ticks);
+}
+
+/* The ticks that this thread has yet to hand in. It must have a slot. */
+INLINE u32 calls_owed(u32 id) { return pending_site(pending_for(id)) == id ? pending_for(id)->ticks : 0; }
+
+/* Makes this thread's next tick move the clock. */
+INLINE void calls_make_due(u32 id) {
+    if (self.slot && pending_for(id)->site == id) pending_for(id)->site |= PENDING_DUE;
+}
+
+/* The call's site, for naming it in a report. */
+u32 call_make_site(call *c);
+INLINE u32 call_site(call *c) { return c->site ? c->site : call_make_site(c); }
+
+/* The same for a call that makes something, which is what moves its clock. */
+void call_date(call *c);
+INLINE creation call_creation(call *c) {
+    if (UNLIKELY(!c->dated)) call_date(c);
+    return (creation){c->site, c->tick};
+}
+
+creation calls_outside(void);
+/* The call that this thread works for: its own, or on ORT's threads the latest one shared. */
+INLINE creation call_current(void) { return LIKELY(self.call) ? call_creation(self.call) : calls_outside(); }
+
+INLINE const call *call_outermost(void) {
+    const call *c = self.call;
+    while (c && c->outer) c = c->outer;
+    return c;
+}
+
+/* A text naming what is in progress: the outermost call, "exit", or 0. */
+u32 call_occasion(void);
+void calls_note_exit(void);
+void calls_note_unmodelled(u32 function);
+
+/* The site of a resource other than a handle, made at `from` in the current call. */
+u32 calls_learn_site(u8 kind, u32 function, u16 traits, u32 in_call, const caller *from, u64 tag);
+
+INLINE u64 resource_tag(u8 kind, u32 function, u16 traits, u32 in_call, const caller *from) {
+    return site_tag(from, in_call, function, (u64)traits << 8 | kind);
+}
+
+/* As creation_here(), if this thread has been here before in a call that has made something. Otherwise the site is 0.
+ */
+INLINE creation creation_from_cache(u8 kind, u32 function, const caller *from) {
+    const call *c = self.call;
+    if (UNLIKELY(!c || !c->dated || self.initialising)) return (creation){0};
+    const known_stack *known = site_recall(resource_tag(kind, function, 0, c->site, from), from);
+    return (creation){LIKELY(known) ? known->site : 0, c->tick};
+}
+
+INLINE creation creation_here(u8 kind, u32 function, u16 traits, const caller *from) {
+    creation now = call_current();
+    if (UNLIKELY(self.initialising))
+        return (creation){calls_learn_site(kind, function, traits | TRAIT_ONCE, now.site, from, 0), now.tick};
+    u64 tag = resource_tag(kind, function, traits, now.site, from);
+    const known_stack *known = site_recall(tag, from);
+    now.site = LIKELY(known) ? known->site : calls_learn_site(kind, function, traits, now.site, from, tag);
+    return now;
+}
+
+/* Whether this thread's memory is ORT's business, whichever library asks for it. */
+INLINE bool working_for_runtime(void) { return self.call || self.pooled; }
+
+extern bool watching;
+
+void calls_prepare(call *c, bool from_python);
+
+INLINE void call_enter(call *c, bool from_python) {
+    if (UNLIKELY(LOAD(find_python_stack) || !self.enrolled || self.loaded || valgrind_listens))
+        calls_prepare(c, from_python);
+    c->outer = self.call;
+    self.call = c;
+    if (UNLIKELY(c->outer)) return;
+    if (LIKELY(self.slot)) STORE(self.slot->function, c->function);
+    u32 calls = calls_tick(ledger->any_call);
+    if (UNLIKELY(calls >= LOAD(process_next_sample))) process_sample_now(calls);
+}
+
+INLINE void call_leave(call *c) {
+    if (UNLIKELY(self.loaded)) libraries_update();
+    self.call = c->outer;
+    if (UNLIKELY(c->outer)) return;
+    if (LIKELY(self.slot)) STORE(self.slot->function, 0);
+    if (UNLIKELY(valgrind_listens)) valgrind_leave();
+}

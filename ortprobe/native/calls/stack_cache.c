@@ -1,0 +1,136 @@
+#include "calls/stack_cache.h"
+
+#include <string.h>
+
+#include "ledger/thread.h"
+#include "linker/modules.h"
+
+enum { CACHE_SIZE = 1 << 17, WAYS = 8, ID_BITS = 24, IGNORED = 1 };
+
+/* 40 bits of a raw stack's hash above its site. One word each, so threads share it without a lock. */
+static u64 cache[CACHE_SIZE] __attribute__((aligned(64)));
+u64 site_salt = 0x9e3779b97f4a7c15u;
+
+typedef union {
+    site_key key;
+    u64 words[sizeof(site_key) / 8 + MAX_FRAMES];
+} full_key;
+
+void sites_forget_addresses(void) { ADD(site_salt, 0x632be59bd9b4e019u); }
+
+u64 site_frame(word pc) {
+    const module *m = module_at(pc - 1);
+    return m ? (u64)LOAD(m->id) << OFFSET_BITS | (pc - 1 - m->base) : 0;
+}
+
+/* Python's memory is not ORT's, even when a callback allocates it in the middle of a call. */
+static bool is_pythons(const word *pcs, int depth) {
+    for (int i = 0; i < depth; i++) {
+        u32 flags = module_flags_at(pcs[i] - 1);
+        if (flags & MODULE_OWNED) return false;
+        if (flags & (MODULE_INTERPRETER | MODULE_FFI | MODULE_EXTENSION)) return true;
+    }
+    return false;
+}
+
+static void prepare(u32 id, void *origin) {
+    const site_key *key = key_of(id);
+    site *s = site_at(id);
+    s->clock = key->call ? site_at(key->call)->clock : key->kind == SITE_CALL ? id : ledger->any_call;
+    s->origin = *(u32 *)origin ? *(u32 *)origin : id;
+    if (!site_is_counted(key)) return;
+    s->previous = ledger->last_counted;
+    PUBLISH(ledger->last_counted, id);
+}
+
+static u32 intern(const site_key *key, u32 origin) {
+    u32 size = (u32)(sizeof *key + key->depth * sizeof(u64));
+    return intern_entry(ENTRY_SITE, sizeof(site) - sizeof(log_entry), key, size, prepare, &origin);
+}
+
+static u32 make(const site_key *key, const word *pcs, int depth) {
+    INSIDE_TRACER;
+    if ((key->kind == SITE_HEAP || key->kind == SITE_THREAD || key->traits & TRAIT_UNLESS_PYTHONS) &&
+        is_pythons(pcs, depth))
+        return IGNORED;
+    full_key full = {.key = *key};
+    u64 *frames = full.words + sizeof(site_key) / 8;
+    for (int i = 0; i < depth; i++) {
+        const module *m = module_at(pcs[i] - 1);
+        /* Python's frame is kept only where there would be nothing else to show. */
+        if (module_ends_stacks(m) &&
+            (i || key->place || (m && (m->is_tracer || (key->kind == SITE_CALL && m->flags & MODULE_INTERPRETER)))))
+            break;
+        frames[full.key.depth++] = site_frame(pcs[i]);
+        if (m && !full.key.owner && !(m->flags & MODULE_SYSTEM)) full.key.owner = m->id;
+    }
+    u32 origin = 0;
+    if (key->kind == SITE_CALL && (key->call || key->subject || key->traits)) {
+        full_key bare = full;
+        bare.key.call = bare.key.subject = bare.key.traits = 0;
+        origin = intern(&bare.key, 0);
+    }
+    return intern(&full.key, origin);
+}
+
+static COLD u32 search(const site_key *key, const word *pcs, int depth, u64 hash) {
+    size_t home = hash % CACHE_SIZE, free_way = home ^ (hash >> 20) % WAYS;
+    for (size_t way = WAYS; way--;) {
+        u64 entry = OBSERVE(cache[home ^ way]);
+        if (!((entry ^ hash) >> ID_BITS)) return entry & ((1 << ID_BITS) - 1);
+        if (!entry) free_way = home ^ way;
+    }
+    u32 id = make(key, pcs, depth);
+    if (id) PUBLISH(cache[free_way], hash >> ID_BITS << ID_BITS | id);
+    return id;
+}
+
+static u32 look_up(const site_key *key, const word *pcs, int depth) {
+    u64 hash =
+        mix(LOAD(site_salt) + key->kind + ((u64)key->traits << 8) + ((u64)key->type << 24), (u64)key->function << 32);
+    hash = mix(mix(hash, (u64)key->call << 32 | key->subject), (u64)key->place << 32 | key->runtime);
+    for (int i = 0; i < depth; i++) hash = mix(hash, pcs[i]);
+    u64 entry = OBSERVE(cache[hash % CACHE_SIZE]);
+    u32 id = LIKELY(!((entry ^ hash) >> ID_BITS)) ? entry & ((1 << ID_BITS) - 1) : search(key, pcs, depth, hash);
+    return id == IGNORED ? 0 : id;
+}
+
+static int unwind(const site_key *key, const caller *from, word *pcs, word *places) {
+    /* ORT's own statics would be tens of thousands of stacks that nobody reads. */
+    if (!from ||
+        (key->traits & TRAIT_ONCE && key->call && module_flags_at(from->pc) & (MODULE_RUNTIME | MODULE_SYSTEM)))
+        return 0;
+    return arch_unwind(from, pcs, places, key->kind == SITE_CALL ? CALL_FRAMES : RESOURCE_FRAMES);
+}
+
+u32 site_for(const site_key *key, const caller *from) {
+    word pcs[CALL_FRAMES] = {0}, places[CALL_FRAMES];
+    return look_up(key, pcs, unwind(key, from, pcs, places));
+}
+
+u32 site_learn(const site_key *key, const caller *from, u64 tag) {
+    word pcs[CALL_FRAMES], places[CALL_FRAMES];
+    int depth = unwind(key, from, pcs, places);
+    u32 id = look_up(key, pcs, depth);
+    if (!self.scratch || !tag || !depth || !places[0] || places[depth - 1] > UINT16_MAX) return id;
+    known_stack *pair = self.scratch->stacks[tag >> (64 - STACK_BITS)];
+    known_stack *known = !pair[0].tag ? &pair[0] : !pair[1].tag ? &pair[1] : &pair[self.scratch->turn++ >> 1 & 1];
+    known->tag = tag;
+    known->site = id;
+    known->places[depth - 1] = 0;
+    for (int i = 1; i < depth; i++) {
+        known->places[i - 1] = (u16)places[i];
+        known->pcs[i - 1] = (u32)pcs[i];
+    }
+    return id;
+}
+
+void site_misuse(u8 kind, u8 type, u32 made_at, u32 offender, u32 other, u16 traits) {
+    u32 creator = made_at ? key_of(key_of(made_at)->call)->function : 0;
+    site_key key = {
+        .kind = kind, .traits = traits, .function = creator, .type = type, .call = offender, .subject = other};
+    u32 id = site_for(&key, NULL);
+    if (!id) return;
+    /* Atomic, because every thread that makes this mistake counts in the same place. */
+    ADD(site_at(id)->ticks, 1);
+}

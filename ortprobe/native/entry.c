@@ -1,0 +1,150 @@
+/* The tracer's entry points: for Python, which loads it, and for the loader, when it is preloaded.
+ * ortprobe/tracer/native.py declares the same functions. */
+#include <fcntl.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "calls/valgrind.h"
+#include "hooks/exit_and_crash.h"
+#include "hooks/malloc.h"
+#include "hooks/static_init.h"
+#include "hooks/vendor.h"
+#include "ledger/heap_table.h"
+#include "ledger/os_table.h"
+#include "library_watch.h"
+#include "linker/elf_image.h"
+#include "ort/allocators.h"
+#include "ort/arena.h"
+#include "ort/dispatch.h"
+#include "ort/handles.h"
+#include "ort/refcounts.h"
+#include "python/methods.h"
+#include "reach.h"
+
+static char directory[PATH_MAX];
+static bool started, preloaded;
+
+/* Only a scan is waited for, as the child keeps its results. Holding more across other fork handlers
+ * could deadlock, so the child makes the other locks anew, and starts with empty tables. */
+static void before_fork(void) {
+    libraries_lock();
+    self.busy += !storage_closes_at_fork();
+}
+
+static void after_fork(void) {
+    self.busy -= !storage_closes_at_fork();
+    libraries_unlock();
+}
+
+static void in_child(void) {
+    self.busy -= !storage_closes_at_fork();
+    INSIDE_TRACER;
+    thread_restart();
+    if (watching) process_next_sample = 1;
+    arena_restart();
+    references_restart();
+    stubs_restart();
+    image_restart();
+    if (!storage_detach()) return;
+    intern_adopt();
+    storage_restart();
+}
+
+static void read_pairs(void) {
+    static char text[1 << 16];
+    char path[PATH_MAX + 8];
+    snprintf(path, sizeof path, "%s/pairs", directory);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0 || read(fd, text, sizeof text - 1) < 0 || !vendor_add_pairs(text)) storage_mark(STATUS_UNHOOKED);
+    if (fd >= 0) close(fd);
+}
+
+static bool begin(void) {
+    if (!storage_open(directory[0] ? directory : NULL)) return false;
+    threads_start();
+    valgrind_start();
+    calls_start(preloaded);
+    api_start();
+    allocators_start();
+    heap_start();
+    mappings_start();
+    descriptors_start();
+    pthreads_start();
+    statics_start();
+    python_start();
+    if (storage_is_file()) process_start();
+    if (preloaded) read_pairs();
+    pthread_atfork(before_fork, after_fork, in_child);
+    return true;
+}
+
+static void start(const char *where, bool is_preloaded) {
+    if (started) return;
+    started = true;
+    preloaded = is_preloaded;
+    snprintf(directory, sizeof directory, "%s", where ? where : "");
+    libraries_start(begin);
+}
+
+/* Every library calls this after it is relocated and before its constructors run, if some library defines it.
+ * That makes it the one place to attach that needs no wrapper around dlopen. */
+EXPORT void __gmon_start__(void) {
+    const char *where = started ? NULL : getenv("ORTPROBE_WATCH");
+    if (where) start(where, true);
+    libraries_update();
+}
+
+static __attribute__((constructor)) void on_load(void) { __gmon_start__(); }
+
+/* `where` is the folder for a ledger file, or NULL to keep the ledger in memory. */
+EXPORT void *ortprobe_attach(const char *where) {
+    start(where, false);
+    return libraries_begin_now() ? ledger : NULL;
+}
+
+EXPORT size_t ortprobe_header_size(void) { return sizeof *ledger; }
+
+EXPORT bool ortprobe_add_pairs(const char *text) {
+    libraries_lock();
+    self.busy++;
+    bool ok = vendor_add_pairs(text);
+    self.busy--;
+    libraries_unlock();
+    libraries_patch_again();
+    return ok;
+}
+
+EXPORT void ortprobe_scan(void) { libraries_update(); }
+
+EXPORT void ortprobe_set_place_finder(python_stack_finder finder) { STORE(find_python_stack, finder); }
+
+EXPORT u32 ortprobe_text(const char *text) {
+    INSIDE_TRACER;
+    return intern_text(text);
+}
+
+EXPORT void ortprobe_hook_method(word definition) { python_hook_method(definition); }
+
+EXPORT u32 ortprobe_next_epoch(void) { return ADD(ledger->epoch, 1); }
+
+/* Brings up to date what the hooks cannot follow by themselves. */
+EXPORT void ortprobe_refresh(void) {
+    if (!recording()) return;
+    descriptors_verify();
+    arena_measure_all();
+}
+
+/* `table` is 0 for blocks, 1 for handles and 2 for the rest. Returns how many records there are. */
+EXPORT size_t ortprobe_copy(int table, void *out, size_t room) {
+    INSIDE_TRACER;
+    if (table == 0) return blocks_copy(out, room);
+    if (table == 1) return table_copy(ledger->handles, SHARDS, HANDLE, out, room);
+    return table_copy(&ledger->system, 1, SYSTEM, out, room);
+}
+
+EXPORT bool ortprobe_reach(const u64 *keys, const u64 *sizes, u64 *ways, size_t count) {
+    return reach_search(keys, sizes, ways, count);
+}

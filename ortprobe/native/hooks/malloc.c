@@ -1,0 +1,231 @@
+#include "hooks/malloc.h"
+
+#include "ledger/heap_table.h"
+#include "ledger/late.h"
+#include "linker/got_patch.h"
+#include "ort/handles.h"
+
+extern int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void *, size_t),
+                                                     void (*)(const volatile void *)) __attribute__((weak));
+extern int __sanitizer_get_ownership(const volatile void *) __attribute__((weak));
+
+static bool sanitized;
+
+typedef word (*heap_function)(word, word, word);
+
+/* A stub's data, from the top: the function's name, its family, and IMPORTER_OWNED. */
+INLINE u32 name_of(const binding *b) { return (u32)(b->data >> 8); }
+INLINE u8 family_of(const binding *b) { return b->data >> 1 & 3; }
+
+/* In a library with operators of its own, `malloc` and `free` may well be those operators, and match anything. So
+ * they have a family only where the import hook sets this bit. */
+_Static_assert(IMPORTER_SHARES_OPERATORS == FAMILY_MALLOC << 1, "the bit is the family");
+
+INLINE bool wanted(const binding *b) {
+    return !self.allocating && (working_for_runtime() || b->data & IMPORTER_OWNED) && recording();
+}
+
+INLINE u64 pack(u32 site, u64 size, const binding *b) {
+    return (u64)site << BLOCK_SITE_SHIFT | (u64)family_of(b) << BLOCK_FAMILY_SHIFT | size;
+}
+
+static __attribute__((noinline)) void remember_any(word address, u64 size, const binding *b, const caller *from) {
+    if (!address) return;
+    creation created = creation_here(SITE_HEAP, name_of(b), 0, from);
+    u64 packed = pack(created.site, size < BLOCK_LARGEST ? size : BLOCK_LARGEST, b);
+    if (created.site) blocks_insert(address, packed, LOAD(ledger->epoch), created.tick);
+}
+
+/* The usual case calls nothing, and so has few registers to save. */
+INLINE void remember(word address, u64 size, const binding *b, const caller *from) {
+    creation created = creation_from_cache(SITE_HEAP, name_of(b), from);
+    if (UNLIKELY(!created.site || !address || size >> 31 ||
+                 !blocks_try_insert(address, pack(created.site, size, b), LOAD(ledger->epoch), created.tick)))
+        remember_any(address, size, b, from);
+}
+
+static COLD void report_mismatch(u32 allocated_at, const binding *b, const caller *from) {
+    site_misuse(SITE_MISMATCHED_FREE, 0, 0, creation_here(SITE_FREE, name_of(b), 0, from).site, allocated_at, 0);
+}
+
+INLINE void ended(word address, block_record record, const binding *b, const caller *from) {
+    u8 family = block_family(record.packed);
+    u32 wrong = UNLIKELY(family != family_of(b)) && family && family_of(b) ? block_site(record.packed) : 0;
+    late_note_block(block_site(record.packed), record.epoch, record.tick, block_size(record.packed));
+    if (record.packed & BLOCK_IS_HANDLE && !(self.call && self.call->released == address)) {
+        u32 handle_site = handles_abandon(address, from->pc, wrong);
+        if (handle_site) wrong = handle_site;
+        handles_block_freed(address, from->pc);
+    }
+    if (UNLIKELY(wrong)) report_mismatch(wrong, b, from);
+}
+
+/* An array of objects with destructors starts a word into its block, after their number. The allocator would abort
+ * on that address, so the caller holds the call back. */
+static COLD bool deletes_array(word address, const binding *b, const caller *from) {
+    block_record record;
+    if (family_of(b) != FAMILY_NEW || !blocks_peek(address - sizeof(word), &record) ||
+        block_family(record.packed) != FAMILY_NEW_ARRAY || block_size(record.packed) <= sizeof(word))
+        return false;
+    blocks_extract(address - sizeof(word));
+    report_mismatch(block_site(record.packed), b, from);
+    return true;
+}
+
+INLINE void stop_allocating(UNUSED const bool *mark) { self.allocating = false; }
+
+/* The allocator may call another of these functions, or throw. */
+INLINE word allocate(const binding *b, word first, word second, word third) {
+    ON_LEAVING(stop_allocating) UNUSED const bool mark = self.allocating = true;
+    return ((heap_function)b->original)(first, second, third);
+}
+
+/* The recording half is a function of its own so that the other half is a bare jump. Being entered by a jump
+ * too, it has the program as its caller; unoptimised, stacks would start in the tracer and be empty. */
+#define ALLOCATOR(name, address, size)                                                                                 \
+    static __attribute__((noinline)) word record_##name(word first, word second, word third, const binding *b) {       \
+        if (LIKELY(self.call)) call_creation(self.call); /* so that its first block is a usual case too */             \
+        word result = allocate(b, first, second, third);                                                               \
+        remember(address, size, b, CALLER());                                                                          \
+        return result;                                                                                                 \
+    }                                                                                                                  \
+    static word on_##name(word first, word second, word third, const binding *b) {                                     \
+        if (!wanted(b)) return ((heap_function)b->original)(first, second, third);                                     \
+        return record_##name(first, second, third, b);                                                                 \
+    }
+
+ALLOCATOR(malloc, result, first)
+ALLOCATOR(calloc, result, first *second)
+ALLOCATOR(memalign, result, second)
+ALLOCATOR(posix_memalign, (int)result ? 0 : *(word *)first, third)
+
+static word on_realloc(word address, word size, word third, const binding *b) {
+    if (!recording() || self.allocating) return ((heap_function)b->original)(address, size, third);
+    /* The record goes first: once the block is free, another thread can be given its address. */
+    block_record old = address ? blocks_extract(address) : (block_record){0};
+    word result = allocate(b, address, size, third);
+    if (old.packed && !result && size) blocks_insert(address, old.packed, old.epoch, old.tick);
+    else if (old.packed) ended(address, old, b, CALLER());
+    if (wanted(b)) remember(result, size, b, CALLER());
+    __asm__ volatile("" ::: "memory");
+    return result;
+}
+
+static __attribute__((noinline)) word forward_free(word address, word second, word third, const binding *b) {
+    self.freeing = address;
+    word result = ((heap_function)b->original)(address, second, third);
+    self.freeing = 0;
+    return result;
+}
+
+static __attribute__((noinline)) word record_free(word address, word second, word third, const binding *b) {
+    block_record record = blocks_extract(address);
+    if (record.packed) ended(address, record, b, CALLER());
+    else if (UNLIKELY(address % 16) && deletes_array(address, b, CALLER())) return 0;
+    return forward_free(address, second, third, b);
+}
+
+/* Whether there is nothing more to its end than that it is gone. */
+INLINE bool ends_plainly(word address, const block_record *record, const binding *b) {
+    return block_family(record->packed) == family_of(b) &&
+           (!(record->packed & BLOCK_IS_HANDLE) || (self.call && self.call->released == address)) &&
+           is_prompt(site_at(block_site(record->packed)), record->epoch, record->tick);
+}
+
+/* The usual case calls nothing before it leaves by a jump, and so has no registers to save. */
+static __attribute__((noinline)) word forget_and_free(word address, word second, word third, const binding *b) {
+    shard *s = shard_for(ledger->blocks, address);
+    block_record *slot = young_slot(address);
+    if (UNLIKELY(LOAD(slot->key) != ~address || !spin_try(&s->lock))) return record_free(address, second, third, b);
+    bool plain = slot->key == ~address && ends_plainly(address, slot, b);
+    if (LIKELY(plain)) PUBLISH(slot->key, 0);
+    spin_unlock(&s->lock);
+    return LIKELY(plain) ? forward_free(address, second, third, b) : record_free(address, second, third, b);
+}
+
+static word on_free(word address, word second, word third, const binding *b) {
+    if (address == self.freeing || !address || !recording())
+        return ((heap_function)b->original)(address, second, third);
+    return forget_and_free(address, second, third, b);
+}
+
+INLINE_AT_LINK bool heap_mark(word address, u64 largest, u64 *size) {
+    *size = 0;
+    if (UNLIKELY(sanitized)) return __sanitizer_get_ownership((void *)address);
+    shard *s = shard_for(ledger->blocks, address);
+    spin_lock(&s->lock);
+    block_record *slot = blocks_find(s, address);
+    bool fits = slot && block_size(slot->packed) <= largest;
+    if (fits) {
+        slot->packed |= BLOCK_IS_HANDLE;
+        *size = block_size(slot->packed);
+    }
+    spin_unlock(&s->lock);
+    return fits;
+}
+
+bool heap_is_non_handle_block(word address) {
+    block_record record;
+    return blocks_peek(address, &record) && !(record.packed & BLOCK_IS_HANDLE);
+}
+
+bool heap_made_in(call *c, word address) {
+    block_record record;
+    return blocks_peek(address, &record) && key_of(block_site(record.packed))->call == c->site &&
+           record.tick == c->tick;
+}
+
+bool heap_contains(word address) {
+    return sanitized ? __sanitizer_get_ownership((void *)address) : blocks_cover(address);
+}
+
+word heap_block_around(word address) {
+    block_record record;
+    for (word start = address & ~(word)7; start && address - start < 16384; start -= 8) {
+        if (sanitized ? __sanitizer_get_ownership((void *)start) : blocks_peek(start, &record))
+            return sanitized || address - start < block_size(record.packed) ? start : 0;
+    }
+    return 0;
+}
+
+static void sanitizer_allocated(UNUSED const volatile void *address, UNUSED size_t size) {}
+
+static void sanitizer_freed(const volatile void *address) {
+    if (recording()) handles_block_freed((word)address, 0);
+}
+
+static void add(const char *symbol, const char *name, route how, word family, u32 flags) {
+    imports_add(symbol, how, (word)intern_text(name) << 8 | family << 1, flags | HOOK_TELLS_OWNER);
+}
+
+void heap_start(void) {
+    if (__sanitizer_install_malloc_and_free_hooks && __sanitizer_get_ownership) {
+        sanitized = true;
+        storage_mark(STATUS_SANITIZER);
+        __sanitizer_install_malloc_and_free_hooks(sanitizer_allocated, sanitizer_freed);
+        return;
+    }
+#define C_FUNCTION(name, handler, flags) add(name, name, DIRECT(handler), FAMILY_ANY, flags | HOOK_TELLS_OPERATORS)
+    C_FUNCTION("malloc", on_malloc, HOOK_NOT_IN_PYTHON);
+    C_FUNCTION("valloc", on_malloc, HOOK_NOT_IN_PYTHON);
+    C_FUNCTION("pvalloc", on_malloc, HOOK_NOT_IN_PYTHON);
+    C_FUNCTION("calloc", on_calloc, HOOK_NOT_IN_PYTHON);
+    C_FUNCTION("memalign", on_memalign, HOOK_NOT_IN_PYTHON);
+    C_FUNCTION("aligned_alloc", on_memalign, HOOK_NOT_IN_PYTHON);
+    C_FUNCTION("posix_memalign", on_posix_memalign, HOOK_NOT_IN_PYTHON);
+    C_FUNCTION("realloc", on_realloc, HOOK_BY_DLSYM);
+    C_FUNCTION("free", on_free, HOOK_BY_DLSYM);
+    C_FUNCTION("free_sized", on_free, 0);
+    C_FUNCTION("free_aligned_sized", on_free, 0);
+#define OPERATORS(suffix)                                                                                              \
+    add("_Znwm" suffix, "new", DIRECT(on_malloc), FAMILY_NEW, HOOK_NOT_IN_PYTHON);                                     \
+    add("_Znam" suffix, "new[]", DIRECT(on_malloc), FAMILY_NEW_ARRAY, HOOK_NOT_IN_PYTHON);                             \
+    add("_ZdlPv" suffix, "delete", DIRECT(on_free), FAMILY_NEW, 0);                                                    \
+    add("_ZdlPvm" suffix, "delete", DIRECT(on_free), FAMILY_NEW, 0);                                                   \
+    add("_ZdaPv" suffix, "delete[]", DIRECT(on_free), FAMILY_NEW_ARRAY, 0);                                            \
+    add("_ZdaPvm" suffix, "delete[]", DIRECT(on_free), FAMILY_NEW_ARRAY, 0)
+    OPERATORS("");
+    OPERATORS("RKSt9nothrow_t");
+    OPERATORS("St11align_val_t");
+    OPERATORS("St11align_val_tRKSt9nothrow_t");
+}

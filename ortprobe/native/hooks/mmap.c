@@ -1,0 +1,91 @@
+/* mmap, munmap and mremap. A mapping can be unmapped in parts. */
+#include <errno.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "ledger/os_table.h"
+#include "linker/got_patch.h"
+
+static u32 mmap_text;
+
+static word page_end(word address) { return (address + (word)getpagesize() - 1) & ~((word)getpagesize() - 1); }
+
+static system_record *overlapping(shard *s, word start, word end) {
+    system_record *exact = table_find(s, SYSTEM, system_key(SITE_MAPPING, start));
+    if (exact) return exact;
+    FOR_EACH_RECORD(system_record, r, s)
+        if (system_kind(r) == SITE_MAPPING && system_number(r) < end && start < system_number(r) + r->size) return r;
+    return NULL;
+}
+
+/* Forgets a range and keeps what lies outside it. Returns one of the records that it met, if any. */
+static bool cut(word start, word length, system_record *met) {
+    word end = page_end(start + length);
+    bool found = false;
+    shard *s = system_lock();
+    for (system_record *r; end > start && (r = overlapping(s, start, end));) {
+        *met = *r;
+        found = true;
+        word first = system_number(r), last = first + r->size;
+        if (first >= start && last <= end) system_end(r);
+        else table_remove(s, SYSTEM, r);
+        system_record rest = *met;
+        rest.size = start - first;
+        if (first < start) system_store(system_key(SITE_MAPPING, first), &rest);
+        rest.size = last - end;
+        if (last > end) system_store(system_key(SITE_MAPPING, end), &rest);
+        if (first <= start && page_end(last) >= end) break;
+    }
+    system_unlock();
+    return found;
+}
+
+static word on_mmap(frame *f, const binding *b) {
+    if (!recording()) return pass_through(f, b);
+    word length = f->registers[1];
+    int flags = (int)f->registers[3];
+    bool is_file = !(flags & MAP_ANONYMOUS);
+    u16 traits;
+    bool wanted = system_wanted(b->data, is_file, &traits);
+    if ((!wanted && !(flags & MAP_FIXED)) || !system_recording()) return pass_through(f, b);
+    word address = call_original(f, b);
+    if (address == (word)MAP_FAILED) return address;
+    int saved = errno;
+    system_record record;
+    if (flags & MAP_FIXED) cut(address, length, &record);
+    if (wanted) {
+        record = (system_record){.size = length};
+        if (is_file) system_read_path((int)f->registers[4], &record);
+        system_add(SITE_MAPPING, address, &record, creation_here(SITE_MAPPING, mmap_text, traits, &f->from));
+    }
+    errno = saved;
+    return address;
+}
+
+static word on_munmap(frame *f, const binding *b) {
+    system_record unused;
+    bool valid = f->registers[0] == page_end(f->registers[0]);
+    if (valid && system_recording()) cut(f->registers[0], f->registers[1], &unused);
+    return pass_through(f, b);
+}
+
+static word on_mremap(frame *f, const binding *b) {
+    system_record record;
+    word *r = f->registers;
+    if (!system_recording() || !cut(r[0], r[1], &record)) return pass_through(f, b);
+    word address = call_original(f, b);
+    bool moved = address != (word)MAP_FAILED;
+    record.size = moved ? r[2] : r[1];
+    system_lock();
+    system_store(system_key(SITE_MAPPING, moved ? address : r[0]), &record);
+    system_unlock();
+    return address;
+}
+
+void mappings_start(void) {
+    mmap_text = intern_text("mmap");
+    imports_add("mmap", FRAMED(on_mmap), 0, HOOK_NOT_IN_ALLOCATORS | HOOK_TELLS_OWNER);
+    imports_add("mmap64", FRAMED(on_mmap), 0, HOOK_NOT_IN_ALLOCATORS | HOOK_TELLS_OWNER);
+    imports_add("munmap", FRAMED(on_munmap), 0, HOOK_NOT_IN_ALLOCATORS | HOOK_BY_DLSYM);
+    imports_add("mremap", FRAMED(on_mremap), 0, HOOK_NOT_IN_ALLOCATORS);
+}

@@ -1,0 +1,80 @@
+/* The table of heap blocks.
+ *
+ * Most blocks are freed within microseconds. So each shard keeps its newest in a few slots chosen by address
+ * alone, and a block goes into the hash table only when another wants its slot. */
+#pragma once
+
+#include "ledger/hash_table.h"
+
+#define BLOCK sizeof(block_record)
+
+INLINE u64 block_size(u64 packed) { return packed & BLOCK_LARGEST; }
+INLINE u32 block_site(u64 packed) { return (u32)(packed >> BLOCK_SITE_SHIFT); }
+INLINE u8 block_family(u64 packed) { return packed >> BLOCK_FAMILY_SHIFT & 3; }
+
+INLINE block_record *young_slot(word address) {
+    block_record *slot = &ledger->young[shard_number(address) * YOUNG_BLOCKS + (address >> 4) % YOUNG_BLOCKS].record;
+    ADDRESS_ONCE(slot);
+    return slot;
+}
+
+/* With the shard's lock held. */
+void blocks_age(shard *s, block_record *young);
+block_record blocks_extract_old(shard *s, word address);
+
+INLINE void fill_young(block_record *slot, word address, u64 packed, u32 epoch, u32 tick) {
+    slot->packed = packed;
+    slot->epoch = epoch;
+    slot->tick = tick;
+    PUBLISH(slot->key, ~address);
+}
+
+/* Does nothing, and returns false, unless it takes no waiting and no look into the hash table. */
+INLINE bool blocks_try_insert(word address, u64 packed, u32 epoch, u32 tick) {
+    shard *s = shard_for(ledger->blocks, address);
+    block_record *slot = young_slot(address);
+    if (UNLIKELY(!spin_try(&s->lock))) return false;
+    bool vacant = !slot->key;
+    if (LIKELY(vacant)) fill_young(slot, address, packed, epoch, tick);
+    spin_unlock(&s->lock);
+    return vacant;
+}
+
+INLINE void blocks_insert(word address, u64 packed, u32 epoch, u32 tick) {
+    shard *s = shard_for(ledger->blocks, address);
+    block_record *slot = young_slot(address);
+    spin_lock(&s->lock);
+    if (slot->key && slot->key != ~address) blocks_age(s, slot);
+    fill_young(slot, address, packed, epoch, tick);
+    spin_unlock(&s->lock);
+}
+
+/* `packed` is 0 if there was none. */
+INLINE block_record blocks_extract(word address) {
+    shard *s = shard_for(ledger->blocks, address);
+    block_record *slot = young_slot(address), record;
+    spin_lock(&s->lock);
+    if (slot->key == ~address) {
+        record = (block_record){0, slot->packed, slot->epoch, slot->tick};
+        PUBLISH(slot->key, 0);
+    } else {
+        block_record old = blocks_extract_old(s, address);
+        record = (block_record){0, old.packed, old.epoch, old.tick};
+    }
+    spin_unlock(&s->lock);
+    return record;
+}
+
+/* With the shard's lock held. */
+INLINE block_record *blocks_find(shard *s, word address) {
+    block_record *slot = young_slot(address);
+    return slot->key == ~address ? slot : table_find(s, BLOCK, address);
+}
+
+bool blocks_peek(word address, block_record *record);
+/* Reads every record. */
+bool blocks_cover(word address);
+/* Their bytes and the allocator's overhead, roughly. */
+u64 blocks_footprint(void);
+/* As table_copy(). */
+size_t blocks_copy(block_record *out, size_t room);

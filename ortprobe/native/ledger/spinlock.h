@@ -1,0 +1,33 @@
+/* A lock that is held for nanoseconds. */
+#pragma once
+
+#include "arch/arch.h"
+
+#if __has_include(<sys/single_threaded.h>)
+#include <sys/single_threaded.h>
+#else
+#define __libc_single_threaded false
+#endif
+
+/* Its holder's thread pointer, or 0. */
+typedef word spinlock;
+
+void spin_wait(spinlock *lock);
+
+INLINE bool spin_try(spinlock *lock) {
+    word nobody = 0;
+    /* Like malloc itself, a process that has never had a second thread does without the atomic instruction. */
+    if (!__libc_single_threaded)
+        return __atomic_compare_exchange_n(lock, &nobody, arch_thread_pointer(), false, __ATOMIC_ACQUIRE,
+                                           __ATOMIC_RELAXED);
+    if (LOAD(*lock)) return false;
+    STORE(*lock, arch_thread_pointer());
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    return true;
+}
+
+INLINE void spin_lock(spinlock *lock) {
+    if (UNLIKELY(!spin_try(lock))) spin_wait(lock);
+}
+
+INLINE void spin_unlock(spinlock *lock) { PUBLISH(*lock, 0); }

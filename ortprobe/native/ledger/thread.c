@@ -1,0 +1,41 @@
+#include "ledger/thread.h"
+
+#include <pthread.h>
+
+__thread thread_state self __attribute__((tls_model("initial-exec")));
+
+static pthread_key_t departure;
+/* A slot's scratch passes to the next thread that takes the slot. */
+static thread_scratch *scratches[MAX_THREADS];
+
+static void depart(UNUSED void *unused) {
+    thread_slot *slot = self.slot;
+    self.slot = NULL;
+    self.scratch = NULL;
+    if (slot && LOAD(gate.open)) PUBLISH(slot->taken, 0);
+}
+
+void threads_start(void) { pthread_key_create(&departure, depart); }
+
+void thread_enrol(void) {
+    INSIDE_TRACER;
+    self.enrolled = true;
+    for (int i = 0; i < MAX_THREADS; i++) {
+        /* The exchange settles which of two new threads gets the slot. */
+        if (LOAD(ledger->threads[i].taken) || __atomic_exchange_n(&ledger->threads[i].taken, 1, __ATOMIC_ACQUIRE))
+            continue;
+        if (!scratches[i]) scratches[i] = storage_private(sizeof(thread_scratch));
+        self.slot = &ledger->threads[i];
+        self.scratch = scratches[i];
+        self.number = (u8)(1 + i % UINT8_MAX);
+        pthread_setspecific(departure, &self);
+        return;
+    }
+}
+
+void thread_restart(void) {
+    for (int i = 0; i < MAX_THREADS; i++) scratches[i] = NULL;
+    self.slot = NULL;
+    self.scratch = NULL;
+    self.enrolled = false;
+}

@@ -1,0 +1,70 @@
+/* What the tracer knows about the current thread. */
+#pragma once
+
+#include "arch/arch.h"
+#include "ledger/storage.h"
+
+struct call;
+
+/* Resources given back so soon that they are not late by themselves: see late.c. */
+typedef struct {
+    u32 site, at, count;
+    u64 bytes;
+} prompt_batch;
+
+/* A handle that was found in order, good for as long as its shard has not changed. */
+typedef struct {
+    u64 key;
+    u32 version, origin;
+    u16 traits;
+    u8 type;
+    bool may_be_needed;
+} checked_handle;
+
+/* Deep enough to get from an unoptimised std::vector or Ort:: wrapper to the user's code. */
+enum { RESOURCE_FRAMES = 14, CALL_FRAMES = 20 };
+enum { STACK_BITS = 10 };
+
+/* A stack that this thread has had: where its return addresses beyond the first lay, and their low halves. */
+typedef struct {
+    u64 tag;
+    u32 site;
+    u16 places[CALL_FRAMES]; /* ends with 0 */
+    u32 pcs[CALL_FRAMES - 1];
+} known_stack;
+
+/* Caches that belong to one thread at a time, and so need no lock. */
+typedef struct {
+    known_stack stacks[1 << STACK_BITS][2];
+    prompt_batch prompt[64];
+    checked_handle checked[16];
+    u64 ticked[512]; /* a bit for each site whose ticks it has added to */
+    u8 turn;         /* which of a pair of stacks to replace */
+} thread_scratch;
+
+typedef struct {
+    struct call *call; /* the innermost API call in progress */
+    thread_slot *slot; /* NULL before the first API call, and beyond MAX_THREADS */
+    thread_scratch *scratch;
+    word freeing;    /* the block that `operator delete` is passing on to `free` */
+    u8 busy;         /* inside the tracer: hooks pass through */
+    u8 initialising; /* how many statics it is initialising */
+    u8 number;       /* tells it from most other running threads; 0 before it has had a slot */
+    bool allocating; /* inside `operator new`, whose `malloc` is the same block */
+    bool pooled;     /* started by ORT */
+    bool in_vendor_call;
+    bool loaded; /* has called dlopen since its last scan */
+    bool enrolled;
+} thread_state;
+
+/* Initial-exec: the general model can allocate on first use, inside the malloc hook. */
+extern __thread thread_state self __attribute__((tls_model("initial-exec")));
+
+INLINE bool recording(void) { return LIKELY(LOAD(gate.open) && !self.busy); }
+
+INLINE void leave_tracer(UNUSED const u8 *mark) { self.busy--; }
+#define INSIDE_TRACER ON_LEAVING(leave_tracer) UNUSED const u8 inside_tracer = ++self.busy
+
+void threads_start(void);
+void thread_enrol(void);
+void thread_restart(void);

@@ -1,0 +1,94 @@
+#include "ort/allocators.h"
+
+#include "hooks/malloc.h"
+#include "linker/elf_image.h"
+#include "linker/stubs.h"
+#include "ort/handles.h"
+#include "ort/rules.h"
+
+typedef struct {
+    u32 version;
+    word alloc, free;
+} ort_allocator;
+
+typedef word (*allocator_function)(word allocator, word size_or_block);
+
+static u32 alloc_text, free_text;
+
+void allocators_start(void) {
+    alloc_text = intern_text("OrtAllocator::Alloc");
+    free_text = intern_text("OrtAllocator::Free");
+}
+
+static __attribute__((noinline)) word alloc_for_program(word allocator, word size, const binding *b,
+                                                        const caller *from) {
+    ON_LEAVING(call_leave) call c = {.from = from, .function = alloc_text, .runtime = (u32)b->data};
+    call_enter(&c, false);
+    word block = ((allocator_function)b->original)(allocator, size);
+    if (!block || !LOAD(gate.open)) return block;
+    handles_create(call_creation(&c), TYPE_ALLOCATOR_BLOCK, block, size, false);
+    for (call *outer = c.outer; outer; outer = outer->outer) outer->made_inside = true;
+    return block;
+}
+
+/* What ORT allocates for itself, such as a tensor's data, is not a handle. What it passes on, its rules say. */
+INLINE bool called_by_runtime(const caller *from) {
+    const module *m = module_at(from->pc);
+    return m && (m->is_tracer || LOAD(m->flags) & MODULE_RUNTIME);
+}
+
+static word on_alloc(word allocator, word size, UNUSED word unused, const binding *b) {
+    if (!recording() || called_by_runtime(CALLER())) return ((allocator_function)b->original)(allocator, size);
+    word block = alloc_for_program(allocator, size, b, CALLER());
+    __asm__ volatile("" ::: "memory"); /* no tail call: the frame record must stay */
+    return block;
+}
+
+static __attribute__((noinline)) void free_for_program(word allocator, word block, const binding *b,
+                                                       const caller *from) {
+    ON_LEAVING(call_leave) call c = {.from = from, .function = free_text, .runtime = (u32)b->data};
+    call_enter(&c, false);
+    if (handles_release(&c, TYPE_ALLOCATOR_BLOCK, block, b->data)) ((allocator_function)b->original)(allocator, block);
+}
+
+static word on_free(word allocator, word block, UNUSED word unused, const binding *b) {
+    if (!block || !recording()) return ((allocator_function)b->original)(allocator, block);
+    if (called_by_runtime(CALLER())) {
+        if (LOAD(shard_for(ledger->handles, block)->weight)) handles_release(NULL, TYPE_ALLOCATOR_BLOCK, block, false);
+        return ((allocator_function)b->original)(allocator, block);
+    }
+    free_for_program(allocator, block, b, CALLER());
+    __asm__ volatile("" ::: "memory");
+    return 0;
+}
+
+static void replace(word *member, route how, u32 runtime) {
+    word function = LOAD(*member);
+    if (is_stub(function)) return;
+    binding *b = stub_shared(how, function, runtime);
+    if (!b || !image_write(member, stub_address(b))) storage_mark(STATUS_UNHOOKED);
+}
+
+allocator_kind allocators_hook(word allocator) {
+    ort_allocator *a = (ort_allocator *)allocator;
+    word function = LOAD(a->free);
+    if (!function) return ALLOCATOR_LENDING;
+    const module *home = module_at(unstubbed(function));
+    if (UNLIKELY(!is_stub(function))) {
+        INSIDE_TRACER;
+        u32 runtime = home && home->flags & MODULE_RUNTIME ? home->id : 0;
+        /* Another's allocator may have uses that are no concern of ORT's, so only its Free is followed. */
+        if (runtime) replace(&a->alloc, DIRECT(on_alloc), runtime);
+        replace(&a->free, DIRECT(on_free), runtime);
+    }
+    return home && !(home->flags & (MODULE_OWNED | MODULE_FFI)) ? ALLOCATOR_PROGRAMS : ALLOCATOR_FOLLOWED;
+}
+
+bool allocators_will_see_end(allocator_kind kind, word block) {
+    u64 size;
+    return kind == ALLOCATOR_FOLLOWED || (kind == ALLOCATOR_PROGRAMS && heap_mark(block, UINT64_MAX, &size));
+}
+
+bool allocators_is_runtimes(word allocator) {
+    return allocator && module_flags_at(unstubbed(((ort_allocator *)allocator)->free)) & MODULE_RUNTIME;
+}

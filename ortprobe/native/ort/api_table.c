@@ -1,0 +1,157 @@
+#include "ort/api_table.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ledger/intern.h"
+#include "linker/elf_image.h"
+#include "ort/dispatch.h"
+
+/* The first API version had 102 functions. A newer table is followed this far past the known slots. */
+enum { SHORTEST_TABLE = 100, MOST_UNKNOWN_SLOTS = 256, NEARBY = 64 << 10 };
+
+typedef struct {
+    word *(*get_api)(u32 version);
+    const char *(*get_version)(void);
+} api_base;
+
+static struct {
+    word *table;
+    size_t length;
+} hooked[MAX_RUNTIMES];
+
+static bool is_code(word address) { return image_access(address) & PF_X; }
+
+static size_t code_run(const word *table, size_t most) {
+    size_t n = 0;
+    while (n < most && image_access((word)&table[n]) && is_code(table[n])) n++;
+    return n;
+}
+
+static int minor_version(const char *text) {
+    return text && image_access((word)text) && text[0] == '1' && text[1] == '.' ? atoi(text + 2) : 0;
+}
+
+/* The Python module exports no entry point. Its OrtApiBase is two code pointers in relocated read-only data,
+ * the second of which returns the version. */
+static const api_base *find_hidden(const module *m) {
+    for (const Elf64_Phdr *s = m->segments; s < m->segments + m->segment_count; s++) {
+        const word *at = (const word *)((m->base + s->p_vaddr + 7) & ~(word)7), *end = at + s->p_memsz / sizeof *at;
+        for (; s->p_type == PT_GNU_RELRO && at + 2 < end; at++) {
+            if (at[0] < m->start || at[0] >= m->end || at[1] < m->start || at[1] >= m->end || !is_code(at[1])) continue;
+            const char *version = (const char *)arch_constant_returned(at[1]);
+            if (minor_version(version) < 1 || !strchr(version + 2, '.') || !is_code(at[0])) continue;
+            if (code_run(((const api_base *)at)->get_api(1), SHORTEST_TABLE) == SHORTEST_TABLE)
+                return (const api_base *)at;
+        }
+    }
+    return NULL;
+}
+
+bool runtimes_recognise(module *m) {
+    if (!image_defines(m, "OrtGetApiBase") && !image_defines(m, "PyInit_onnxruntime_pybind11_state")) return false;
+    m->flags = (m->flags & MODULE_PROGRAM) | MODULE_RUNTIME | MODULE_OWNED;
+    return true;
+}
+
+static bool patch(word *slot, route how, word data) {
+    if (is_stub(*slot)) return true;
+    binding *b = stub_new(how, *slot, data, (word)slot);
+    return b && image_write(slot, stub_address(b));
+}
+
+static bool patch_known(word *const tables[], const size_t lengths[], int runtime) {
+    for (int i = 0; i < FUNCTION_COUNT; i++) {
+        const function_rule *rule = &function_rules[i];
+        word *table = tables[rule->table];
+        bool only_releases = rule->argument_count == 1 && rule->total == 1 && rule->steps->action == STEP_RELEASE;
+        route how = only_releases ? DIRECT(api_release) : FRAMED(api_dispatch);
+        if (table && rule->slot < lengths[rule->table] && !patch(&table[rule->slot], how, api_data(i, runtime)))
+            return false;
+    }
+    return true;
+}
+
+/* How many slots a table has beyond the `known` ones. Its length is stored nowhere, and another table often
+ * follows; but a sub-table's functions lie close together, and other tables are hooked already. */
+static size_t count_newer(const word *table, size_t known, const api_base *base) {
+    word lowest = ~(word)0, highest = 0;
+    for (size_t slot = 0; slot < known; slot++) {
+        word function = unstubbed(table[slot]);
+        if (function < lowest) lowest = function;
+        if (function > highest) highest = function;
+    }
+    const word *at = table + known, *end = at + code_run(at, MOST_UNKNOWN_SLOTS);
+    bool is_main = known >= SHORTEST_TABLE;
+    while (at < end && (const void *)at != base && !is_stub(*at) &&
+           (is_main || (*at + NEARBY > lowest && *at < highest + NEARBY)))
+        at++;
+    return (size_t)(at - table) - known;
+}
+
+static bool patch_unknown(word *table, size_t length, const char *table_name) {
+    for (size_t slot = 0; slot < length; slot++) {
+        if (is_stub(table[slot])) continue;
+        char name[64];
+        snprintf(name, sizeof name, "slot %zu of %s", slot, table_name);
+        if (!patch(&table[slot], FRAMED(api_dispatch_unknown), intern_text(name))) return false;
+    }
+    return true;
+}
+
+/* Returns why not, or NULL. */
+static const char *hook(const api_base *base, int minor, int runtime) {
+    int version = minor < NEWEST_VERSION ? minor : NEWEST_VERSION;
+    word *tables[TABLE_COUNT] = {base->get_api((u32)version)};
+    size_t lengths[TABLE_COUNT] = {table_rules[0].length[version]};
+    if (!tables[0]) return "it does not offer the API version that its version number promises";
+    if (code_run(tables[0], lengths[0]) < lengths[0])
+        return "its function table is shorter than its version promises, as in a pre-release build";
+    for (int t = 1; t < TABLE_COUNT; t++) {
+        lengths[t] = table_rules[t].length[version];
+        if (lengths[t]) tables[t] = ((word * (*)(void)) unstubbed(tables[0][table_rules[t].getter]))();
+        if (tables[t]) lengths[t] = code_run(tables[t], lengths[t]);
+    }
+    bool ok = patch_known(tables, lengths, runtime);
+    for (int t = 0; t < TABLE_COUNT && ok; t++) {
+        bool length_is_certain = t == 0 ? minor <= NEWEST_VERSION : minor <= HEADER_VERSION;
+        if (!tables[t]) continue;
+        ok = patch_unknown(tables[t], lengths[t] + (length_is_certain ? 0 : count_newer(tables[t], lengths[t], base)),
+                           table_rules[t].name);
+    }
+    hooked[runtime].table = tables[0];
+    hooked[runtime].length = lengths[0];
+    return ok ? NULL : "its function table could not be written to";
+}
+
+void runtimes_attach(module *m) {
+    if (!(m->flags & MODULE_RUNTIME) || !m->id) return;
+    int runtime = 0;
+    while (runtime < MAX_RUNTIMES && ledger->runtimes[runtime].module && ledger->runtimes[runtime].module != m->id)
+        runtime++;
+    if (runtime == MAX_RUNTIMES) {
+        storage_mark(STATUS_UNHOOKED);
+        return;
+    }
+    word exported = image_defines(m, "OrtGetApiBase");
+    const api_base *base = exported ? ((const api_base *(*)(void))exported)() : find_hidden(m);
+    const char *version = base ? base->get_version() : NULL;
+    runtime_entry *entry = &ledger->runtimes[runtime];
+    entry->version = intern_text(version ? version : "unknown");
+    entry->module = m->id;
+    int minor = version && version[0] == '1' && version[1] == '.' ? atoi(version + 2) : 0;
+    const char *refusal = !base       ? "its function table was not found"
+                          : minor < 1 ? "its version is not of the form 1.N"
+                                      : hook(base, minor, runtime);
+    entry->refusal = refusal ? intern_text(refusal) : 0;
+}
+
+void runtimes_forget(const module *m) {
+    for (int i = 0; i < MAX_RUNTIMES; i++)
+        if (ledger->runtimes[i].module == m->id) hooked[i].length = 0;
+}
+
+word runtimes_function(int runtime, int slot) {
+    return (size_t)slot < hooked[runtime].length ? unstubbed(hooked[runtime].table[slot]) : 0;
+}

@@ -1,0 +1,314 @@
+#include "ort/handles.h"
+
+#include "hooks/malloc.h"
+#include "ledger/late.h"
+#include "linker/modules.h"
+#include "ort/allocators.h"
+#include "ort/refcounts.h"
+#include "ort/release_order.h"
+#include "ort/rules.h"
+
+/* A shard keeps about this many records of ended handles before it drops them rather than grow. */
+enum { ENDED_PER_SHARD = 512 };
+/* A heap block this much larger than the request is an arena's region, not the block itself. */
+enum { PADDING = 4096, LONGEST_NAME = 65536 };
+
+/* ORT's allocator objects have a vtable pointer ahead of the OrtAllocator that callers see. */
+enum { ALLOCATOR_OFFSET = sizeof(word) };
+
+INLINE bool mark(u8 type, word address, u64 largest, u64 *size) {
+    return heap_mark(address, largest, size) ||
+           (type == TYPE_ALLOCATOR && heap_mark(address - ALLOCATOR_OFFSET, largest, size));
+}
+
+u32 handles_serial(handle_record *record) {
+    static u32 last;
+    while (!record->serial) record->serial = ADD(last, 1) & ((1 << 30) - 1);
+    return record->serial;
+}
+
+static COLD u32 learn_site(u32 of_call, u8 type) {
+    u32 id = site_for(&(site_key){.kind = SITE_HANDLE, .type = type, .call = of_call}, NULL);
+    PUBLISH(site_at(of_call)->last_handle_site, id);
+    return id;
+}
+
+creation handles_creation(creation of_call, u8 type) {
+    if (!of_call.site) return of_call;
+    u32 id = OBSERVE(site_at(of_call.site)->last_handle_site);
+    if (UNLIKELY(!id || key_of(id)->type != type)) id = learn_site(of_call.site, type);
+    return (creation){id, of_call.tick};
+}
+
+static bool worth_keeping(const void *record) {
+    const handle_record *r = record;
+    return handle_is_held(r) || r->flags & HANDLE_STATIC || (r->flags & HANDLE_NEEDED && !(r->flags & HANDLE_FREED));
+}
+
+/* As table_prepare(). */
+INLINE handle_record *slot_for(shard *s, u64 key) {
+    if (UNLIKELY(table_is_crowded(s) && s->count > 2 * s->weight + ENDED_PER_SHARD))
+        table_resize(s, HANDLE, worth_keeping);
+    return table_prepare(s, HANDLE, key);
+}
+
+INLINE void fill(shard *s, handle_record *slot, u64 key, handle_record record, bool counts_as_created) {
+    STORE(s->weight, s->weight + (record.state == HANDLE_LIVE) - (slot->key && slot->state == HANDLE_LIVE));
+    if (counts_as_created) calls_tick(record.site);
+    /* Member by member: a copy of the whole would have to wait for the narrow stores that built it. */
+    slot->size = record.size;
+    slot->traits = record.traits;
+    slot->site = record.site;
+    slot->epoch = record.epoch;
+    slot->tick = record.tick;
+    slot->ended_by = record.ended_by;
+    slot->maker = record.maker;
+    slot->serial = record.serial;
+    slot->type = record.type;
+    slot->state = record.state;
+    slot->flags = record.flags;
+    slot->needs = record.needs;
+    table_commit(s, slot, key);
+}
+
+void handles_store(u64 key, handle_record record, bool counts_as_created) {
+    shard *s = shard_for(ledger->handles, key);
+    handle_record *slot = slot_for(s, key);
+    if (slot) fill(s, slot, key, record, counts_as_created);
+}
+
+void handles_erase(u64 key, handle_record *record) {
+    shard *s = shard_for(ledger->handles, key);
+    STORE(s->weight, s->weight - (record->state == HANDLE_LIVE));
+    table_remove(s, HANDLE, record);
+}
+
+/* With the lock held: the caller no longer has to release it. */
+INLINE void retire(word address, handle_record *record, u8 state, u32 by) {
+    shard *s = shard_for(ledger->handles, address);
+    STORE(s->weight, s->weight - 1);
+    record->ended_by = by;
+    record->state = state;
+    record->needs = 0;
+}
+
+/* After the lock is dropped, with the record as it was. */
+INLINE void note_end(const handle_record *was) {
+    late_note(was->site, was->epoch, was->tick, was->traits & TRAIT_DEFERRED ? 0 : was->size, was->maker);
+    if (UNLIKELY(was->needs)) order_drop(was);
+}
+
+/* For what stays although its address has gone to another, as the leaked blocks of an arena that died do. */
+static COLD void keep_as_orphan(handle_record record) {
+    static u64 last;
+    u64 key = KEY_ORPHAN | ADD(last, 1);
+    handles_lock(key);
+    handles_store(key, record, false);
+    handles_unlock(key, true);
+}
+
+void handles_create(creation of_call, u8 type, u64 key, u64 size, bool maybe_seen) {
+    creation created = handles_creation(of_call, type);
+    if (UNLIKELY(!created.site)) return;
+    bool is_block = type == TYPE_ALLOCATOR_BLOCK;
+    u64 block_size = 0, largest = !is_block ? UINT64_MAX : size ? size + PADDING : LONGEST_NAME;
+    bool backed = key < KEY_VENDOR && mark(type, key, largest, &block_size);
+    shard *s = shard_for(ledger->handles, key);
+    spin_lock(&s->lock);
+    handle_record *found = slot_for(s, key), old;
+    bool taken = found && found->key && found->state == HANDLE_LIVE;
+    if (UNLIKELY(taken)) old = *found;
+    /* A nested call made it and this one passes it on: one handle, and now this caller's. */
+    bool same = taken && maybe_seen && old.type == type;
+    if (LIKELY(found))
+        fill(s, found, key,
+             (handle_record){.size = is_block && !size ? block_size : size,
+                             .site = created.site,
+                             .epoch = LOAD(ledger->epoch),
+                             .tick = created.tick,
+                             .maker = self.number,
+                             .type = type,
+                             .state = HANDLE_LIVE,
+                             .flags = backed ? HANDLE_BACKED : 0},
+             !same);
+    handles_unlock(key, true);
+    if (LIKELY(!taken || same)) return;
+    if (old.type == TYPE_ALLOCATOR_BLOCK && !(old.flags & HANDLE_BACKED)) keep_as_orphan(old);
+    else note_end(&old);
+}
+
+void handles_borrow(call *c, u8 type, word address, bool is_static) {
+    creation created = handles_creation((creation){call_site(c), 0}, type);
+    u64 size;
+    u8 flags = (mark(type, address, UINT64_MAX, &size) ? HANDLE_BACKED : 0) | (is_static ? HANDLE_STATIC : 0);
+    handle_record *found = handles_lock(address);
+    bool news = created.site && !handle_is_held(found) && !(found && found->state == HANDLE_GIVEN) &&
+                !(found && found->state == HANDLE_BORROWED && found->site == created.site && found->flags == flags);
+    if (news)
+        handles_store(address,
+                      (handle_record){.site = created.site, .type = type, .state = HANDLE_BORROWED, .flags = flags},
+                      false);
+    handles_unlock(address, news);
+}
+
+void handles_give(call *c, word address) {
+    u32 by = call_site(c);
+    handle_record *found = handles_lock(address), was = {0};
+    if (found && found->state == HANDLE_LIVE) {
+        was = *found;
+        /* ORT will hand a block back to its allocator, which is then no second release. */
+        if (was.type == TYPE_ALLOCATOR_BLOCK) handles_erase(address, found);
+        else retire(address, found, HANDLE_GIVEN, by);
+    }
+    handles_unlock(address, true);
+    if (was.needs) order_drop(&was);
+}
+
+void handles_return(word address) {
+    handle_record *found = handles_lock(address);
+    if (found && found->state == HANDLE_LIVE) found->flags |= HANDLE_RETURNED;
+    handles_unlock(address, false);
+}
+
+void handles_end(u64 key) {
+    handle_record *found = handles_lock(key), was = {0};
+    if (found) {
+        was = *found;
+        handles_erase(key, found);
+    }
+    handles_unlock(key, true);
+    if (was.state == HANDLE_LIVE) note_end(&was);
+}
+
+/* Its block was freed, and nothing lives there now. If something does, the record has no more to say. */
+static bool certainly_gone(word address, const handle_record *r) {
+    if (r->state != HANDLE_RELEASED || !(r->flags & HANDLE_FREED)) return false;
+    if (!heap_contains(address) && !(r->type == TYPE_ALLOCATOR && heap_contains(address - ALLOCATOR_OFFSET)))
+        return true;
+    handle_record *found = handles_lock(address);
+    if (found && found->state == HANDLE_RELEASED) handles_erase(address, found);
+    handles_unlock(address, true);
+    return false;
+}
+
+/* Programs make allocators of their own, in memory that is not recorded. */
+static bool may_be_programs_own(u8 type, word address) {
+    return type == TYPE_ALLOCATOR && !allocators_is_runtimes(address);
+}
+
+static COLD bool judge_release(call *c, u8 type, word address, const handle_record *r) {
+    u8 kind = 0;
+    u32 other = r->site;
+    if (handle_is_held(r)) {
+        if (r->flags & HANDLE_BACKED || !heap_is_non_handle_block(address)) kind = SITE_WRONG_RELEASE;
+    } else if (r->type != type) return true;
+    else if (r->state == HANDLE_BORROWED) {
+        if (r->flags & HANDLE_BACKED || !heap_is_non_handle_block(address)) kind = SITE_BORROWED_RELEASE;
+    } else if (r->state == HANDLE_GIVEN ? r->flags & HANDLE_BACKED : certainly_gone(address, r)) {
+        kind = r->flags & HANDLE_LENT ? SITE_BORROWED_RELEASE : SITE_DOUBLE_RELEASE;
+        other = r->flags & HANDLE_LENT ? r->site : r->ended_by;
+    }
+    if (!kind) return true;
+    site_misuse(kind, r->type, r->site, call_site(c), other, 0);
+    handle_record *found = handles_lock(address);
+    if (found && kind == SITE_WRONG_RELEASE) found->flags |= HANDLE_EXCUSED;
+    handles_unlock(address, false);
+    return false;
+}
+
+INLINE_AT_LINK bool handles_release(call *c, u8 type, word address, bool may_accuse) {
+    u32 by = c ? call_site(c) : 0;
+    handle_record *found = handles_lock(address);
+    if (!found) {
+        handles_unlock(address, false);
+        return true;
+    }
+    handle_record was = *found;
+    bool fits = was.type == type && was.state == HANDLE_LIVE;
+    if (LIKELY(fits)) retire(address, found, HANDLE_RELEASED, by);
+    /* Saves a second look-up when the block goes. Should it stay, certainly_gone() will still find it. */
+    if (fits && c && (was.flags & (HANDLE_BACKED | HANDLE_NEEDED)) == HANDLE_BACKED) {
+        found->flags = HANDLE_FREED;
+        c->released = address;
+    }
+    handles_unlock(address, fits);
+    if (LIKELY(fits)) {
+        if (UNLIKELY(was.needs)) order_check(c, &was, true);
+        note_end(&was);
+        return true;
+    }
+    if (was.type != type || was.state != HANDLE_SHARED) return !may_accuse || judge_release(c, type, address, &was);
+    references_drop(c, address);
+    return true;
+}
+
+const checked_handle *handles_use(call *c, u8 type, word address, checked_handle *room) {
+    shard *s = shard_for(ledger->handles, address);
+    /* Handles that many threads share, such as an allocator or a session, are checked without the lock. */
+    checked_handle *memo = self.scratch ? &self.scratch->checked[(address >> 4) % LENGTH(self.scratch->checked)] : room;
+    if (memo != room && memo->key == ~address && memo->version == LOAD(s->version) && memo->type == type)
+        return memo->origin ? memo : NULL;
+    handle_record *found = handles_lock(address), r = found && found->type == type ? *found : (handle_record){0};
+    u32 version = s->version;
+    handles_unlock(address, false);
+    if (UNLIKELY(r.state == HANDLE_RELEASED)) {
+        if (!may_be_programs_own(type, address) && certainly_gone(address, &r))
+            site_misuse(SITE_USE_AFTER_RELEASE, type, r.site, call_site(c), r.ended_by,
+                        r.flags & HANDLE_LENT ? TRAIT_LENT : 0);
+        return NULL;
+    }
+    if (UNLIKELY(r.needs)) {
+        order_check(c, &r, false);
+        memo = room;
+    }
+    u32 origin = handle_is_held(&r) ? site_at(key_of(r.site)->call)->origin : 0;
+    *memo = (checked_handle){~address, version, origin, r.traits, type, r.flags & HANDLE_BACKED};
+    return origin ? memo : NULL;
+}
+
+u32 handles_abandon(word address, word pc, bool mismatched) {
+    u32 by = module_flags_at(pc);
+    if (by & (MODULE_RUNTIME | MODULE_SYSTEM | MODULE_INTERPRETER)) return 0;
+    handle_record *found = handles_lock(address), was = found ? *found : (handle_record){0};
+    handles_unlock(address, false);
+    if (was.state != HANDLE_LIVE || !(was.flags & HANDLE_BACKED)) return 0;
+    bool runtimes_object = was.type < TYPE_COUNT && was.type != TYPE_ALLOCATOR_BLOCK && was.type != TYPE_ALLOCATOR;
+    /* Providers are built from ORT's own sources, and may know how to destroy its objects. */
+    if (!mismatched && (!runtimes_object || by & MODULE_OWNED || working_for_runtime())) return 0;
+    was.flags = HANDLE_EXCUSED;
+    was.needs = 0;
+    if (runtimes_object) keep_as_orphan(was);
+    return was.site;
+}
+
+void handles_block_freed(word address, word pc) {
+    handle_record *found = handles_lock(address);
+    if (UNLIKELY(!found || !(found->flags & HANDLE_BACKED))) {
+        handles_unlock(address, false);
+        found = handles_lock(address += ALLOCATOR_OFFSET);
+        if (found && found->type != TYPE_ALLOCATOR) found = NULL;
+    }
+    if (!found || !(found->flags & HANDLE_BACKED) || found->state == HANDLE_SHARED) {
+        handles_unlock(address, false);
+        return;
+    }
+    handle_record was = *found;
+    bool live = was.state == HANDLE_LIVE;
+    found->flags &= (u8)~HANDLE_BACKED;
+    if (was.state == HANDLE_BORROWED) {
+        found->ended_by = self.call ? self.call->site : 0;
+        found->state = HANDLE_RELEASED;
+        found->flags = HANDLE_FREED | HANDLE_LENT;
+    }
+    /* An allocator's block that ORT frees by itself went down with its arena: the caller still never freed it. */
+    else if (live && was.type == TYPE_ALLOCATOR_BLOCK && (!pc || module_flags_at(pc) & MODULE_RUNTIME))
+        live = false;
+    else {
+        if (live) retire(address, found, HANDLE_RELEASED, was.ended_by = self.call ? self.call->site : 0);
+        found->state = HANDLE_RELEASED;
+        found->flags |= HANDLE_FREED;
+    }
+    handles_unlock(address, true);
+    if (UNLIKELY(live)) note_end(&was);
+    if (UNLIKELY(was.flags & HANDLE_NEEDED)) order_break(was.serial, was.ended_by);
+}

@@ -1,0 +1,131 @@
+"""The list of built-in probes, and which of them a command line asks for."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Literal
+
+from ortprobe.probes.onnx.reader import input_shapes
+from ortprobe.probes.settings import Settings
+from ortprobe.util.errors import UsageError
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """`about` is what of the user's the probe works on, if anything."""
+
+    name: str
+    summary: str
+    module: str
+    about: Literal["model", "custom-ops", None] = None
+    on_request: bool = False
+
+
+@dataclass(frozen=True)
+class Planned:
+    """One probe to run. Its `settings` hold at most one model."""
+
+    name: str
+    module: str
+    function: str
+    settings: Settings
+
+
+_BUILT_IN = (
+    BuiltIn("environment", "create and release the environment", "objects"),
+    BuiltIn("session-options", "fill in, clone and release session options", "objects"),
+    BuiltIn("session", "create a session from a file and release it", "sessions", "model"),
+    BuiltIn("session-from-memory", "create a session from bytes and release it", "sessions", "model"),
+    BuiltIn("session-and-run", "create a session, run it once and release it", "sessions", "model"),
+    BuiltIn("failed-creation", "load missing, truncated and invalid models", "sessions"),
+    BuiltIn("inference", "run, with the CPU arena on", "inference", "model"),
+    BuiltIn(
+        "inference-no-arena", "run, with the CPU arena off so that it hides nothing", "inference", "model"
+    ),
+    BuiltIn("failing-run", "runs that are refused, are terminated or fail in a kernel", "inference", "model"),
+    BuiltIn("io-binding", "bind, run and fetch through an IoBinding", "inference", "model"),
+    BuiltIn("run-async", "run with RunAsync", "inference", "model"),
+    BuiltIn("concurrent-runs", "run one session from two threads at once", "inference", "model"),
+    BuiltIn("external-weights", "create, run and release a session with weights in another file", "sessions"),
+    BuiltIn("overlapping-sessions", "create and release a session while another lives", "sessions", "model"),
+    BuiltIn("metadata", "query names, types, shapes and metadata", "objects", "model"),
+    BuiltIn("values", "pass strings, sequences and maps in and out", "objects"),
+    BuiltIn("custom-op-domain", "create, add and release a custom-op domain", "operators"),
+    BuiltIn("kernel-allocator", "get, use and release an allocator inside a kernel", "operators"),
+    BuiltIn("custom-op-callbacks", "infer shapes for, create, run and destroy a custom kernel", "operators"),
+    BuiltIn("custom-ops", "register each library given with --custom-ops", "operators", "custom-ops"),
+    BuiltIn("kernel-error-status", "a custom kernel returns an error status", "operators", on_request=True),
+    BuiltIn(
+        "shape-inference-error-status",
+        "a custom operator's shape inference returns an error status",
+        "operators",
+        on_request=True,
+    ),
+)
+
+
+def catalogue() -> list[BuiltIn]:
+    return list(_BUILT_IN)
+
+
+def plan(settings: Settings, only: Sequence[str] = ()) -> list[Planned]:
+    """The probes to run, once per model where they concern one. `only` holds names or glob patterns."""
+    per_model = _per_model(settings)
+    no_model = dataclasses.replace(settings, models=(), inputs=None, dims={})
+    unused = dict.fromkeys(only)
+    planned = []
+    for probe in _BUILT_IN:
+        if probe.about == "custom-ops" and not settings.custom_ops:
+            continue
+        variants = per_model if probe.about == "model" and per_model else [("", no_model)]
+        for suffix, own in variants:
+            name = probe.name + suffix
+            asked = [each for each in only if each == name or fnmatchcase(probe.name, each.replace("_", "-"))]
+            for each in asked:
+                unused.pop(each, None)
+            by_default = not probe.on_request and (probe.about is not None or not settings.models)
+            if asked or (by_default and not only):
+                function = "probe_" + probe.name.replace("-", "_")
+                planned.append(Planned(name, f"{__package__}.{probe.module}", function, own))
+    for pattern in unused:
+        if fnmatchcase("custom-ops", pattern.replace("_", "-")):
+            raise UsageError(
+                "the probe custom-ops has no library to register", "name one with --custom-ops LIB"
+            )
+        raise UsageError(
+            f"no built-in probe is named {pattern!r}", f"choose from: {', '.join(p.name for p in _BUILT_IN)}"
+        )
+    return planned
+
+
+def _per_model(settings: Settings) -> list[tuple[str, Settings]]:
+    """For each model, what to add to a probe's name, and the settings with that model alone."""
+    models = list(dict.fromkeys(settings.models))
+    if len(models) < 2:
+        return [("", dataclasses.replace(settings, models=(model,))) for model in models]
+    names_differ = len({model.name for model in models}) == len(models)
+    dims = _share_dims(settings.dims, models)
+    return [
+        (
+            f"[{model.name if names_differ else model}]",
+            dataclasses.replace(settings, models=(model,), dims=own),
+        )
+        for model, own in zip(models, dims, strict=True)
+    ]
+
+
+def _share_dims(dims: dict[str, int], models: Sequence[Path]) -> list[dict[str, int]]:
+    """Each size goes to the models that have its name. One that none has goes to all, to be refused there."""
+    if not dims:
+        return [{} for _ in models]
+    from ortprobe.bindings.values.dimensions import (
+        dimension_names,  # brings numpy, which `--list` can do without
+    )
+
+    names = [{each for pair in input_shapes(model) for each in dimension_names(*pair)} for model in models]
+    known = set().union(*names)
+    return [{name: size for name, size in dims.items() if name in own or name not in known} for own in names]

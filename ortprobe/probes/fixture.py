@@ -1,0 +1,123 @@
+"""The set-up that probes of a model share: its file, the provider, the options and the inputs."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ortprobe.bindings.load_errors import plain_message
+from ortprobe.bindings.session.environment import hold_environment
+from ortprobe.bindings.session.node_placement import providers_in_use
+from ortprobe.bindings.session.options import Keywords
+from ortprobe.bindings.session.provider_plugins import hold_plugin
+from ortprobe.bindings.session.providers import provider_key
+from ortprobe.bindings.session.session import Session
+from ortprobe.probes.onnx import embedded
+from ortprobe.probes.settings import Settings
+from ortprobe.util.errors import InconclusiveError, OrtError, UsageError
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from ortprobe.runtime import Runtime
+
+Steps = Iterator[Callable[[], object]]  # a probe sets up, yields its step, and tears down
+
+
+class Subject:
+    """The model that a probe works on: the user's, or an embedded one."""
+
+    def __init__(self, ort: Runtime, settings: Settings, path: Path) -> None:
+        self.path = path
+        self._ort, self._settings = ort, settings
+        self._has_run = False
+        self.keywords = session_keywords(settings)
+
+    def session(self, model: bytes | None = None, **changes: Unpack[Keywords]) -> Session:
+        return Session(self._ort, self.path if model is None else model, **(self.keywords | changes))
+
+    def feeds(self, session: Session) -> dict[str, Any]:
+        return session.example_inputs(self._settings.dims, self._settings.inputs)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Goes around a run. The inputs are to blame if the very first one fails, and only then."""
+        try:
+            yield
+        except OrtError as error:
+            if self._has_run or not self._settings.models:
+                raise
+            file = self._settings.inputs
+            inputs = f"the inputs in {file}" if file else "generated inputs"
+            raise UsageError(
+                f"model {self.path} does not run on {inputs}: {plain_message(error)}",
+                "set its dimensions with --dim NAME=N, or give real inputs with --inputs FILE.npz",
+            ) from None
+        self._has_run = True
+
+    def run(self, session: Session, feeds: dict[str, Any]) -> None:
+        with self.running():
+            session.run(feeds)
+
+    def check_provider(self) -> None:
+        """A provider that takes no node would be called clean without having done anything."""
+        name, plugin = self._settings.provider, self._settings.provider_library
+        if plugin is None and provider_key(name or "cpu") == "cpu":
+            return
+        used = providers_in_use(
+            self._ort, self.path, self.keywords, lambda session: self.run(session, self.feeds(session))
+        )
+        if all(provider_key(provider) == "cpu" for provider in used):
+            model = f"model {self.path}" if self._settings.models else "the embedded model"
+            raise InconclusiveError(
+                f"provider {name or plugin} took no node of {model}, which fell back to the CPU; "
+                "check its options and device, and that it supports the model's operators"
+            )
+
+
+def session_keywords(settings: Settings) -> Keywords:
+    # Two threads exercise the pool, and probes run side by side, so more would only compete.
+    return Keywords(
+        threads=2,
+        config={"session.intra_op.allow_spinning": 0},
+        provider=settings.provider,
+        provider_library=settings.provider_library,
+        provider_options=settings.provider_options,
+        custom_ops=settings.custom_ops if settings.models else (),
+    )
+
+
+@contextmanager
+def environment(ort: Runtime, settings: Settings | None = None) -> Iterator[Any]:
+    """Keeps the `OrtEnv`, and a plug-in provider, from one step to the next, as programs do."""
+    with ExitStack() as stack:
+        env = hold_environment(ort, stack)
+        if settings and settings.provider_library:
+            hold_plugin(ort, stack, settings.provider_library, settings.provider)
+        yield env
+
+
+@contextmanager
+def subject(ort: Runtime, settings: Settings, *, external_weights: bool = False) -> Iterator[Subject]:
+    with environment(ort, settings), ExitStack() as stack:
+        if settings.models:
+            path = settings.models[0]
+        else:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ortprobe-"))
+            path = embedded.write_dense(Path(folder), external=external_weights)
+        model = Subject(ort, settings, path)
+        model.check_provider()
+        yield model
+
+
+@contextmanager
+def must_fail(what: str) -> Iterator[None]:
+    """Goes around a call whose failure is the thing probed."""
+    try:
+        yield
+    except OrtError:
+        return
+    raise InconclusiveError(f"{what} did not fail, so its error path was not probed")

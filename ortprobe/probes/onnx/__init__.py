@@ -1,0 +1,1 @@
+"""Reads and writes small ONNX models without the onnx package."""

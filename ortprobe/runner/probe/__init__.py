@@ -1,0 +1,1 @@
+"""Runs each probe in a process of its own."""

@@ -1,0 +1,72 @@
+"""The child process: does one task, writes the answer, and returns.
+
+Returning matters. A normal interpreter exit runs the exit handlers and static destructors of the runtime
+and of its plug-ins, with all of them still loaded, and the parent reads the ledger only after that.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+from pathlib import Path
+
+from ortprobe.bindings.ffi import compiled_ffi
+from ortprobe.bindings.library.open import find_library, open_library
+from ortprobe.contract import functions, vendor_pairs
+from ortprobe.measure import record
+from ortprobe.model.report import RuntimeInfo
+from ortprobe.probes import Settings, plan
+from ortprobe.runner.probe import scripts, tasks
+from ortprobe.runner.probe.tasks import Answer, ListProbes, OpenLibrary, RunProbe
+from ortprobe.runtime import load
+from ortprobe.tracer import attach
+from ortprobe.util.errors import UnsupportedError, UsageError
+
+
+def warm_up() -> None:
+    """Do once, before any fork, the part of a child's start-up that touches no runtime."""
+    for module in {"numpy.random", *(planned.module for planned in plan(Settings()))}:
+        importlib.import_module(module)
+    compiled_ffi()
+    functions()
+    vendor_pairs()
+
+
+def main(directory: Path) -> None:
+    task = tasks.load_task(directory)
+    pid = os.getpid()
+    if task.library is not None:
+        os.environ["ORTPROBE_LIB"] = str(task.library.absolute())  # for a script that calls load() itself
+    try:
+        if isinstance(task, OpenLibrary):
+            library = open_library(find_library(task.library))
+            answer = Answer(runtime=RuntimeInfo(str(library.path), library.version))
+        else:
+            # Even a listing keeps its ledger here, where it is removed whatever the script does.
+            attached = attach(directory)
+            if isinstance(task, ListProbes):
+                answer = Answer(functions=scripts.probe_names(scripts.import_script(task.script)))
+            else:
+                attached.add_pairs(task.pairs)
+                answer = _run(task)
+    except UsageError as error:
+        answer = Answer(refusal=UsageError(error.problem, error.remedy))
+    if os.getpid() == pid:  # a process that the probe forked may come this way too
+        tasks.save(directory / tasks.ANSWER_FILE, answer)
+
+
+def _run(task: RunProbe) -> Answer:
+    probe = task.probe
+    ort = load(task.library)
+    script = probe.source if isinstance(probe.source, Path) else None
+    module = scripts.import_script(script) if script else importlib.import_module(str(probe.source))
+    try:
+        step = scripts.as_step(getattr(module, probe.function), probe.function, ort, probe.settings)
+        return Answer(recording=record(step, task.iterations))
+    except UnsupportedError as error:
+        return Answer(skipped=error.problem)
+    except UsageError as error:
+        line = scripts.user_line(error, script)
+        raise UsageError(f"{line}: {error.problem}" if line else error.problem, error.remedy) from None
+    except BaseException as error:
+        return Answer(error=scripts.describe(error, script), traceback=scripts.user_traceback(error))

@@ -1,0 +1,89 @@
+"""What a child process is asked to do, and what it answers. Both travel as pickles in its directory."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ortprobe.contract.types import Pair
+    from ortprobe.measure import Recording
+    from ortprobe.model.report import RuntimeInfo
+    from ortprobe.probes.settings import Settings
+    from ortprobe.util.errors import UsageError
+
+TASK_FILE = "task.pickle"
+ANSWER_FILE = "answer.pickle"
+
+PREFIX = "probe_"
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`source` is the path of a user's script, or the name of a module of built-in probes."""
+
+    name: str
+    source: Path | str
+    function: str
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class OpenLibrary:
+    """Load a runtime and say which build it is. None asks for the default one."""
+
+    library: Path | None
+
+
+@dataclass(frozen=True)
+class ListProbes:
+    """Import a script and name its probes. `library` is what `ortprobe.load()` gives the script."""
+
+    script: Path
+    library: Path | None
+
+
+@dataclass(frozen=True)
+class RunProbe:
+    probe: Probe
+    library: Path
+    iterations: int | None
+    pairs: tuple[Pair, ...]
+
+
+Task = OpenLibrary | ListProbes | RunProbe
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The result of a task, or one reason why there is none: `refusal`, `skipped` or `error`."""
+
+    runtime: RuntimeInfo | None = None
+    functions: tuple[str, ...] = ()
+    recording: Recording | None = None
+    refusal: UsageError | None = None
+    skipped: str | None = None
+    error: str | None = None
+    traceback: str | None = None
+
+
+def save(path: Path, value: Task | Answer) -> None:
+    """Write atomically, so that a child killed half-way leaves no answer instead of a broken one."""
+    partial = path.with_suffix(".partial")
+    partial.write_bytes(pickle.dumps(value))
+    partial.replace(path)
+
+
+def load_task(directory: Path) -> Task:
+    task: Task = pickle.loads((directory / TASK_FILE).read_bytes())
+    return task
+
+
+def load_answer(directory: Path) -> Answer | None:
+    try:
+        answer: Answer = pickle.loads((directory / ANSWER_FILE).read_bytes())
+    except FileNotFoundError:
+        return None
+    return answer

@@ -1,0 +1,116 @@
+"""Finds a command's file, and tells whether the tracer can be preloaded into it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+import sys
+from dataclasses import dataclass
+
+from elftools.common.exceptions import ELFError
+from elftools.elf.elffile import ELFFile
+
+from ortprobe.util.errors import UsageError
+
+_INTERPRETER_DEPTH = 5  # the kernel follows no longer chain of #! lines
+
+
+@dataclass(frozen=True)
+class Executable:
+    """`obstacle` says why the tracer cannot attach. A `foreign` program's loader would choke on it."""
+
+    path: str
+    obstacle: str | None = None
+    foreign: bool = False
+
+
+def find(name: str) -> Executable:
+    path = shutil.which(name)
+    if path is None:
+        raise _not_runnable(name)
+    program = path
+    for _ in range(_INTERPRETER_DEPTH):
+        interpreter = _interpreter(program)
+        if interpreter is None:
+            break
+        if not os.path.exists(interpreter):
+            raise UsageError(
+                f"cannot run {name}: its interpreter {interpreter!r} does not exist",
+                "fix the script's #! line, which must not end in a carriage return",
+            )
+        program = interpreter
+    try:
+        return _inspect(path, program)
+    except (OSError, ELFError):
+        return Executable(path)  # unreadable, or no ELF file: executing it will tell
+
+
+def is_text(path: str) -> bool:
+    """Whether a file that the kernel refuses is a shell script without a #! line."""
+    head = _head(path)
+    return b"\0" not in head and not head.startswith(b"\x7fELF")
+
+
+def _not_runnable(name: str) -> UsageError:
+    if os.sep in name and os.path.isdir(name):
+        return UsageError(f"cannot run {name}: it is a directory", "pass the program itself")
+    if os.sep in name and os.path.exists(name):
+        return UsageError(f"cannot run {name}: it is not executable", "chmod +x it, or name its interpreter")
+    if os.path.isfile(name):
+        remedy = f"write ./{name} for the file in this directory, or name its interpreter first"
+    elif " " in name:
+        remedy = "pass the program and each argument as separate words, or use sh -c '...'"
+    else:
+        remedy = "check the path" if os.sep in name else "check the name and PATH"
+    return UsageError(f"command not found: {name}", remedy)
+
+
+def _head(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(256)
+    except OSError:
+        return b""
+
+
+def _interpreter(path: str) -> str | None:
+    head = _head(path)
+    if not head.startswith(b"#!"):
+        return None
+    line = head[2:].split(b"\n")[0].split(b"\0")[0].replace(b"\t", b" ").strip(b" ")
+    return os.fsdecode(line.split(b" ")[0]) or None
+
+
+def _architecture(elf: ELFFile) -> str:
+    return f"{elf.elfclass}-bit {elf.get_machine_arch()}"
+
+
+def _inspect(path: str, program: str) -> Executable:
+    with open(program, "rb") as file, open(sys.executable, "rb") as python:
+        elf = ELFFile(file)
+        theirs, ours = _architecture(elf), _architecture(ELFFile(python))
+        if theirs != ours:
+            return Executable(
+                path, f"{program} is built for another architecture: {theirs}, not {ours}", True
+            )
+        loaders = [segment.data() for segment in elf.iter_segments("PT_INTERP")]
+    if not loaders:
+        return Executable(path, f"{program} is statically linked, so the tracer cannot be preloaded")
+    if b"ld-musl" in loaders[0]:
+        return Executable(path, f"{program} uses musl, and the tracer needs glibc", True)
+    privilege = _privilege(program)
+    if privilege is not None:
+        return Executable(path, f"{program} {privilege}, so the loader refuses to preload the tracer")
+    return Executable(path)
+
+
+def _privilege(program: str) -> str | None:
+    status = os.stat(program)
+    if status.st_mode & stat.S_ISUID and status.st_uid != os.getuid():
+        return "is setuid"
+    if status.st_mode & stat.S_ISGID and status.st_gid != os.getgid():
+        return "is setgid"
+    if os.getuid() != 0 and "security.capability" in os.listxattr(program):
+        return "has file capabilities"
+    return None

@@ -1,0 +1,155 @@
+"""Runs an unmodified program with the tracer preloaded, and gathers its processes' results."""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import math
+import os
+import resource
+import secrets
+import shlex
+import subprocess
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ortprobe.contract.types import Pair
+from ortprobe.model.report import Result
+from ortprobe.runner import linux
+from ortprobe.runner.watch import executables
+from ortprobe.runner.watch.executables import Executable
+from ortprobe.runner.watch.process_table import ProcessTable
+from ortprobe.runner.watch.signals import Signals
+from ortprobe.runner.watch.supervisor import Supervisor
+from ortprobe.runner.workspace import Workspace, workspace
+from ortprobe.tracer import preload_environment
+from ortprobe.util.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Options:
+    """`grace` is the seconds that a program gets to stop after Ctrl-C."""
+
+    grace: float
+    interval: float | None = None
+    pairs: tuple[Pair, ...] = ()
+
+
+def watch(
+    command: Sequence[str], options: Options, signals: Signals, interim: Callable[[list[Result]], None]
+) -> list[Result]:
+    """One result for each process that used ONNX Runtime, and one for a command that failed without it."""
+    executable = executables.find(command[0])
+    with workspace() as folders:
+        directory = _ledger_directory(folders)
+        environment = _given_environment()
+        if not executable.foreign:
+            environment = preload_environment(directory, options.pairs, environment)
+        processes = ProcessTable(directory)
+        linux.adopt_orphans()
+        try:
+            program = _spawn(command, executable, environment, signals)
+            if program is None:
+                return [Result(shlex.join(command), error=executable.obstacle)]
+            # Each live ledger costs a descriptor. The program has already inherited the usual limit.
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+            supervisor = Supervisor(program, processes, signals, folders, options.grace)
+            returncode = supervisor.run(interim, options.interval or math.inf)
+        finally:
+            linux.adopt_orphans(False)
+        results = processes.finish()
+
+    results = _account_for_command(results, command, executable, program.pid, returncode, processes.seen > 0)
+    return [
+        dataclasses.replace(result, notes=[*result.notes, supervisor.killed[result.pid]])
+        if result.pid in supervisor.killed
+        else result
+        for result in results
+    ]
+
+
+def _ledger_directory(folders: Workspace) -> Path:
+    if os.geteuid() != 0:
+        return folders.ledgers
+    # Workers that give up root must still reach it. Nobody else can learn its name.
+    directory = folders.ledgers / secrets.token_hex(8)
+    directory.mkdir()
+    directory.chmod(0o1733)
+    folders.ledgers.chmod(0o711)
+    return directory
+
+
+def _given_environment() -> dict[str, str]:
+    """Ours, less what this process has set for its own use. Python sets LC_CTYPE in the C locale."""
+    environment = dict(os.environ)
+    with suppress(OSError):
+        entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+        given = dict(entry.partition("=")[::2] for entry in entries)
+        for name in ("LC_CTYPE", "OPENBLAS_NUM_THREADS"):
+            environment.pop(name, None)
+            if name in given:
+                environment[name] = given[name]
+    return environment
+
+
+def _spawn(
+    command: Sequence[str], executable: Executable, environment: dict[str, str], signals: Signals
+) -> subprocess.Popen[bytes] | None:
+    """None if this machine cannot run such a program at all."""
+    parent = os.getpid()
+
+    def prepare() -> None:
+        linux.die_with(parent)  # a SIGKILL cannot be passed on in any other way
+        signals.restore()
+
+    def start(path: str, arguments: Sequence[str]) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            arguments, executable=path, env=environment, close_fds=False, preexec_fn=prepare
+        )
+
+    try:
+        try:
+            return start(executable.path, command)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC or not executables.is_text(executable.path):
+                raise
+            return start("/bin/sh", ["sh", executable.path, *command[1:]])  # as shells and execvp do
+    except OSError as error:
+        if executable.foreign:
+            return None
+        cause = "its loader does not exist" if error.errno == errno.ENOENT else error.strerror
+        raise UsageError(
+            f"cannot run {command[0]}: {cause}", "check that the program runs without ortprobe"
+        ) from None
+
+
+def _account_for_command(
+    results: list[Result],
+    command: Sequence[str],
+    executable: Executable,
+    pid: int,
+    returncode: int,
+    loaded: bool,
+) -> list[Result]:
+    """The command's own process may have no result, as a shell has none. Its failure must still show."""
+    if any(result.pid == pid and (result.exit_code, result.signal) != (None, None) for result in results):
+        return results
+    ended = linux.describe_exit(returncode)
+    if results and returncode == 0:
+        if executable.obstacle is None:
+            return results
+        note = f"only the command's children were watched: {executable.obstacle}"
+        return [dataclasses.replace(result, notes=[*result.notes, note]) for result in results]
+    if results:
+        error = f"the command {ended}"
+    elif executable.obstacle is not None:
+        error = executable.obstacle
+    else:
+        error = "the program never used ONNX Runtime" + (", although it loaded it" if loaded else "")
+        error += f"; it {ended}" if returncode else ""
+    exit_code, number = (returncode, None) if returncode >= 0 else (None, -returncode)
+    return [Result(shlex.join(command), error=error, exit_code=exit_code, signal=number, pid=pid), *results]

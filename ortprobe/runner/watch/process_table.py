@@ -1,0 +1,126 @@
+"""Follows the ledgers of a watched command's processes, and judges each when its process ends."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from ortprobe.measure import Ending, judge_watched
+from ortprobe.model.report import Phase, Point, Result
+from ortprobe.runner.watch.timeline import Timeline
+from ortprobe.tracer import LedgerFile, ledger_files
+from ortprobe.util.errors import UsageError
+
+
+@dataclass
+class _Image:
+    """One program in one process. A process that calls exec has several, one after another."""
+
+    order: int
+    ledger: LedgerFile
+    process: psutil.Process | None
+    first_seen: float
+    timeline: Timeline = field(default_factory=Timeline)
+
+
+class ProcessTable:
+    """A ledger is deleted as soon as it has been judged, so disk use follows the live processes."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._began = time.monotonic()
+        self._live: dict[Path, _Image] = {}
+        self._unreadable: dict[Path, str] = {}
+        self._results: dict[int, Result] = {}
+        self.seen = 0
+
+    def update(self, returncodes: Mapping[int, int]) -> None:
+        """Sample the live processes and judge the ended ones, given the children just reaped, by pid."""
+        self._discover()
+        newest = {image.ledger.pid: image for image in self._live.values()}
+        for path, image in list(self._live.items()):
+            pid = image.ledger.pid
+            if newest[pid] is not image:
+                self._close(path, None)
+            elif pid in returncodes:
+                code = returncodes[pid]
+                self._close(path, Ending(exit_code=code) if code >= 0 else Ending(signal=-code))
+            elif image.process is None or not image.process.is_running():  # an unreaped child still is
+                self._close(path, None)
+            else:
+                self._sample(image, "run")
+
+    def running(self) -> list[Result]:
+        """How things stand in the processes that have not ended."""
+        images = [image for image in self._live.values() if image.ledger.used]
+        return [self._judge(image, None, running=True) for image in images]
+
+    def finish(self) -> list[Result]:
+        """One result for each process image that used ONNX Runtime, oldest first."""
+        for path, image in list(self._live.items()):
+            if _is_defunct(image.process):
+                self._close(path, None)
+            elif image.ledger.used:
+                self._results[image.order] = self._judge(image, None, running=True)
+        unreadable = [Result(path.name, error=problem) for path, problem in self._unreadable.items()]
+        return [result for _, result in sorted(self._results.items())] + unreadable
+
+    def _discover(self) -> None:
+        self._unreadable.clear()
+        for path in ledger_files(self._directory):
+            if path in self._live:
+                continue
+            try:
+                ledger = LedgerFile(path)
+            except UsageError as error:
+                self._unreadable[path] = error.problem  # it may be half made: try again next time
+                continue
+            try:
+                process = psutil.Process(ledger.pid)
+            except psutil.Error:
+                process = None
+            self._live[path] = _Image(self.seen, ledger, process, self._now())
+            self.seen += 1
+
+    def _now(self) -> float:
+        return round(time.monotonic() - self._began, 3)
+
+    def _sample(self, image: _Image, phase: Phase) -> None:
+        rss = None
+        if phase == "run" and image.process is not None:
+            with suppress(psutil.Error):
+                rss = image.process.memory_info().rss or None
+        with suppress(UsageError):  # judging will report a damaged ledger
+            handles, size = image.ledger.totals()
+            image.timeline.add(Point(self._now(), phase, handles, size, rss))
+
+    def _close(self, path: Path, ending: Ending | None) -> None:
+        image = self._live.pop(path)
+        if image.ledger.used:
+            self._sample(image, "exit")
+            self._results[image.order] = self._judge(image, ending, running=False)
+        path.unlink(missing_ok=True)
+
+    def _judge(self, image: _Image, ending: Ending | None, *, running: bool) -> Result:
+        try:
+            result = judge_watched(image.ledger, ending, running=running)
+        except Exception as error:  # a ledger that the program has scribbled on must not end the program
+            problem = (
+                error.problem if isinstance(error, UsageError) else f"cannot judge the ledger: {error!r}"
+            )
+            result = Result(image.ledger.command, error=problem, pid=image.ledger.pid)
+        seconds = round(self._now() - image.first_seen, 3)
+        return dataclasses.replace(result, timeline=image.timeline.points(), seconds=seconds)
+
+
+def _is_defunct(process: psutil.Process | None) -> bool:
+    try:
+        return process is None or (process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1)
+    except psutil.Error:
+        return True

@@ -1,0 +1,140 @@
+"""The tracer in this process."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import os
+import sys
+import threading
+import types
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import _cffi_backend
+import numpy as np
+from numpy.typing import NDArray
+
+from ortprobe import contract
+from ortprobe.contract.types import Pair
+from ortprobe.model.snapshot import Key
+from ortprobe.tracer import library
+from ortprobe.tracer.ledger import layout
+from ortprobe.tracer.ledger.reader import Ledger
+from ortprobe.tracer.python_frames import INTERRUPTED, PythonFrames
+from ortprobe.tracer.vendor_pairs import encode
+from ortprobe.util.errors import UsageError
+
+_PYTHON_MODULE = "onnxruntime.capi.onnxruntime_pybind11_state"
+
+
+class Tracer(Ledger):
+    def __init__(self, directory: Path | None) -> None:
+        self._library = library.load()
+        if self._library.ortprobe_header_size() != layout.HEADER.itemsize:
+            raise UsageError(
+                "the tracer was built from other sources", "install the package again: pip install ."
+            )
+        address = self._library.ortprobe_attach(os.fsencode(directory) if directory else None)
+        if not address:
+            raise UsageError(
+                f"the ledger could not be created in {directory or 'memory'}",
+                "make room there, or set TMPDIR to another folder",
+            )
+        super().__init__(memoryview((ctypes.c_char * layout.LOG_END).from_address(address)).cast("B"))
+        self._sizes = dict.fromkeys(layout.TABLES, 64)
+        self.add_pairs(contract.vendor_pairs())
+        self._follow_python_lines()
+        self._follow_python_module()
+
+    def _follow_python_lines(self) -> None:
+        # The backend alone: cffi.FFI() would bring in the C parser.
+        ffi: Any = _cffi_backend.FFI()
+        self._finder = ffi.callback(
+            "unsigned(*)(void)", PythonFrames(self._library.ortprobe_text), onerror=_on_error
+        )
+        self._library.ortprobe_set_place_finder(int(ffi.cast("uintptr_t", self._finder)))
+        atexit.register(self._library.ortprobe_set_place_finder, None)
+
+    def _follow_python_module(self) -> None:
+        """Names the calls of an onnxruntime imported already. The tracer sees a later one by itself."""
+        module = sys.modules.get(_PYTHON_MODULE)
+        members = list(vars(module).values()) if module else []
+        members += [m for owner in members if isinstance(owner, type) for m in vars(owner).values()]
+        for member in members:
+            function = getattr(member, "__func__", member)
+            if isinstance(function, types.BuiltinFunctionType):
+                # A built-in function starts with a pointer to its PyMethodDef.
+                definition = ctypes.c_size_t.from_address(id(function) + object.__basicsize__).value
+                self._library.ortprobe_hook_method(definition)
+
+    def add_pairs(self, pairs: Iterable[Pair]) -> None:
+        if not self._library.ortprobe_add_pairs(encode(pairs)):
+            raise UsageError(
+                "there are too many pairs to follow", "keep to about 90 resource types and 200 pairs"
+            )
+
+    def scan(self) -> None:
+        """Catches up with libraries that were loaded without announcing themselves."""
+        self._library.ortprobe_scan()
+
+    def next_epoch(self) -> int:
+        """Whatever is made from now on has at least this epoch."""
+        return int(self._library.ortprobe_next_epoch())
+
+    def refresh(self) -> None:
+        """Measures the arenas, and drops descriptors that were closed unseen."""
+        self._library.ortprobe_refresh()
+
+    def records(self, table: str) -> Iterator[NDArray[Any]]:
+        while True:
+            room = np.empty(self._sizes[table], layout.TABLES[table])
+            count = self._library.ortprobe_copy(list(layout.TABLES).index(table), room.ctypes.data, len(room))
+            self._sizes[table] = count + count // 8 + 64
+            if count <= len(room):
+                yield room[:count]
+                return
+
+    def lost(self, keys: Collection[Key], epoch: int) -> set[Key]:
+        """The groups of heap blocks with members, made since `epoch`, to which nothing points."""
+        (blocks,) = self.records("blocks")
+        sites = (blocks["packed"] >> layout.BLOCK_SITE_SHIFT).astype(np.int64)
+        # A handle's own block counts as a root, so what a leaked handle keeps alive is not lost.
+        is_handle = blocks["packed"] & np.uint64(layout.BLOCK_IS_HANDLE) != 0
+        chosen = np.flatnonzero(np.isin(sites, list(keys)) & ~is_handle)
+        # Keys are inverted addresses, and stay so: a true address here would be a pointer to the block.
+        chosen = chosen[np.argsort(blocks["key"][chosen])[::-1]]
+        inverted, ways = blocks["key"][chosen], np.zeros(len(chosen), np.uint64)
+        sizes = blocks["packed"][chosen] & np.uint64((1 << layout.BLOCK_SIZE_BITS) - 1)
+        if not self._library.ortprobe_reach(
+            inverted.ctypes.data, sizes.ctypes.data, ways.ctypes.data, len(chosen)
+        ):
+            return set()
+        recent = blocks["epoch"][chosen] >= epoch
+        sites, ways = sites[chosen][recent], ways[recent]
+        return {key for key in keys if _unowned(ways[sites == key]) >= 2}
+
+
+def _unowned(ways: NDArray[np.uint64]) -> int:
+    """How many blocks are left over by the way of holding them that accounts for the most: see c/reach.h."""
+    return len(ways) - max(int(np.count_nonzero(ways & np.uint64(1 << bit))) for bit in range(64))
+
+
+def _on_error(kind: type[BaseException], _error: BaseException, _traceback: object) -> int:
+    return INTERRUPTED if issubclass(kind, KeyboardInterrupt) else 0
+
+
+_lock = threading.Lock()
+_tracer: Tracer | None = None
+
+
+def attach(directory: Path | None = None) -> Tracer:
+    """Starts tracing, once. With a `directory`, the ledger is a file there."""
+    global _tracer
+    with _lock:
+        if _tracer is None:
+            os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+            _tracer = Tracer(directory)
+    _tracer.scan()
+    return _tracer

@@ -1,0 +1,1 @@
+"""Reads a ledger, whether it is this process's or a file."""

@@ -1,0 +1,94 @@
+"""Ledgers that other processes write: one file for each process image."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import shlex
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ortprobe.tracer.ledger import layout
+from ortprobe.tracer.ledger.reader import Ledger
+from ortprobe.tracer.ledger.sites import DamagedError
+from ortprobe.util.errors import UsageError
+
+# Records are handed on in parts of about this many bytes, so that reading needs little memory.
+_PART = 16 << 20
+
+
+def ledger_files(directory: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(Path(directory).glob("*.ledger"))
+
+
+class LedgerFile(Ledger):
+    """A ledger that may still be growing, or whose process was killed at any instruction."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = Path(path)
+        with self.reading(), open(self.path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size < layout.HEADER.itemsize or file.read(len(layout.MAGIC)) != layout.MAGIC:
+                raise DamagedError("it has no header")
+            super().__init__(mmap.mmap(file.fileno(), min(size, layout.LOG_END), access=mmap.ACCESS_READ))
+        self._size = size
+        self.pid = int(self.header["pid"])
+
+    def reopened(self) -> LedgerFile:
+        """This ledger with all that has been appended to it."""
+        with self.reading():
+            return self if self._size >= layout.LOG_END else LedgerFile(self.path)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Turns whatever damage leads to into one clear error."""
+        try:
+            yield
+        except (OSError, ValueError, TypeError, IndexError, OverflowError, struct.error) as error:
+            raise UsageError(
+                f"the ledger {self.path} cannot be read: {error}",
+                "make sure that the temporary folder has room and that nothing "
+                "else writes to it, then run again",
+            ) from None
+
+    @property
+    def command(self) -> str:
+        return shlex.join(os.fsdecode(word) for word in bytes(self.header["command"]).split(b"\0"))
+
+    def call_in_progress(self) -> str | None:
+        with self.reading():
+            return Ledger.call_in_progress(self.reopened())
+
+    def _slots(self, fd: int, table: str, index: int) -> bytes:
+        regions = self.header[table]["region"]
+        while region := int(regions[index]):
+            page, capacity = divmod(region, 1 << 32)
+            start, size = page * layout.PAGE, capacity * layout.TABLES[table].itemsize
+            if start < layout.LOG_END or start + size > os.fstat(fd).st_size:
+                raise DamagedError("a table is cut short")
+            slots = os.pread(fd, size, start)
+            # A live process may have moved the shard meanwhile.
+            if regions[index] == region:
+                return slots
+        return b""
+
+    def records(self, table: str) -> Iterator[NDArray[Any]]:
+        shards, part = len(self.header[table]), bytearray()
+        with open(self.path, "rb") as file:
+            for index in range(shards):
+                if table == "blocks":
+                    part += self.header["young"]["record"][index].tobytes()
+                part += self._slots(file.fileno(), table, index)
+                if len(part) > _PART or index == shards - 1:
+                    slots = np.frombuffer(part, layout.TABLES[table])
+                    taken = np.flatnonzero(slots["key"])
+                    # A record that was being moved is there twice.
+                    yield slots[taken[np.unique(slots["key"][taken], return_index=True)[1]]]
+                    part = bytearray()

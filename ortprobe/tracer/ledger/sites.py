@@ -1,0 +1,242 @@
+"""Decodes the ledger's log: texts, modules, calls and sites."""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ortprobe.model.report import Frame, Kind
+from ortprobe.model.snapshot import Amount, Batch, Call, Misuse, Module, Site
+from ortprobe.tracer.ledger import layout
+
+_MEMORY = {
+    layout.SITE_HEAP: "heap",
+    layout.SITE_FREE: "heap",
+    layout.SITE_ARENA: "arena",
+    layout.SITE_MAPPING: "mapping",
+    layout.SITE_FD: "fd",
+    layout.SITE_THREAD: "thread",
+    layout.SITE_LIBRARY: "library",
+}
+_MISUSES: dict[int, Kind] = {
+    layout.SITE_DOUBLE_RELEASE: "double-release",
+    layout.SITE_WRONG_RELEASE: "wrong-release",
+    layout.SITE_BORROWED_RELEASE: "borrowed-release",
+    layout.SITE_USE_AFTER_RELEASE: "use-after-release",
+    layout.SITE_RELEASE_ORDER: "release-order",
+    layout.SITE_MISMATCHED_FREE: "mismatched-free",
+}
+_UNDONE_BY = {
+    "new": "delete",
+    "new[]": "delete[]",
+    "fopen": "fclose",
+    "tmpfile": "fclose",
+    "opendir": "closedir",
+}
+_USUALLY_UNDONE_BY = {
+    "heap": "free",
+    "mapping": "munmap",
+    "fd": "close",
+    "thread": "pthread_join",
+    "library": "dlclose",
+}
+_PYTHON = layout.MODULE_INTERPRETER | layout.MODULE_FFI | layout.MODULE_EXTENSION
+
+
+class DamagedError(ValueError):
+    """The ledger contradicts itself."""
+
+
+class State(NamedTuple):
+    ticks: int
+    clock: int
+    origin: int
+    previous: int
+    tickers: int
+    active_at: int
+    late_bytes: int
+    late_births: int
+    late_births_of_one: int
+    late_at: int
+    late_count: int
+    late_count_before: int
+    late_freed_by: int
+    late_rises: int
+    late_batches: int
+
+
+class Identity(NamedTuple):
+    kind: int
+    depth: int
+    traits: int
+    function: int
+    type: int
+    runtime: int
+    call: int
+    subject: int
+    place: int
+
+
+class Log:
+    """Entries never change their identity, so each is decoded once. `types` is the header's table."""
+
+    def __init__(self, memory: Any, types: Any) -> None:
+        self._memory = memory
+        self._types = types
+        # Records that overlap, so that a site's id is its index.
+        units = (len(memory) - layout.SITE_COLUMNS.itemsize) // layout.LOG_UNIT + 1
+        self._columns: NDArray[Any] = np.ndarray(units, layout.SITE_COLUMNS, memory, 0, (layout.LOG_UNIT,))
+        self._modules: dict[int, Module] = {}
+        self._calls: dict[int, Call] = {}
+        self._sites: dict[int, Site] = {}
+        self._by_origin: dict[int, set[int]] = {}
+        self._indexed = 0
+
+    def _entry(self, id_: int, wanted: int) -> tuple[int, int, int]:
+        """Where an entry's state starts, where its key starts, and where it ends."""
+        start = int(id_) * layout.LOG_UNIT + layout.ENTRY.size
+        if layout.HEADER.itemsize < start <= len(self._memory):
+            kind, state_size, key_size = layout.ENTRY.unpack_from(self._memory, start - layout.ENTRY.size)
+            if kind == wanted and start + state_size + key_size <= len(self._memory):
+                return start, start + state_size, start + state_size + key_size
+        raise DamagedError(f"entry {id_} is missing")
+
+    def text(self, id_: int) -> str | None:
+        if not id_:
+            return None
+        _, start, end = self._entry(id_, layout.ENTRY_TEXT)
+        return os.fsdecode(bytes(self._memory[start:end]))
+
+    def module(self, id_: int) -> Module:
+        if id_ not in self._modules:
+            state, start, end = self._entry(id_, layout.ENTRY_MODULE)
+            (flags,) = struct.unpack_from("<I", self._memory, state)
+            self._modules[id_] = Module(
+                os.fsdecode(bytes(self._memory[start:end])),
+                system=bool(flags & layout.MODULE_SYSTEM),
+                runtime=bool(flags & layout.MODULE_RUNTIME),
+                owned=bool(flags & layout.MODULE_OWNED),
+                program=bool(flags & layout.MODULE_PROGRAM),
+                calls_for_python=bool(flags & layout.MODULE_FFI),
+                python=bool(flags & _PYTHON and not flags & layout.MODULE_OWNED),
+            )
+        return self._modules[id_]
+
+    def frames(self, packed: Iterable[int]) -> tuple[tuple[Module, int], ...]:
+        pairs = (divmod(frame, 1 << layout.OFFSET_BITS) for frame in packed)
+        return tuple((self.module(module), offset) for module, offset in pairs if module)
+
+    def state(self, id_: int) -> State:
+        return State(*layout.SITE_STATE.unpack_from(self._memory, self._entry(id_, layout.ENTRY_SITE)[0]))
+
+    def column(self, field: str, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+        """One of `layout.SITE_COLUMNS`, for many sites."""
+        return np.asarray(self._columns[field][ids], np.int64)
+
+    def identity(self, id_: int) -> Identity:
+        found = Identity(*layout.SITE_KEY.unpack_from(self._memory, self._entry(id_, layout.ENTRY_SITE)[1]))
+        if found.call >= id_:
+            raise DamagedError(f"site {id_} refers to a later one")
+        return found
+
+    def _native(self, id_: int, depth: int) -> tuple[tuple[Module, int], ...]:
+        start = self._entry(id_, layout.ENTRY_SITE)[1] + layout.SITE_KEY.size
+        return self.frames(struct.unpack_from(f"<{depth}Q", self._memory, start))
+
+    def _python(self, id_: int) -> tuple[Frame, ...]:
+        places = json.loads(self.text(id_) or "[]")
+        return tuple(Frame(os.path.basename(file), str(name), file, int(line)) for file, name, line in places)
+
+    def _subjects(self, origin: int) -> frozenset[int]:
+        """What the calls of that origin worked on. Reads only what the log has gained since last time."""
+        for id_, state in self.states(self._indexed):
+            self._indexed = id_
+            if state.origin:
+                self._by_origin.setdefault(state.origin, set()).add(self.identity(id_).subject)
+        return frozenset(self._by_origin.get(origin, ()))
+
+    def call(self, id_: int) -> Call | None:
+        if id_ and id_ not in self._calls:
+            key = self.identity(id_)
+            function = self.text(key.function) or ""
+            self._calls[id_] = Call(
+                function,
+                self.state(id_).origin,
+                self._native(id_, key.depth),
+                self._python(key.place),
+                self.module(key.runtime) if key.runtime else None,
+                self.call(key.call),
+                key.subject or None,
+                mutates=bool(key.traits & layout.TRAIT_MUTATES),
+                by_helper=bool(key.traits & layout.TRAIT_HELPER),
+                profiling=bool(key.traits & layout.TRAIT_PROFILING),
+                mem_pattern=not key.traits & layout.TRAIT_NO_MEM_PATTERN,
+                bound_to=self._subjects(key.subject) if function == "GetBoundOutputValues" else frozenset(),
+            )
+        return self._calls.get(id_)
+
+    def _type(self, index: int) -> tuple[str, str | None]:
+        resource, release = self._types[index]
+        return self.text(resource) or "handle", self.text(release)
+
+    def site(self, id_: int) -> Site:
+        """A call, too, can be taken as a site: that of whatever it makes or releases."""
+        if id_ not in self._sites:
+            key = self.identity(id_)
+            if key.kind in _MEMORY:
+                resource, function = _MEMORY[key.kind], self.text(key.function)
+                undo = _UNDONE_BY.get(function or "") or _USUALLY_UNDONE_BY.get(resource)
+                native, once = self._native(id_, key.depth), bool(key.traits & layout.TRAIT_ONCE)
+                self._sites[id_] = Site(resource, function, undo, self.call(key.call), native, once)
+            else:
+                call = self.call(id_ if key.kind == layout.SITE_CALL else key.call)
+                resource, undo = self._type(key.type)
+                self._sites[id_] = Site(resource, call.function if call else None, undo, call)
+        return self._sites[id_]
+
+    def batch(self, id_: int) -> Batch | None:
+        state = self.state(id_)
+        if not state.late_count:
+            return None
+        return Batch(
+            Amount(state.late_count, state.late_bytes),
+            state.late_at,
+            state.late_births,
+            self.text(state.late_freed_by),
+            rises=state.late_rises,
+            batches=state.late_batches,
+            births_of_one=state.late_births_of_one,
+            number_before=state.late_count_before,
+        )
+
+    def misuse(self, id_: int, count: int) -> Misuse | None:
+        """None for a site that is no misuse, or whose offender a full ledger had no room for."""
+        key = self.identity(id_)
+        if key.kind not in _MISUSES or not key.call:
+            return None
+        other = self.site(key.subject) if key.subject else None
+        if key.kind == layout.SITE_MISMATCHED_FREE and other:
+            resource, created_by, release_with = other.resource, other.created_by, other.release_with
+        else:
+            (resource, release_with), created_by = self._type(key.type), self.text(key.function)
+        harmless = bool(key.traits & layout.TRAIT_HARMLESS)
+        borrowed = bool(key.traits & layout.TRAIT_LENT) or key.kind == layout.SITE_BORROWED_RELEASE
+        kind, offender = _MISUSES[key.kind], self.site(key.call)
+        return Misuse(kind, resource, count, offender, other, created_by, release_with, harmless, borrowed)
+
+    def states(self, first: int = 0) -> Iterator[tuple[int, State]]:
+        """Every site with its state, from the site `first` on. Walks all that part of the log."""
+        at = max(first * layout.LOG_UNIT, layout.HEADER.itemsize)
+        while at + layout.ENTRY.size <= len(self._memory):
+            kind, state_size, key_size = layout.ENTRY.unpack_from(self._memory, at)
+            if not kind:
+                break
+            if kind == layout.ENTRY_SITE:
+                yield at // layout.LOG_UNIT, self.state(at // layout.LOG_UNIT)
+            at += -(-(layout.ENTRY.size + state_size + key_size) // layout.LOG_UNIT) * layout.LOG_UNIT

@@ -1,0 +1,87 @@
+"""Finds the compiled tracer, and loads it or has another program load it."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ortprobe import contract
+from ortprobe.contract.types import Pair
+from ortprobe.tracer.vendor_pairs import encode
+from ortprobe.util.errors import UsageError
+
+_NAME = "libortprobe.so"
+# The functions of c/attach.c.
+_SIGNATURES = {
+    "ortprobe_attach": ("pointer", "text"),
+    "ortprobe_header_size": ("size",),
+    "ortprobe_add_pairs": ("bool", "text"),
+    "ortprobe_scan": ("void",),
+    "ortprobe_set_place_finder": ("void", "pointer"),
+    "ortprobe_text": ("id", "text"),
+    "ortprobe_hook_method": ("void", "size"),
+    "ortprobe_next_epoch": ("id",),
+    "ortprobe_refresh": ("void",),
+    "ortprobe_copy": ("size", "id", "pointer", "size"),
+    "ortprobe_reach": ("bool", "pointer", "pointer", "pointer", "size"),
+}
+
+
+def library_path() -> Path:
+    if platform.system() != "Linux" or platform.libc_ver()[0] != "glibc":
+        raise UsageError("ortprobe needs Linux with glibc", "run it in a Debian or Ubuntu container")
+    beside = Path(__file__).with_name(_NAME)
+    if beside.exists():
+        return beside
+    # Imported from a checkout, whose build products were installed elsewhere.
+    from importlib import metadata
+
+    for distribution in metadata.distributions(name="ortprobe"):
+        if (installed := Path(str(distribution.locate_file(f"ortprobe/tracer/{_NAME}")))).exists():
+            return installed
+    raise UsageError(f"the tracer {beside} has not been built", "install the package: pip install .")
+
+
+def load() -> Any:
+    """Through ctypes, which needs no declarations parsed: every probe's process pays for this."""
+    import ctypes
+
+    types = {
+        "pointer": ctypes.c_void_p,
+        "text": ctypes.c_char_p,
+        "size": ctypes.c_size_t,
+        "id": ctypes.c_uint32,
+        "bool": ctypes.c_bool,
+        "void": None,
+    }
+    # A process under `ortprobe watch` has its tracer already. Global, for later libraries to find its
+    # __gmon_start__.
+    library = ctypes.CDLL(None)
+    if not hasattr(library, "ortprobe_attach"):
+        library = ctypes.CDLL(str(library_path()), os.RTLD_NOW | os.RTLD_GLOBAL)
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = types[result], [types[argument] for argument in arguments]
+    return library
+
+
+def preload_environment(directory: Path, pairs: Iterable[Pair], environ: Mapping[str, str]) -> dict[str, str]:
+    """The environment in which a program and its descendants write their ledgers to `directory`."""
+    (directory / "pairs").write_bytes(encode([*pairs, *contract.vendor_pairs()]))
+    tracer = library_path()
+    # LD_PRELOAD has no way to quote.
+    if set(str(tracer)) & set(" :"):
+        (directory / _NAME).symlink_to(tracer)
+        tracer = directory / _NAME
+    if set(str(tracer)) & set(" :"):
+        raise UsageError(f"{tracer} cannot be preloaded", "set TMPDIR to a folder without a space or colon")
+    return {
+        **environ,
+        "ORTPROBE_WATCH": str(directory),
+        "LD_PRELOAD": ":".join(filter(None, [environ.get("LD_PRELOAD"), str(tracer)])),
+        # The sanitizer wants to be loaded first in case malloc is replaced, which the tracer does not do.
+        "ASAN_OPTIONS": ":".join(filter(None, ["verify_asan_link_order=0", environ.get("ASAN_OPTIONS")])),
+    }
