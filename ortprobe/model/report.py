@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 from ortprobe.model import messages, report_json
+from ortprobe.model.frame import Frame as Frame
+from ortprobe.model.memory import Memory
 from ortprobe.util.atomic_write import write_file
 from ortprobe.util.errors import LeakError
 
@@ -23,24 +25,11 @@ Kind = Literal[
     "memory-error",
     "crash",
 ]
+Evidence = Literal["lost", "rising", "outstanding"]
 Verdict = Literal["failed", "inconclusive", "clean", "skipped"]
 Phase = Literal["set-up", "warm-up", "run", "teardown", "exit"]
 FailOn = Literal["growth", "leak"]
 Standing = Literal["new", "worse", "known"]
-
-
-@dataclass(frozen=True)
-class Frame:
-    """One stack frame. `module` is a file name; a stripped frame has only that and `offset`."""
-
-    module: str | None = None
-    function: str | None = None
-    file: str | None = None
-    line: int | None = None
-    offset: int | None = None
-
-    def __str__(self) -> str:
-        return messages.frame_text(self)
 
 
 @dataclass(frozen=True)
@@ -80,6 +69,7 @@ class Finding:
     other_stack: tuple[Frame, ...] = ()
     suppression_reason: str | None = None
     baseline: Standing | None = None
+    evidence: Evidence | None = None
 
     _CHECKED: ClassVar = {"fails": bool}
 
@@ -141,6 +131,7 @@ class Result:
     runtimes: list[RuntimeInfo] = field(default_factory=list)
     counts: dict[str, Counts] = field(default_factory=dict)
     timeline: list[Point] = field(default_factory=list)
+    memory: Memory | None = None
 
     _DERIVED: ClassVar = ("name", "verdict")
     _CHECKED: ClassVar = {"verdict": Verdict}
