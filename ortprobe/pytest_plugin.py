@@ -14,7 +14,7 @@ import pytest
 
 if TYPE_CHECKING:
     from ortprobe.analysis.policy.suppressions import Suppression
-    from ortprobe.model.report import Report
+    from ortprobe.model.report import FailOn, Report
     from ortprobe.runtime import Runtime
 
 _MARKER = "no_ort_leaks"
@@ -150,9 +150,9 @@ class _Checks:
         if marker is None and not used and report.verdict != "failed":
             return
 
-        named = [(finding, result.name) for result in report.results for finding in result.findings]
-        hidden = [(finding, name) for finding, name in named if finding.suppressed]
-        unused = [each for each in suppressions if not any(each.matches(*pair) for pair in hidden)]
+        named = [(finding, result) for result in report.results for finding in result.findings]
+        hidden = [(finding, result) for finding, result in named if finding.suppressed]
+        unused = [each for each in suppressions if not any(each.covers(*pair) for pair in hidden)]
         self._tallies[item.nodeid] = {
             "suppressed": len(hidden),
             "unused": [str(each) for each in self._suppressions() if each in unused],
@@ -207,7 +207,7 @@ def _measure(
     runtest: Callable[[], None],
     repeat: int | None,
     suppressions: list[Suppression],
-    fail_on: str,
+    fail_on: Any,
 ) -> tuple[Report, bool]:
     """The test's report, and whether it called ONNX Runtime."""
     __tracebackhide__ = True
@@ -230,7 +230,7 @@ def _measure(
     return probe(step, iterations=repeat, warmup=1, suppress=suppressions, fail_on=fail_on), True
 
 
-def _marker_options(marker: pytest.Mark | None) -> tuple[int | None, list[Suppression], str]:
+def _marker_options(marker: pytest.Mark | None) -> tuple[int | None, list[Suppression], FailOn]:
     from ortprobe.analysis.policy.fail_on import check_fail_on
     from ortprobe.analysis.policy.suppressions import load_suppressions
     from ortprobe.util.errors import UsageError

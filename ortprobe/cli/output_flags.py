@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 from typing import TextIO
 
-from ortprobe.analysis.policy.fail_on import judge
+from ortprobe.analysis.policy.fail_on import FAIL_ON_CHOICES, check_fail_on, judge
 from ortprobe.analysis.policy.suppressions import load_suppressions, project_suppressions
-from ortprobe.model.report import Report, Result
+from ortprobe.model.report import FailOn, Report, Result
 from ortprobe.render import terminal
 from ortprobe.render.screen import Progress, Screen
 from ortprobe.render.source import Sources
@@ -23,6 +23,13 @@ _EXIT_STATUS = {"clean": 0, "failed": 1, "inconclusive": 3}
 _FORMATS = {"json": "JSON", "junit": "JUnit XML", "html": "a self-contained page with plots"}
 # `--json model.onnx` is a forgotten file name, not a wish to lose the model.
 _INPUT_SUFFIXES = frozenset({".onnx", ".ort", ".npz", ".py", ".so", ".toml"})
+
+
+def _fail_on(text: str) -> FailOn:
+    try:
+        return check_fail_on(text)
+    except UsageError:
+        raise argparse.ArgumentTypeError(f"expected {FAIL_ON_CHOICES}, not {text!r}") from None
 
 
 def add_output_arguments(parser: argparse.ArgumentParser, default_fail_on: str | None) -> None:
@@ -38,9 +45,11 @@ def add_output_arguments(parser: argparse.ArgumentParser, default_fail_on: str |
     )
     group.add_argument(
         "--fail-on",
-        choices=("growth", "leak"),
+        metavar="WHAT",
+        type=_fail_on,
         default=default_fail_on,
-        help=f"with leak, growth is shown but does not fail (default: {default_fail_on or 'as saved'})",
+        help="growth: leaks and growth fail; leak: only leaks; or a list from lost, rising and outstanding, "
+        f"such as lost,rising: only findings with that evidence (default: {default_fail_on or 'as saved'})",
     )
     group.add_argument(
         "--baseline",
@@ -56,7 +65,7 @@ def add_output_arguments(parser: argparse.ArgumentParser, default_fail_on: str |
         "-v",
         "--verbose",
         action="store_true",
-        help="add full stacks, notes, findings that do not fail, and handles created and released per type",
+        help="add full stacks, notes, findings that do not fail, memory by part, and handles per type",
     )
 
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 OUTSTANDING_KINDS = frozenset({"leak", "growth", "retained"})
 MEMORY_RESOURCES = frozenset({"heap", "arena"})
+# The Python package's. No call releases them, so a finding's hint is its fix.
+_PYTHON_OBJECTS = frozenset({"InferenceSession", "IOBinding", "OrtValue", "output-array"})
 
 # A line of a built-in probe is nothing that the reader can change.
 _OWN_PROBES = os.path.join(os.path.dirname(os.path.dirname(__file__)), "probes", "")
@@ -56,6 +58,11 @@ _FIXES = {
     "use-after-release": "release it after its last use",
     "release-order": "release it after the handles that depend on it",
 }
+_EVIDENCE = {
+    "lost": "nothing points to it any more",
+    "rising": "still rising as the work repeats",
+    "outstanding": "never released, and neither lost nor rising",
+}
 _STANDINGS = {"new": "new", "worse": "worse than in the baseline", "known": "in the baseline"}
 
 
@@ -69,6 +76,17 @@ class Line(NamedTuple):
 
 def is_python(frame: Frame) -> bool:
     return frame.file is not None and (frame.file.endswith(".py") or frame.file.startswith("<"))
+
+
+def is_one_time(finding: Finding) -> bool:
+    """Memory made once, such as caches and statics."""
+    return finding.kind == "retained" and finding.evidence != "outstanding" and not finding.fails
+
+
+def is_left_open(finding: Finding) -> bool:
+    """A handle that was open when the process was stopped, and that neither fails nor is excused."""
+    judged = finding.fails or finding.suppressed or finding.baseline
+    return finding.kind == "retained" and finding.evidence == "outstanding" and not judged
 
 
 def bare_function(name: str) -> str:
@@ -118,7 +136,7 @@ def place(frame: Frame) -> str:
 def amount(resource: str | None, count: float, total: float | None) -> str:
     """How much of what, such as "2 OrtValue, 96 B" or "8,192 B of heap in 1 block"."""
     if resource in MEMORY_RESOURCES:
-        blocks = plural(count, "block")
+        blocks = plural(count, "buffer" if resource == "arena" else "block")
         if total is None:
             return f"{blocks} of {resource}"
         return f"{size(total)} of {resource}" + (f" in {blocks}" if count else "")
@@ -205,7 +223,7 @@ def _context(finding: Finding) -> str:
 def _fix(finding: Finding) -> str | None:
     if finding.kind in _FIXES:
         return _FIXES[finding.kind]
-    if finding.release_with is None or finding.kind == "retained":
+    if finding.release_with is None or is_one_time(finding):
         return None
     fix = f"{'free' if finding.kind == 'mismatched-free' else 'release'} it with {finding.release_with}"
     if finding.kind == "growth":
@@ -253,11 +271,26 @@ def body(finding: Finding) -> list[Line]:
         lines += [Line("fact", text) for text in paragraph(finding.detail)[in_title:]]
     if context := _context(finding):
         lines.append(Line("fact", context))
+    if finding.evidence:
+        lines.append(Line("fact", f"{finding.evidence}: {_EVIDENCE[finding.evidence]}"))
     if fix := _fix(finding):
         lines.append(Line("fix", printable(fix)))
     if finding.hint and finding.hint != fix:
-        lines += [Line("hint", text) for text in paragraph(finding.hint)]
+        is_fix = outstanding and finding.release_with is None and finding.resource in _PYTHON_OBJECTS
+        lines += [Line("fix" if is_fix else "hint", text) for text in paragraph(finding.hint)]
     return lines
+
+
+def own_frame(stack: tuple[Frame, ...]) -> Frame | None:
+    """The first frame with a line that the reader can open, or else the innermost."""
+    readable = (f for f in stack if f.file and f.line and not f.file.startswith(_OWN_PROBES))
+    return next(readable, stack[0] if stack else None)
+
+
+def brief(finding: Finding) -> str:
+    """The count, the type and the place, such as "1 OrtSession at server.c:12 in main"."""
+    frame = own_frame(finding.stack)
+    return amount(finding.resource, finding.count, None) + (f" at {place(frame)}" if frame else "")
 
 
 def finding_text(finding: Finding, signal: int | None = None) -> str:
@@ -268,7 +301,7 @@ def importance(finding: Finding) -> tuple[bool, bool, bool, int, int]:
     """A sort key: failing first, faults before amounts, then the largest."""
     return (
         not finding.fails,
-        finding.kind == "retained",
+        finding.kind == "retained" and not finding.fails,
         finding.kind in OUTSTANDING_KINDS,
         -(finding.bytes or 0),
         -finding.count,

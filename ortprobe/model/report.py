@@ -28,7 +28,7 @@ Kind = Literal[
 Evidence = Literal["lost", "rising", "outstanding"]
 Verdict = Literal["failed", "inconclusive", "clean", "skipped"]
 Phase = Literal["set-up", "warm-up", "run", "teardown", "exit"]
-FailOn = Literal["growth", "leak"]
+FailOn = Literal["growth", "leak"] | frozenset[Evidence]
 Standing = Literal["new", "worse", "known"]
 
 
@@ -116,6 +116,7 @@ class Result:
     """One probe on one build, one tracked window, or one watched process.
 
     `error` says why the result cannot be called clean. `pid` is set for watched processes alone.
+    `model` is the name of the model's file, and `input_shapes` has the shape that each input was given.
     """
 
     name: str
@@ -132,6 +133,8 @@ class Result:
     counts: dict[str, Counts] = field(default_factory=dict)
     timeline: list[Point] = field(default_factory=list)
     memory: Memory | None = None
+    model: str | None = None
+    input_shapes: dict[str, list[int]] | None = None
 
     _DERIVED: ClassVar = ("name", "verdict")
     _CHECKED: ClassVar = {"verdict": Verdict}

@@ -75,7 +75,7 @@ class Builds:
         found: dict[Identity, list[list[Finding]]] = defaultdict(lambda: [[] for _ in columns])
         findings = [(f, index) for index, results in enumerate(columns) for f in Report(results).findings]
         for finding, index in sorted(findings, key=lambda pair: importance(pair[0])):
-            if finding.kind != "retained":
+            if finding.fails or finding.kind != "retained":
                 found[identity(finding)][index].append(finding)
         rows = []
         for per_build in found.values():

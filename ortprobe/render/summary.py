@@ -51,7 +51,14 @@ def groups(report: Report) -> list[Group]:
         key = (
             identity(replace(finding, during=None) if native and finding.kind != "crash" else finding),
             native or finding.stack[:1],
-            (finding.kind, finding.owner, finding.held_until, finding.detail, result.signal),
+            (
+                finding.kind,
+                finding.owner,
+                finding.held_until,
+                finding.detail,
+                finding.evidence,
+                result.signal,
+            ),
             messages.standing(finding),
         )
         repeats[key, id(result)] += 1
@@ -68,7 +75,7 @@ def _excused(findings: list[Finding]) -> list[str]:
     standings = Counter(
         "suppressed" if f.suppressed else "in the baseline" if f.baseline else f"{f.kind}, not failing"
         for f in findings
-        if not f.fails and (f.suppressed or f.kind != "retained")
+        if not f.fails and (f.suppressed or f.baseline or f.kind != "retained")
     )
     return [f"{count:,} {standing}" for standing, count in standings.items()]
 

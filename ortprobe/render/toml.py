@@ -19,7 +19,7 @@ _KEYS = ("kind", "resource", "created_by", "misused_by", "during", "owner")
 
 def render(report: Report) -> str:
     """ASCII only, so that it is the same TOML in any locale."""
-    found = [group for group in summary.groups(report) if group.finding.kind != "retained"]
+    found = [group for group in summary.groups(report) if not messages.is_one_time(group.finding)]
     entries = {}
     for group in found:
         if group.finding.fails:

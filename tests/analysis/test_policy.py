@@ -1,9 +1,9 @@
 """Which findings fail."""
 
 import pytest
-from support.reports import domain_leak, heap_leak, result
+from support.reports import domain_leak, double_release, heap_leak, kept_outputs, open_session, result
 
-from ortprobe.analysis.policy.fail_on import judge, rejudge
+from ortprobe.analysis.policy.fail_on import check_fail_on, judge, rejudge
 from ortprobe.analysis.policy.suppressions import load_suppressions
 from ortprobe.model.report import Finding
 from ortprobe.util.errors import UsageError
@@ -48,3 +48,68 @@ def test_a_new_baseline_replaces_the_old_one():
     excused = judge(results, baseline=judge(results))
     assert excused.verdict == "clean"
     assert rejudge(excused, baseline=judge([result("p")])).findings == [domain_leak(baseline="new")]
+
+
+EVERY_SORT = {
+    "lost": domain_leak(evidence="lost"),
+    "rising leak": heap_leak(evidence="rising"),
+    "singleton": open_session(kind="leak", fails=True),
+    "growth": kept_outputs(fails=True),
+    "open": open_session(),
+    "one-time": heap_leak(kind="retained", fails=False),
+    "misuse": double_release(),
+    "harmless": double_release(kind="release-order", fails=False),
+}
+FAILING = {
+    "growth": {"lost", "rising leak", "singleton", "growth", "misuse"},
+    "leak": {"lost", "rising leak", "singleton", "misuse"},
+    "lost": {"lost", "misuse"},
+    "lost,rising": {"lost", "rising leak", "growth", "misuse"},
+    "outstanding": {"singleton", "open", "misuse"},
+}
+
+
+def failing(report):
+    return {name for name, finding in zip(EVERY_SORT, report.findings, strict=True) if finding.fails}
+
+
+@pytest.mark.parametrize("first", FAILING)
+def test_what_fails_depends_only_on_the_last_fail_on(first):
+    report = judge([result("p", *EVERY_SORT.values())], fail_on=first)
+    assert failing(report) == FAILING[first]
+    assert rejudge(report) == report
+    assert {then: failing(rejudge(report, fail_on=check_fail_on(then))) for then in FAILING} == FAILING
+
+
+@pytest.mark.parametrize(
+    "value", ["rising, lost", ["lost", "rising"], ("rising", "lost"), {"lost", "rising"}]
+)
+def test_a_list_has_several_spellings(value):
+    assert failing(judge([result("p", *EVERY_SORT.values())], fail_on=value)) == FAILING["lost,rising"]
+
+
+@pytest.mark.parametrize(
+    "value", ["", "lost,", "leak,rising", "Lost", [], ["leak"], [["lost"]], None, b"lost"]
+)
+def test_a_bad_list_is_refused_with_the_choices(value):
+    with pytest.raises(UsageError, match="lost, rising and outstanding"):
+        check_fail_on(value)
+
+
+def test_a_finding_without_evidence_is_not_excused_by_a_list():
+    old = judge([result("p", domain_leak(), domain_leak(kind="growth"))], fail_on="leak")
+    report = rejudge(old, fail_on=check_fail_on("lost"))
+    assert [finding.fails for finding in report.findings] == [True, True]
+    assert "have no evidence" in report.notes[0]
+    assert rejudge(report, fail_on="leak") == old
+
+
+def test_an_open_handle_that_fails_can_be_excused():
+    results = [result("p", open_session())]
+    strict = judge(results, fail_on="outstanding")
+    assert strict.verdict == "failed"
+    suppressions = load_suppressions({"resource": "OrtSession"})
+    assert judge(results, fail_on="outstanding", suppressions=suppressions).verdict == "clean"
+    assert judge(results, fail_on="outstanding", baseline=strict).verdict == "clean"
+    more = judge([result("p", open_session(count=2))], fail_on="outstanding", baseline=strict)
+    assert more.findings[0].baseline == "worse"

@@ -1,8 +1,11 @@
 """Reading suppressions, and what they match."""
 
+from pathlib import Path
+
 import pytest
 from support import reports
 
+from ortprobe.analysis.policy.fail_on import judge
 from ortprobe.analysis.policy.suppressions import load_suppressions, project_suppressions
 from ortprobe.model.report import Frame
 from ortprobe.util.errors import UsageError
@@ -53,6 +56,8 @@ def test_only_the_nearest_project_counts_and_a_foreign_one_is_not_parsed(tmp_pat
         ('[[suppress]]\nowner = ""', "owner is empty"),
         ('[[suppress]]\nowner = ["a", "b"]', "owner should be one string"),
         ('[[suppress]]\nkind = "leaks"', 'no kind "leaks"\n  did you mean "leak"'),
+        ('[[suppress]]\nevidence = "raising"', 'no evidence "raising"\n  did you mean "rising"'),
+        ('[[suppress]]\nevidence = "x"', "use one of lost, rising, outstanding"),
         ('suppress = ["OrtValue"]', "entry 1 is not a table"),
         ("[[suppress]]\nowner = lib*", "not valid TOML"),
     ],
@@ -85,3 +90,46 @@ def test_matching(patterns, expected):
     stack = (Frame("lib.so", "ns::grow(int)", "/ort/grow.cc", 7), Frame("app", "main", "/src/main.c", 20))
     finding = reports.heap_leak(created_by="operator new[]", detail="/m/weights.bin", stack=stack)
     assert load_suppressions(patterns)[0].matches(finding, "inference[m.onnx]") is expected
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"), [("lost", ["lost"]), ("*ing", ["rising", "outstanding"]), ("l*", ["lost"])]
+)
+def test_evidence_is_matched(pattern, expected):
+    (entry,) = load_suppressions({"evidence": pattern})
+    every = ("lost", "rising", "outstanding", None)
+    assert [each for each in every if entry.matches(reports.domain_leak(evidence=each))] == expected
+
+
+def test_no_pattern_on_evidence_hides_misuse():
+    assert not load_suppressions({"evidence": "*"})[0].matches(reports.double_release())
+
+
+def test_a_file_from_the_first_release_still_matches():
+    tensors = {"resource": "OrtValue", "created_by": "CreateTensorAsOrtValue", "during": None}
+    findings = [
+        reports.domain_leak(evidence="outstanding"),
+        reports.heap_leak(evidence="lost"),
+        reports.heap_leak(evidence="lost", offset=0x7B0000),
+        reports.double_release(),
+        reports.domain_leak(kind="growth", evidence="rising", **tensors),
+    ]
+    suppressions = load_suppressions(Path(__file__).with_name("suppressions-0.1.toml"))
+    report = judge([reports.result("p", *findings)], suppressions=suppressions)
+    assert (report.verdict, report.notes) == ("clean", [])
+
+
+@pytest.mark.parametrize(
+    ("result", "covered"),
+    [
+        (reports.server(reports.domain_leak(evidence="lost")), True),
+        (reports.result("probe", reports.heap_leak(evidence="lost"), exit_code=None), True),
+        (reports.server(reports.domain_leak(evidence="lost", per_iteration=None)), False),
+        (reports.result("probe", reports.domain_leak(evidence="lost"), exit_code=None), False),
+        (reports.result("inference", reports.heap_leak(evidence="lost")), False),
+    ],
+    ids=["stopped", "heap in process", "once", "handle in process", "exited"],
+)
+def test_an_entry_for_growth_covers_only_the_leaks_that_used_to_be_called_so(result, covered):
+    report = judge([result], suppressions=load_suppressions({"kind": "growth"}))
+    assert report.findings[0].suppressed is covered

@@ -49,6 +49,12 @@ def test_fail_on_judges_again(saved):
     assert saved("--fail-on", "growth", report=report).returncode == 1
 
 
+@pytest.mark.parametrize(("fail_on", "status"), [("lost,rising", 0), ("outstanding", 1), ("leak", 1)])
+def test_fail_on_takes_evidence(fail_on, status, saved):
+    report = Report([result("p", domain_leak(evidence="outstanding"))])
+    assert saved("--fail-on", fail_on, report=report).returncode == status
+
+
 def test_printed_suppressions_can_be_used_as_they_are(saved, tmp_path):
     printed = saved("--print-suppressions")
     assert printed.returncode == 1
@@ -87,6 +93,7 @@ def test_a_document_has_standard_output_to_itself(name, tmp_path):
         (["--junit", "out", "--html", "./out"], "--junit and --html both name ./out"),
         (["--html", "r.json"], "--html would overwrite r.json"),
         (["--html", "model.onnx"], "--html would overwrite model.onnx"),
+        (["--fail-on", "leak,rising"], "--fail-on: expected growth, leak, or a list of evidence"),
         (["--html", ""], "--html has an empty file name"),
         (["--baseline", "absent.json"], "cannot read the report absent.json"),
         (["--baseline", "model.onnx"], "model.onnx is not an ortprobe report"),

@@ -106,3 +106,37 @@ def test_names_stay_text(name):
 )
 def test_a_call_operator_keeps_its_parentheses(function, shown):
     assert messages.place(Frame(None, function)) == shown
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "lost: nothing points to it any more",
+        "rising: still rising as the work repeats",
+        "outstanding: never released, and neither lost nor rising",
+    ],
+)
+def test_the_evidence_is_one_line_before_the_fix(line):
+    before = str(reports.domain_leak()).splitlines()
+    after = str(reports.domain_leak(evidence=line.partition(":")[0])).splitlines()
+    assert after == [*before[:-1], "  " + line, before[-1]]
+
+
+def test_a_python_object_has_its_hint_for_a_fix():
+    finding = reports.kept_outputs(fails=True)
+    assert str(finding).splitlines() == [
+        "growth: 300 output-array, 314.6 MB (1 per iteration, 1,048,576 B)",
+        "  created by InferenceSession.run at service.py:31",
+        "  rising: still rising as the work repeats",
+        "  " + finding.hint,
+    ]
+    assert messages.body(finding)[-1].role == "fix"
+
+
+def test_an_arena_holds_buffers():
+    assert "65,536 B of arena in 8 buffers" in str(reports.heap_leak(resource="arena"))
+
+
+def test_an_open_handle_names_its_release_and_one_time_memory_does_not():
+    assert "release it with ReleaseSession" in str(reports.open_session())
+    assert "release it" not in str(reports.heap_leak(kind="retained", fails=False))

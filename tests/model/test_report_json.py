@@ -15,7 +15,8 @@ from ortprobe.render.source import Sources
 from ortprobe.util.errors import UsageError
 
 SCHEMA_1 = Path(__file__).with_name("schema-1.json")
-SAVED = Report(reports.mixed().results + reports.compared().results[:2]).to_json().encode()
+RESULTS = [*reports.mixed().results, *reports.compared().results[:2], *reports.explained().results]
+SAVED = Report(RESULTS).to_json().encode()
 # Most of a file is its timelines; a few points stand for the rest.
 FEW_INDICES = [(), (0,), (5,), (12,)]
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=120)
@@ -46,6 +47,8 @@ def test_a_schema_1_file_loads():
     assert (report.verdict, report.results[0].runtimes[0].version) == ("failed", "1.32.0")
     assert (finding.count, finding.per_iteration) == (10, Rate(1, 312))
     assert finding.stack == (Frame("libmyops.so", "RegisterCustomOps", "ops.cc", 41),)
+    result = report.results[0]
+    assert (finding.evidence, result.memory, result.model, result.input_shapes) == (None,) * 4
 
 
 def test_every_schema_1_key_is_written_with_its_value():
@@ -64,7 +67,13 @@ def test_whole_rates_are_written_as_integers():
 
 
 @pytest.mark.parametrize(
-    "report", [reports.mixed(), reports.compared(), *map(reports.named, reports.AWKWARD_NAMES.values())]
+    "report",
+    [
+        reports.mixed(),
+        reports.compared(),
+        reports.explained(),
+        *map(reports.named, reports.AWKWARD_NAMES.values()),
+    ],
 )
 def test_a_report_survives_saving(report, tmp_path):
     report.save(tmp_path / "r.json")
@@ -177,5 +186,6 @@ def test_damaged_values_are_refused_or_harmless(folder, path, value):
 
 def test_every_key_is_documented():
     manual = (Path(__file__).parents[2] / "docs" / "reports.md").read_text(encoding="utf-8")
-    keys = {path[-1] for path in places(json.loads(SAVED)) if path and path[-2:-1] != ("counts",)}
+    by_name = (("counts",), ("input_shapes",))
+    keys = {path[-1] for path in places(json.loads(SAVED)) if path and path[-2:-1] not in by_name}
     assert [key for key in keys if isinstance(key, str) and f"`{key}`" not in manual] == []

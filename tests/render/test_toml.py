@@ -62,3 +62,10 @@ def test_one_line_that_several_calls_lead_to_needs_one_entry(tmp_path):
     results = [by("Run"), by("RunWithBinding"), by("RunAsync", line=42)]
     matches = [[s.matches(r.findings[0]) for r in results] for s in printed(results, tmp_path)]
     assert matches == [[True, True, False], [False, False, True]]
+
+
+def test_an_open_handle_gets_an_entry_only_if_it_fails(tmp_path):
+    results = [result("p", reports.open_session())]
+    assert printed(results, tmp_path) == []
+    suppressions = printed(judge(results, fail_on="outstanding").results, tmp_path)
+    assert judge(results, fail_on="outstanding", suppressions=suppressions).verdict == "clean"

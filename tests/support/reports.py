@@ -1,5 +1,6 @@
 """Synthetic reports, for testing what judges and renders them."""
 
+from ortprobe.model.memory import PARTS, Memory, SessionMemory, Usage
 from ortprobe.model.report import Counts, Finding, Frame, Point, Rate, Report, Result, RuntimeInfo
 
 AWKWARD_NAMES = {
@@ -131,3 +132,86 @@ def named(name):
         ],
         [name],
     )
+
+
+def open_session(line=12, **changes):
+    """A handle that a server still had when it was stopped."""
+    fields = {
+        "kind": "retained",
+        "resource": "OrtSession",
+        "bytes": 91_000_000,
+        "fails": False,
+        "evidence": "outstanding",
+        "created_by": "CreateSession",
+        "release_with": "ReleaseSession",
+        "owner": "server",
+        "stack": (Frame("server", "main", "/src/server.c", line),),
+    }
+    return Finding(**fields | changes)
+
+
+def kept_outputs(**changes):
+    fields = {
+        "kind": "growth",
+        "resource": "output-array",
+        "count": 300,
+        "bytes": 314_572_800,
+        "fails": False,
+        "evidence": "rising",
+        "per_iteration": Rate(1, 1_048_576),
+        "created_by": "InferenceSession.run",
+        "owner": "service.py",
+        "hint": "drop the arrays that run returns, or keep a copy of the part that you need",
+        "stack": (Frame(None, "predict", "service.py", 31),),
+    }
+    return Finding(**fields | changes)
+
+
+def usage(arena_free, at=0):
+    """170 MB, and the arena's free space in MB."""
+    amounts = (90, 1, arena_free, 9, 18, 24, 24, 4)
+    parts = {part: round(amount * 1e6) for part, amount in zip(PARTS, amounts, strict=True)}
+    return Usage(sum(parts.values()), parts, at)
+
+
+def memory(*arena_free, **changes):
+    """An arena whose free space is each of these, in MB, a second apart. By default it climbs to 478 MB."""
+    points = [usage(free, at) for at, free in enumerate(arena_free or (0, 0, 120, 120, 478, 478))]
+    session = SessionMemory(
+        model="model.onnx",
+        stack=(Frame(None, "<module>", "service.py", 12),),
+        weights=90_000_000,
+        arena_used=1_000_000,
+        arena_free=points[-1].parts["arena-free"],
+        largest_input="input_ids [16, 384]",
+        largest_run=(Frame(None, "predict", "service.py", 31),),
+        distinct_shapes=14,
+        most_runs=2,
+    )
+    fields = {
+        "start": points[0],
+        "peak": max(points, key=lambda point: point.rss),
+        "end": points[-1],
+        "cause": "larger-input",
+        "explanation": ["it is free space in the arena", "it grew for input_ids [16, 384]"],
+        "advice": ["shrink the arena after each run"],
+        "sessions": [session],
+        "timeline": points,
+    }
+    return Memory(**fields | changes)
+
+
+def flat_memory():
+    return memory(0, 1, 1, cause=None, explanation=[], advice=[])
+
+
+def server(*findings, **fields):
+    """A watched process that was stopped by SIGTERM."""
+    ending = {"pid": 42, "exit_code": None, "signal": 15, "iterations": None}
+    return result("python service.py", *findings, **ending | fields)
+
+
+def explained():
+    """A result with every field that came after the first release."""
+    fields = {"memory": memory(0, 478), "model": "model.onnx", "input_shapes": {"input_ids": [16, 384]}}
+    return Report([server(kept_outputs(), open_session(), **fields)])

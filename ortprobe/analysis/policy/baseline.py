@@ -80,7 +80,7 @@ def _program(result: Result) -> str | None:
 def _causes(findings: list[Finding]) -> dict[Identity, list[_Cause]]:
     merged: dict[Identity, dict[object, _Cause]] = defaultdict(dict)
     for index, finding in enumerate(findings):
-        if finding.kind == "retained":
+        if finding.kind == "retained" and finding.evidence is None:
             continue
         lines = tuple((frame.function, frame.file, frame.line) for frame in finding.stack)
         key = (finding.kind, lines) if finding.stack and finding.stack[0].line else index
@@ -161,9 +161,18 @@ def _may_have_merged(one: _Cause, other: _Cause) -> bool:
     return same_site(first, second) and not any(frame.line for frame in first.stack[:1])
 
 
+def _is_graver(now: Finding, before: Finding) -> bool:
+    """Whether growth became a leak, or what passed on its evidence has other evidence that fails."""
+    if now.kind == "leak" and before.kind == "growth":
+        # ortprobe 0.1 had no scan. What it called growth, and never saw given back, may have been lost.
+        return not (now.evidence == "lost" and before.evidence is None and before.held_until is None)
+    passed = not (before.fails or before.suppressed or before.baseline)
+    return passed and now.kind == before.kind and before.evidence not in (None, now.evidence)
+
+
 def _is_worse(now: list[Finding], before: list[Finding]) -> bool:
     """By rate where both runs have one, so that the number of iterations does not matter."""
-    if now[0].kind == "leak" and all(finding.kind == "growth" for finding in before):
+    if all(_is_graver(now[0], finding) for finding in before):
         return True
     by_rate = all(any(finding.per_iteration for finding in side) for side in (now, before))
     if not by_rate and now[0].kind not in OUTSTANDING_KINDS:

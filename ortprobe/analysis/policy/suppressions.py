@@ -5,19 +5,20 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
 from ortprobe.model.messages import bare_function
-from ortprobe.model.report import Finding, Frame, Kind
+from ortprobe.model.report import Evidence, Finding, Frame, Kind, Result
 from ortprobe.util.errors import UsageError
 from ortprobe.util.text import printable
 from ortprobe.util.toml import read_toml
 
 _FINDING_KEYS = (
     "kind",
+    "evidence",
     "resource",
     "created_by",
     "release_with",
@@ -33,6 +34,8 @@ _FINDING_KEYS = (
 _FRAME_KEYS = ("function", "module", "file", "line", "offset")
 _NUMBER_KEYS = frozenset({"count", "bytes", "line", "offset"})
 _KEYS = (*_FINDING_KEYS, *_FRAME_KEYS, "probe", "reason")
+_CHOICES = {"kind": get_args(Kind), "evidence": get_args(Evidence)}
+_NOT_HANDLES = frozenset({"heap", "arena", "mapping", "fd", "thread", "library"})
 _EXAMPLE = 'each entry is a [[suppress]] table, with lines such as resource = "OrtValue" and a reason'
 
 
@@ -52,11 +55,24 @@ class Suppression:
                 on_frame.append((key, pattern))
             elif not _matches(key, pattern, probe if key == "probe" else getattr(finding, key)):
                 return False
-        if finding.kind == "retained" and "kind" not in dict(self.patterns):
-            return False  # it never fails, and would keep a stale entry looking used
+        if finding.evidence is None:
+            keys = dict(self.patterns)
+            # One-time memory never fails, and would keep a stale entry looking used.
+            if "evidence" in keys or (finding.kind == "retained" and "kind" not in keys):
+                return False
         return any(
             all(_matches(key, pattern, getattr(frame, key)) for key, pattern in on_frame)
             for frame in finding.stack or (Frame(),)
+        )
+
+    def covers(self, finding: Finding, result: Result) -> bool:
+        """Like `matches`, and an entry for growth goes on matching what the scan now proves to be lost."""
+        if self.matches(finding, result.name):
+            return True
+        return (
+            "evidence" not in dict(self.patterns)
+            and _was_growth(finding, result)
+            and self.matches(replace(finding, kind="growth"), result.name)
         )
 
     def __str__(self) -> str:
@@ -66,6 +82,14 @@ class Suppression:
 
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Suppression
 Sources: TypeAlias = Source | Iterable[Source] | None
+
+
+def _was_growth(finding: Finding, result: Result) -> bool:
+    """Whether ortprobe 0.1 called this leak growth, as it did where it had not seen the exit handlers run."""
+    if finding.kind != "leak" or finding.evidence != "lost" or finding.per_iteration is None:
+        return False
+    in_process = result.pid is None and result.exit_code is None
+    return bool(result.signal) or (in_process and finding.resource in _NOT_HANDLES)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -157,10 +181,11 @@ def _entry(entry: object, origin: str) -> Suppression:
             f"{origin} has no pattern, so it would hide every finding",
             'add one, such as resource = "OrtValue"; --print-suppressions writes them for you',
         )
-    kind, kinds = patterns.get("kind", "*"), get_args(Kind)
-    if not any(fnmatchcase(known, kind) for known in kinds):
-        remedy = _suggest(kind, kinds) or f"the kinds are {', '.join(kinds)}"
-        raise UsageError(f'{origin}: there is no kind "{kind}"', remedy)
+    for key, choices in _CHOICES.items():
+        pattern = patterns.get(key, "*")
+        if not any(fnmatchcase(choice, pattern) for choice in choices):
+            remedy = _suggest(pattern, choices) or f"use one of {', '.join(choices)}"
+            raise UsageError(f'{origin}: there is no {key} "{pattern}"', remedy)
     return Suppression(tuple(patterns.items()), reason or None, origin)
 
 
