@@ -74,3 +74,13 @@ class Memory:
         """The end, or the peak if less than half of the growth is left at the end."""
         start = self.start.rss if self.start else 0
         return self.end if 2 * (self.end.rss - start) >= self.peak.rss - start else self.peak
+
+    @property
+    def growth(self) -> int:
+        """From `start` to `grown_to`."""
+        return self.grown_to.rss - (self.start.rss if self.start else 0)
+
+    @property
+    def only_peaked(self) -> bool:
+        """Whether most of the growth was given back."""
+        return self.grown_to.rss > self.end.rss

@@ -23,8 +23,6 @@ _PYTHON_OBJECTS = frozenset({"InferenceSession", "IOBinding", "OrtValue", "outpu
 
 # A line of a built-in probe is nothing that the reader can change.
 _OWN_PROBES = os.path.join(os.path.dirname(os.path.dirname(__file__)), "probes", "")
-# An assertion message is read in a test log; the report object holds the rest.
-_MOST_FINDINGS = 10
 # A handle's own few bytes say nothing. From here on it is keeping something alive.
 _NOTABLE_BYTES = 1024
 # C++ names can run to thousands of characters. Full stacks keep them whole.
@@ -322,30 +320,3 @@ def doubt(report: Report) -> str | None:
     if not report.results:
         return "nothing was checked"
     return "every probe was skipped" if all(r.verdict == "skipped" for r in report.results) else None
-
-
-def report_text(report: Report) -> str:
-    """What makes a report fail or leaves it in doubt; else "clean"."""
-    several = len(report.results) > 1
-    failing = [(f, result) for result in report.results for f in result.findings if f.fails]
-    failing.sort(key=lambda pair: importance(pair[0]))
-    parts = [
-        finding_text(finding, result.signal) + (f"\n  in {printable(result.name)}" if several else "")
-        for finding, result in failing[:_MOST_FINDINGS]
-    ]
-    if len(failing) > _MOST_FINDINGS:
-        parts.append(f"and {len(failing) - _MOST_FINDINGS:,} more: see report.findings")
-    for result in report.results:
-        why = reason(result)
-        if why is not None and (result.error is not None or report.verdict == "inconclusive"):
-            label = "skipped: " if result.error is None else "inconclusive: "
-            name = f"{printable(result.name)}: " if several else ""
-            parts.append(label + name + "\n  ".join(paragraph(why)))
-    if (why := doubt(report)) is not None:
-        parts.append("inconclusive: " + "\n  ".join(paragraph(why)))
-    if report.verdict == "clean":
-        parts.append("clean")
-    if suppressed := sum(finding.suppressed for finding in report.findings):
-        parts.append(f"{plural(suppressed, 'finding')} suppressed")
-    parts += ["note: " + "\n  ".join(paragraph(note)) for note in report.notes]
-    return "\n".join(parts)

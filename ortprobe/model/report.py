@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
-from ortprobe.model import messages, report_json
+from ortprobe.model import messages, outcome, report_json
 from ortprobe.model.frame import Frame as Frame
 from ortprobe.model.memory import Memory
 from ortprobe.util.atomic_write import write_file
@@ -188,7 +188,7 @@ class Report:
             raise LeakError(self)
 
     def __str__(self) -> str:
-        return messages.report_text(self)
+        return outcome.report_text(self)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as the JSON format's objects and lists."""

@@ -9,14 +9,15 @@ from itertools import pairwise
 from pathlib import PurePath
 
 from ortprobe.analysis.policy.fingerprint import Identity, identity, shared_length
+from ortprobe.model import outcome
 from ortprobe.model.messages import MEMORY_RESOURCES, OUTSTANDING_KINDS, importance
-from ortprobe.model.report import Finding, Report, Result, RuntimeInfo
+from ortprobe.model.report import Finding, Report, Result, RuntimeInfo, Verdict
 from ortprobe.util.text import number, printable, size
 
 
 @dataclass(frozen=True)
 class Cell:
-    """`tone` is a verdict, "excused" for a finding that does not fail, or "absent"."""
+    """`tone` is a verdict, "excused" for a finding or growth that does not fail, or "absent"."""
 
     text: str
     tone: str
@@ -101,7 +102,13 @@ def _verdict(results: list[Result]) -> Cell:
     if not results:
         return Cell("not run", "skipped")
     verdict = results[0].verdict if len(results) == 1 else Report(results).verdict
-    return Cell(verdict, verdict)
+    return verdict_cell(verdict, results)
+
+
+def verdict_cell(verdict: Verdict, results: list[Result]) -> Cell:
+    """The word for a verdict, and its colour: green is only for what is clean and does not grow."""
+    word = outcome.label(verdict, results)
+    return Cell(word, verdict if word == verdict else "excused")
 
 
 def _subject(findings: list[Finding]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from ortprobe.model import messages
+from ortprobe.model import messages, outcome
 from ortprobe.model.report import Finding, Report, Result
 from ortprobe.render import summary
 from ortprobe.render.comparison import Builds
@@ -56,6 +56,10 @@ def _case(suite: Element, result: Result, name: str) -> None:
     elif result.verdict == "skipped":
         SubElement(case, "skipped", message=" ".join(reason))
     others = [_findings([f for f in findings if not f.fails], result), *map(_note, result.notes)]
+    if result.memory and result.memory.cause:
+        sentences = [*result.memory.explanation, *result.memory.advice]
+        lines = [line for sentence in sentences for line in paragraph(sentence)]
+        others.append("\n  ".join([outcome.memory_change(result.memory), *lines]))
     if any(others):
         SubElement(case, "system-out").text = "\n".join(filter(None, others))
 

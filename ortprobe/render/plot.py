@@ -27,7 +27,7 @@ class _Sample:
     point: Point
 
 
-def plots(timeline: list[Point], *, in_seconds: bool) -> str:
+def plots(timeline: list[Point], *, in_seconds: bool, with_rss: bool = True) -> str:
     """Figures for handles, live bytes and RSS. Holds nothing but numbers and fixed words."""
     if not timeline:
         return ""
@@ -36,12 +36,12 @@ def plots(timeline: list[Point], *, in_seconds: bool) -> str:
     for series, title in _TITLES.items():
         pairs = zip(positions, timeline, strict=True)
         samples = [_Sample(x, value, p) for x, p in pairs if (value := getattr(p, series)) is not None]
-        if samples:
+        if samples and (with_rss or series != "rss"):
             parts = [*_bands(timeline, positions), *_x_axis(timeline, positions, in_seconds)]
             ticks, origin = _scale(samples, series)
             parts += _curve(samples, series, ticks, origin)
             last = samples[-1]
-            final = number(last.value) if series == "handles" else _short_size(last.value)
+            final = number(last.value) if series == "handles" else short_size(last.value)
             when = {"exit": "at exit", "teardown": "after teardown"}.get(last.point.phase, "at the end")
             remark = f"{'zoomed; ' if origin else ''}{final} {when}"
             figures.append(
@@ -89,23 +89,23 @@ def _x_axis(timeline: list[Point], positions: list[float], in_seconds: bool) -> 
     working = [(p.at, x) for p, x in zip(timeline, positions, strict=True) if p.phase not in _ENDINGS]
     if working:
         (first, left), (last, right) = working[0], working[-1]
-        for tick in _ticks(first, max(last, first + 1e-3), whole=not in_seconds):
+        for tick in round_ticks(first, max(last, first + 1e-3), whole=not in_seconds):
             if first <= tick <= last:
                 x = left + (right - left) * (tick - first) / (last - first or 1)
                 yield _text(x, _BOTTOM + 13, number(tick), "middle")
     yield _text((_LEFT + _RIGHT) / 2, _HEIGHT - 4, "seconds" if in_seconds else "iterations", "middle")
 
 
-def _ticks(low: float, high: float, *, whole: bool) -> list[float]:
-    """Round values, two to six of them, that cover `low` to `high`."""
-    rough = max((high - low) / 4, 1 if whole else 1e-3, abs(high) * 1e-9)
+def round_ticks(low: float, high: float, *, whole: bool, steps: int = 4) -> list[float]:
+    """Round values that cover `low` to `high` in about `steps` steps, or fewer."""
+    rough = max((high - low) / steps, 1 if whole else 1e-3, abs(high) * 1e-9)
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
     first = math.floor(low / step)
     return [index * step for index in range(first, max(math.ceil(high / step), first + 1) + 1)]
 
 
-def _short_size(value: float) -> str:
+def short_size(value: float) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if abs(value) >= scale:
             return f"{value / scale:.4g} {unit}"
@@ -124,18 +124,18 @@ def _scale(samples: list[_Sample], series: str) -> tuple[list[float], int]:
     if series == "bytes" and run and 0 < run[-1] - run[0] <= max(run) - min(run) < (high - low) / 5:
         floor = min(run) - (max(run) - min(run))
         origin = min(s.value for s in samples if s.point.phase not in _ENDINGS and s.value >= floor)
-        return _ticks(0, max(run) - origin, whole=True), origin
-    return _ticks(low, high, whole=True), 0
+        return round_ticks(0, max(run) - origin, whole=True), origin
+    return round_ticks(low, high, whole=True), 0
 
 
-def _thinned(samples: list[_Sample]) -> list[_Sample]:
-    """Keeps each stretch's lowest and highest point, so that no spike is lost."""
-    stride = math.ceil(2 * len(samples) / _MOST_POINTS)
-    keep = {0, len(samples) - 1}
-    for start in range(0, len(samples), stride):
-        stretch = range(start, min(start + stride, len(samples)))
-        keep |= {pick(stretch, key=lambda index: samples[index].value) for pick in (min, max)}
-    return [samples[index] for index in sorted(keep)]
+def thinned(values: list[int]) -> list[int]:
+    """The indices to draw: each stretch's lowest and highest point, so that no spike is lost."""
+    stride = math.ceil(2 * len(values) / _MOST_POINTS)
+    keep = {0, len(values) - 1}
+    for start in range(0, len(values), stride):
+        stretch = range(start, min(start + stride, len(values)))
+        keep |= {pick(stretch, key=values.__getitem__) for pick in (min, max)}
+    return sorted(keep)
 
 
 def _curve(samples: list[_Sample], series: str, ticks: list[float], origin: int) -> Iterator[str]:
@@ -143,11 +143,11 @@ def _curve(samples: list[_Sample], series: str, ticks: list[float], origin: int)
         return _BOTTOM - (_BOTTOM - _TOP) * (value - ticks[0]) / (ticks[-1] - ticks[0])
 
     for tick in ticks:
-        label = number(tick) if series == "handles" else _short_size(tick)
-        label = (f"+{label}" if tick else _short_size(origin)) if origin else label
+        label = number(tick) if series == "handles" else short_size(tick)
+        label = (f"+{label}" if tick else short_size(origin)) if origin else label
         yield f'<line class="grid" x1="{_LEFT}" x2="{_RIGHT}" y1="{y(tick):.1f}" y2="{y(tick):.1f}"/>'
         yield _text(_LEFT - 5, y(tick) + 3, label, "end")
-    samples = _thinned(samples)
+    samples = [samples[index] for index in thinned([sample.value for sample in samples])]
     points = " ".join(f"{s.x:.1f},{min(max(y(s.value - origin), -1e4), 1e4):.1f}" for s in samples)
     # A nested viewport clips the curve, and needs no id that would have to be unique in the page.
     box = f"0 {_TOP - 3} {_WIDTH} {_BOTTOM - _TOP + 6}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from ortprobe.analysis.policy.fingerprint import identity
-from ortprobe.model import messages
+from ortprobe.model import messages, outcome
 from ortprobe.model.report import Finding, Report, Result
 from ortprobe.render.comparison import Builds
 from ortprobe.util.text import plural, printable, signal_name
@@ -32,12 +32,18 @@ class Group:
         return self.members[0][1]
 
     def where(self, builds: Builds, *, every: bool = False) -> str:
-        names = [builds.name(result) for _, result in self.members]
-        if any(messages.headline(other) != messages.headline(self.finding) for other, _ in self.members):
-            names[0] += " (the figures above)"
-        if len(names) > _MOST_NAMES and not every:
-            names[_MOST_NAMES - 1 :] = [f"and {len(names) - _MOST_NAMES + 1:,} more"]
-        return "seen in " + ", ".join(names)
+        differ = any(messages.headline(other) != messages.headline(self.finding) for other, _ in self.members)
+        return seen_in([result for _, result in self.members], builds, figures_differ=differ, every=every)
+
+
+def seen_in(results: list[Result], builds: Builds, *, figures_differ: bool, every: bool = False) -> str:
+    """Names the results that something stands for. Its figures are those of the first."""
+    names = [builds.name(result) for result in results]
+    if figures_differ and len(names) > 1:
+        names[0] += " (the figures above)"
+    if len(names) > _MOST_NAMES and not every:
+        names[_MOST_NAMES - 1 :] = [f"and {len(names) - _MOST_NAMES + 1:,} more"]
+    return "seen in " + ", ".join(names)
 
 
 def groups(report: Report) -> list[Group]:
@@ -88,8 +94,9 @@ def summary(result: Result) -> str:
         first = failing[0]
         more = f" and {len(failing) - 1:,} more" if len(failing) > 1 else ""
         parts.append(f"{first.kind}: {messages.headline(first, result.signal)}{more}")
-    elif result.iterations and result.verdict == "clean":
-        parts.append(plural(result.iterations, "iteration"))
+    elif result.verdict == "clean":
+        parts += [grew] if (grew := outcome.what_grew([result])) else []
+        parts += [plural(result.iterations, "iteration")] if result.iterations else []
     if result.signal and not any(finding.kind == "crash" for finding in failing):
         name = signal_name(result.signal)
         parts += [] if name in (result.error or "") else [f"ended by {name}"]
@@ -114,16 +121,17 @@ def _extent(report: Report) -> str:
 
 def conclusion(report: Report, found: list[Group]) -> str:
     """What follows the report's verdict on the closing line."""
-    verdicts = Counter(result.verdict for result in report.results)
+    verdicts = Counter(
+        "growing" if r.verdict == "clean" and outcome.what_grew([r]) else r.verdict for r in report.results
+    )
     parts = []
     if failing := sum(group.finding.fails for group in found):
         parts.append(plural(failing, "failing finding"))
     if (doubt := messages.doubt(report)) is not None:
         parts.append(printable(doubt))
     if report.results:
-        tally = [
-            f"{verdicts[v]:,} {v}" for v in ("failed", "inconclusive", "clean", "skipped") if verdicts[v]
-        ]
+        order = ("failed", "inconclusive", "growing", "clean", "skipped")
+        tally = [f"{verdicts[verdict]:,} {verdict}" for verdict in order if verdicts[verdict]]
         parts.append(_extent(report) + (f" ({', '.join(tally)})" if len(tally) > 1 else ""))
     text = "; ".join([*parts, *_excused([group.finding for group in found])])
     return f"{text}; {runtime}" if (runtime := versions(report)) else text

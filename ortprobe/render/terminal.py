@@ -1,4 +1,4 @@
-"""A report as lines for a terminal: verdicts, findings, then the closing verdict."""
+"""A report as lines for a terminal: verdicts, findings, memory, then the closing verdict."""
 
 from __future__ import annotations
 
@@ -7,16 +7,21 @@ from collections.abc import Iterator, Mapping
 from rich.cells import cell_len
 from rich.text import Text
 
-from ortprobe.model import messages
+from ortprobe.model import messages, outcome
+from ortprobe.model.memory import PARTS, Memory
 from ortprobe.model.report import Finding, Report, Result
+from ortprobe.render import memory as memory_words
 from ortprobe.render import summary
-from ortprobe.render.comparison import Builds, Row
+from ortprobe.render.comparison import Builds, Row, verdict_cell
 from ortprobe.render.source import Sources
 from ortprobe.util.text import paragraph, plural, printable, size
 
 _MOST_FINDINGS = 10
 _MOST_FINDINGS_VERBOSE = 100
 _MOST_INTERIM = 5
+_MOST_LEFT_OPEN = 5
+_MOST_ANSWERS = 3
+_MOST_ANSWERS_VERBOSE = 20
 _MOST_ROWS_PER_PROBE = 6
 _WIDEST_NAME_COLUMN = 40
 _STYLES = {
@@ -47,13 +52,15 @@ def render(report: Report, *, verbose: bool, width: int | None, sources: Sources
     if len(wanted) > len(shown):
         hint = "--json saves all" if verbose else "-v shows more, and --json saves all"
         blocks.append([Text(f"and {plural(len(wanted) - len(shown), 'more finding')}; {hint}")])
+    left_open = [] if verbose else [group for group in found if messages.is_left_open(group.finding)]
+    blocks.append(list(_left_open(left_open, len(report.results))))
+    blocks += _memory(report, builds, verbose)
     if verbose:
         blocks += [list(_counts(result, builds)) for result in report.results]
     blocks.append(list(_notes(report, builds, verbose or watched)))
-    closing = [] if verbose else list(_hidden(report, len(found) - len(wanted), watched))
-    verdict = Text.assemble(
-        (report.verdict, _STYLES[report.verdict]), ": ", summary.conclusion(report, found)
-    )
+    closing = [] if verbose else list(_hidden(report, len(found) - len(wanted) - len(left_open), watched))
+    style = _STYLES[verdict_cell(report.verdict, report.results).tone]
+    verdict = Text.assemble((outcome.sentence(report), style), ": ", summary.conclusion(report, found))
     blocks.append([*closing, verdict])
     return [line for block in blocks if block for line in (Text(), *block)][1:]
 
@@ -72,18 +79,17 @@ def _labelled(label: str, text: str, style: str = "") -> Iterator[Text]:
 def _verdicts(builds: Builds) -> Iterator[Text]:
     results = builds.unplaced()
     names = [builds.name(result) for result in results]
-    verdict_width = max((len(result.verdict) for result in results), default=0)
+    cells = [verdict_cell(result.verdict, [result]) for result in results]
+    verdict_width = max((len(cell.text) for cell in cells), default=0)
     name_width = min(max(map(cell_len, names), default=0), _WIDEST_NAME_COLUMN)
-    for result, name in zip(results, names, strict=True):
+    for result, name, cell in zip(results, names, cells, strict=True):
         reason = messages.reason(result)
         first, *rest = [""] if reason is None else paragraph(reason)
         parts = (summary.summary(result), first)
         text = "; ".join(filter(None, parts if result.verdict == "failed" else parts[::-1]))
-        line = Text.assemble(
-            (result.verdict, _STYLES[result.verdict]), _gap(result.verdict, verdict_width), name
-        )
+        line = Text.assemble((cell.text, _STYLES[cell.tone]), _gap(cell.text, verdict_width), name)
         if text:
-            line.append(_gap(name, name_width) + text, "dim" if result.verdict == "clean" else "")
+            line.append(_gap(name, name_width) + text, "dim" if cell.tone == "clean" else "")
         yield line
         yield from (Text("    " + text) for text in rest)
 
@@ -169,6 +175,63 @@ def _finding(finding: Finding, signal: int | None, sources: Sources, verbose: bo
     for heading, stack in messages.stacks(finding) if verbose else ():
         yield Text(f"  {heading}:", "dim")
         yield from (Text(f"    #{index} {frame}", "dim") for index, frame in enumerate(stack))
+
+
+def _left_open(found: list[summary.Group], results: int) -> Iterator[Text]:
+    if found:
+        yield Text("still open at the end, and neither lost nor rising:")
+    for group in found[:_MOST_LEFT_OPEN]:
+        share = f" (in {len(group.members):,} of {results:,} processes)" if results > 1 else ""
+        yield Text.assemble("  " + messages.brief(group.finding), (share, "dim"))
+    if len(found) > _MOST_LEFT_OPEN:
+        yield Text(f"  and {len(found) - _MOST_LEFT_OPEN:,} more; -v shows them", "dim")
+
+
+def _memory(report: Report, builds: Builds, verbose: bool) -> Iterator[list[Text]]:
+    """A block for each answer, and with `verbose` for each of its tables."""
+    answers = [answer for answer in memory_words.answers(report) if verbose or answer.memory.cause]
+    most = _MOST_ANSWERS_VERBOSE if verbose else _MOST_ANSWERS
+    for answer in answers[:most]:
+        block = [Text(answer.headline, "bold")]
+        block += [Text("  " + line.text, _STYLES[line.role]) for line in answer.lines()]
+        block += [line for note in answer.memory.notes for line in _labelled("  note: ", note)]
+        if len(report.results) > 1:
+            where = summary.seen_in(answer.results, builds, figures_differ=True, every=verbose)
+            block.append(Text("  " + where, "dim"))
+        yield block
+        if verbose:
+            yield from (_parts(answer.memory), list(_sessions(answer.memory)))
+    if len(answers) > most:
+        hint = "--json saves all" if verbose else "-v shows more"
+        yield [Text(f"and {len(answers) - most:,} more about memory; {hint}")]
+
+
+def _parts(memory: Memory) -> list[Text]:
+    moments = memory_words.moments(memory)
+    columns = [memory_words.parts(usage) | {"resident": usage.rss} for usage in moments.values()]
+    rows = [[_styled(title, "bold") for title in ("  part", *moments)]]
+    for name in (*PARTS, "resident"):
+        rows.append([Text("  " + name), *(Text(outcome.round_size(column[name])) for column in columns)])
+    return _grid(rows, right=True)
+
+
+def _sessions(memory: Memory) -> Iterator[Text]:
+    sessions = memory_words.sessions(memory)
+    shown = sessions[: memory_words.MOST_SESSIONS]
+    if not shown:
+        return
+    rows = [[_styled(title, "bold") for title in ("  sessions", *memory_words.SESSION_COLUMNS)]]
+    for session in shown:
+        cells = ("  " + memory_words.session_name(session), *memory_words.session_cells(session))
+        rows.append([Text(cell) for cell in cells])
+    header, *lines = _grid(rows, right=True)
+    yield header
+    for session, line in zip(shown, lines, strict=True):
+        yield line
+        if work := memory_words.session_work(session):
+            yield Text("    " + work, "dim")
+    if len(sessions) > len(shown):
+        yield Text(f"  and {len(sessions) - len(shown):,} more; --json saves all", "dim")
 
 
 def _counts(result: Result, builds: Builds) -> Iterator[Text]:

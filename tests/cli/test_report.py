@@ -27,21 +27,22 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("report", "status"),
+    ("report", "status", "word"),
     [
-        (judge([result("p", domain_leak(kind="growth"))], fail_on="leak"), 0),
-        (reports.mixed(), 1),
-        (Report([result("p", error="timed out")]), 3),
+        (judge([result("p", domain_leak(kind="growth"))], fail_on="leak"), 0, "no leak"),
+        (reports.explained(), 0, "no leak"),
+        (reports.mixed(), 1, "failed"),
+        (Report([result("p", error="timed out")]), 3, "inconclusive"),
     ],
 )
-def test_every_format_keeps_the_saved_judgement(report, status, saved, tmp_path):
+def test_every_format_keeps_the_saved_judgement(report, status, word, saved, tmp_path):
     (tmp_path / "pyproject.toml").write_text('[[tool.ortprobe.suppress]]\nkind = "*"')
     done = saved("--json", "out.json", "--junit", "out.xml", "--html", "out.html", report=report)
     assert (done.returncode, done.stderr) == (status, "")
-    assert done.stdout.splitlines()[-1].startswith(report.verdict)
+    assert done.stdout.splitlines()[-1].startswith(word)
     assert Report.load(tmp_path / "out.json") == report
     assert ElementTree.parse(tmp_path / "out.xml").getroot().get("tests") == str(len(report.results))
-    assert f"<title>ortprobe: {report.verdict}" in (tmp_path / "out.html").read_text()
+    assert f"<title>ortprobe: {word}" in (tmp_path / "out.html").read_text()
 
 
 def test_fail_on_judges_again(saved):

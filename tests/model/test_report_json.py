@@ -160,7 +160,7 @@ def refused_or_usable(folder, contents):
         finding.kind == "retained" and finding.fails for finding in report.findings
     )
     lines = terminal.render(report, verbose=True, width=30, sources=Sources())
-    assert lines[-1].plain.startswith(report.verdict)
+    assert lines[-1].plain.startswith((report.verdict, "no leak, but", "passed, but"))
     for text in (str(report), html.render(report, Sources()), junit.render(report), toml.render(report)):
         assert "\x1b" not in text.encode().decode()
 
@@ -180,6 +180,17 @@ def test_damaged_bytes_are_refused_or_harmless(folder, start, length, garbage):
 )
 def test_damaged_values_are_refused_or_harmless(folder, path, value):
     data = json.loads(SAVED)
+    at(data, path[:-1])[path[-1]] = value
+    refused_or_usable(folder, data)
+
+
+@settings(SEEDED, max_examples=200)
+@given(
+    st.sampled_from([path for path in places(reports.explained().to_dict()) if "memory" in path]),
+    st.sampled_from([None, [], {}, "\x1b", 0, -1, 1e-320, 2**63, -(2**63)]),
+)
+def test_damaged_memory_is_refused_or_harmless(folder, path, value):
+    data = reports.explained().to_dict()
     at(data, path[:-1])[path[-1]] = value
     refused_or_usable(folder, data)
 

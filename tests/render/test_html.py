@@ -8,10 +8,12 @@ import subprocess
 import zlib
 from html import escape, unescape
 from html.parser import HTMLParser
+from itertools import pairwise
 
 import pytest
 from support import reports
 
+from ortprobe.model.memory import Usage
 from ortprobe.model.report import Point, Report, Result
 from ortprobe.render import html
 from ortprobe.render.source import Sources
@@ -35,9 +37,17 @@ class Page(HTMLParser):
         lines = [attrs["points"] for tag, attrs in self.tags if tag == "polyline"]
         return [[tuple(map(float, point.split(","))) for point in line.split()] for line in lines]
 
+    def layers(self):
+        """Each part's upper edge, from the bottom of the stack up."""
+        shapes = {attrs["class"]: attrs["points"].split() for tag, attrs in self.tags if tag == "polygon"}
+        return {
+            name: [tuple(map(float, point.split(","))) for point in points[: len(points) // 2]]
+            for name, points in shapes.items()
+        }
+
 
 def test_the_page_needs_nothing_else():
-    page = Page(reports.mixed())
+    page = Page(Report(reports.mixed().results + reports.explained().results))
     assert not re.search(r"<script|url\(|@import|https?:", page.source)
     assert [attrs.get("href") or attrs["src"] for _, attrs in page.tags if {"href", "src"} & set(attrs)] == [
         "data:,"
@@ -62,6 +72,73 @@ def test_a_long_watch_is_plotted_over_seconds_and_keeps_its_spike():
 
 def test_builds_are_compared():
     assert {"1.12.1", "8,192 B/iter", "ends at 1.15.1"} <= set(Page(reports.compared()).texts)
+
+
+def test_the_page_leads_with_the_answer_and_says_each_thing_once():
+    page = Page(reports.explained())
+    text = "".join(page.texts)
+    order = [
+        "no leak, but memory grew from 170 MB to 648 MB",
+        "it is free space in the arena",
+        "shrink the arena after each run",
+        "peak 648 MB",
+        "model.onnx, made at service.py:12",
+        "300 output-array",
+        "1 OrtSession at /src/server.c:12",
+        "model.onnx, input_ids [16, 384]",
+    ]
+    assert [text.count(words) for words in order] == [1] * len(order)
+    assert sorted(order, key=text.index) == order
+    assert not [attrs for _, attrs in page.tags if "clean" in attrs.get("class", "")]
+    assert "one-time" not in text
+
+
+@pytest.mark.parametrize(("memory", "leads"), [(reports.memory(), True), (reports.flat_memory(), False)])
+def test_a_failure_comes_before_memory_that_hardly_grew(memory, leads):
+    source = Page(Report([reports.server(reports.double_release(), memory=memory)])).source
+    assert (source.index("<polygon") < source.index("<article")) is leads
+
+
+def test_each_result_has_one_plot_of_rss():
+    results = [reports.result(name, memory=reports.memory(), timeline=reports.timeline()) for name in "ab"]
+    figures = [attrs["class"] for tag, attrs in Page(Report(results)).tags if tag == "figure"]
+    assert (figures.count("stacked"), figures.count("rss")) == (1, 1)
+
+
+def test_the_layers_are_stacked_to_scale():
+    page = Page(Report([reports.server(memory=reports.memory())]))
+    tops = {name: 100 - edge[-1][1] for name, edge in page.layers().items()}
+    heights = [high - low for low, high in pairwise([0, *tops.values()])]
+    drawn = {name: 648e6 * height / sum(heights) for name, height in zip(tops, heights, strict=True)}
+    assert drawn == pytest.approx(reports.usage(478).parts, abs=1e6)
+    assert re.search(r'<tr class="most"><th><span class="swatch (.*?)"', page.source)[1] == "arena-free"
+
+
+@pytest.mark.parametrize("in_timeline", [True, False])
+def test_a_long_timeline_is_thinned_and_keeps_its_peak(in_timeline):
+    points = [reports.usage(0, at) for at in range(20_001)]
+    peak = reports.usage(478, 5000.5)
+    points.insert(5001, peak if in_timeline else reports.usage(0, peak.at))
+    page = Page(Report([reports.server(memory=reports.memory(timeline=points, peak=peak))]))
+    assert min(page.layers()["allocator-free"], key=lambda point: point[1])[0] == 25
+    assert "peak 648 MB" in page.texts
+    assert len(page.source) < 120_000
+
+
+@pytest.mark.parametrize(
+    ("timeline", "layers"),
+    [([], 0), ([reports.usage(1)], 0), ([reports.usage(1), reports.usage(478)], 8), ([Usage(0, {})] * 2, 8)],
+    ids=["none", "one point", "one moment", "empty points"],
+)
+def test_the_parts_are_shown_whatever_the_timeline(timeline, layers):
+    page = Page(Report([reports.server(memory=reports.memory(timeline=timeline))]))
+    assert len(page.layers()) == layers
+    assert "478 MB" in page.texts
+
+
+def test_a_part_from_a_later_release_counts_as_other():
+    end = Usage(648_000_000, {"other": 1_000_000, "stacks": 32_000_000})
+    assert "33 MB" in Page(Report([reports.server(memory=reports.memory(end=end))])).texts
 
 
 @pytest.mark.parametrize("name", reports.AWKWARD_NAMES.values(), ids=reports.AWKWARD_NAMES)
@@ -105,6 +182,8 @@ function inspect(page) {
     stackExpands: hidden && stack.checkVisibility(),
     fits: page.documentElement.scrollWidth <= page.documentElement.clientWidth,
     plots: [...page.querySelectorAll("polyline")].filter(p => p.getBoundingClientRect().width > 150).length,
+    colours: new Set([...page.querySelectorAll("polygon")].filter(p => p.getBoundingClientRect().width > 150)
+      .map(p => getComputedStyle(p).fill)).size,
     scripts: page.scripts.length,
     text: page.body.innerText});
 }
@@ -122,4 +201,4 @@ def test_the_page_works_in_a_browser(width, tmp_path):
     dom = chromium(tmp_path, f"<script>{INSPECT}</script>{frame}", "--dump-dom")
     seen = json.loads(unescape(re.search(r"<body>(.*)</body>", dom, re.S)[1]))
     assert name in seen.pop("text")
-    assert seen == {"stackExpands": True, "fits": True, "plots": 24, "scripts": 0}
+    assert seen == {"stackExpands": True, "fits": True, "plots": 24, "colours": 8, "scripts": 0}

@@ -43,3 +43,11 @@ def test_names_stay_text(name):
     found = suite(reports.named(name))
     assert [e.tag for e in found.iter()] == [e.tag for e in suite(reports.named("plain")).iter()]
     assert found.find("testcase").get("name").startswith(printable(name))
+
+
+def test_memory_that_grew_is_explained_and_passes():
+    found = suite(Report([reports.server(memory=reports.memory())]))
+    assert [child.tag for child in found.find("testcase")] == ["system-out"]
+    assert found.find("testcase/system-out").text.startswith(
+        "memory grew from 170 MB to 648 MB\n  it is free"
+    )

@@ -130,3 +130,100 @@ def test_an_interim_report_shows_the_change():
     lines = [line.plain for line in terminal.render_interim(Report([running]), {(5, "OrtValue"): 50}, 2)]
     assert lines[0] == "ortprobe at 2.0 s: server (pid 5) holds 70 OrtValue (+20)"
     assert lines[1].startswith("  growth: 10 OrtCustomOpDomain")
+
+
+def test_memory_that_grew_is_explained_and_never_called_clean():
+    report = Report([reports.server(memory=reports.memory(notes=["jemalloc is in use"]))])
+    assert shown(report).splitlines() == [
+        "no leak  python service.py (pid 42)  memory grew by 478 MB; ended by SIGTERM",
+        "",
+        "no leak, but memory grew from 170 MB to 648 MB",
+        "  it is free space in the arena",
+        "  it grew for input_ids [16, 384]",
+        "  shrink the arena after each run",
+        "  note: jemalloc is in use",
+        "",
+        "no leak, but memory grew by 478 MB: 1 process; ONNX Runtime 1.32.0",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_green"),
+    [
+        ({"memory": reports.flat_memory()}, True),
+        ({"memory": reports.memory()}, False),
+        ({"findings": [reports.kept_outputs()]}, False),
+    ],
+)
+@pytest.mark.parametrize("versions", [["1.32.0"], ["1.20.0", "1.32.0"]], ids=["one build", "compared"])
+def test_only_what_does_not_grow_is_green(fields, is_green, versions):
+    report = Report([replace(result("p", version=version), **fields) for version in versions])
+    lines = terminal.render(report, verbose=False, width=None, sources=Sources())
+    assert any(span.style == "green" for line in lines for span in line.spans) is is_green
+    assert ("clean" in shown(report)) is is_green
+
+
+def test_memory_that_hardly_grew_needs_verbose():
+    report = Report([reports.server(memory=reports.flat_memory())])
+    assert shown(report) == shown(Report([reports.server()]))
+    assert {
+        "part start peak end",
+        "arena-free 0 B 1 MB 1 MB",
+        "resident 170 MB 171 MB 171 MB",
+        "model.onnx, made at service.py:12 1 90 MB 1 MB 1 MB",
+        "largest input: input_ids [16, 384] at service.py:31; 14 input shapes; up to 2 runs at once",
+    } <= set(words(report, verbose=True))
+
+
+def test_probes_of_one_model_share_an_answer():
+    def probe(name, free, model="a.onnx", **changes):
+        return result(
+            name, model=model, memory=reports.memory(0, free, explanation=[f"{free} MB"], **changes)
+        )
+
+    same = [probe("inference", 100), probe("run-async", 300), result("session", memory=reports.flat_memory())]
+    lines = words(Report(same))
+    assert [line for line in lines if "grew from" in line] == [
+        "no leak, but memory grew from 170 MB to 470 MB"
+    ]
+    assert "seen in run-async (the figures above), inference" in lines
+    assert "3 probes (2 growing, 1 clean)" in lines[-1]
+    for other in (probe("other", 100, model="b.onnx"), probe("other", 100, cause="new-shapes")):
+        assert shown(Report([*same, other])).count("grew from") == 2
+
+
+def test_answers_are_capped():
+    report = Report([result(name, model=name, memory=reports.memory()) for name in "abcde"])
+    assert shown(report).count("grew from") == 3
+    assert "and 2 more about memory; -v shows more" in words(report)
+    assert shown(report, verbose=True).count("grew from") == 5
+
+
+def test_handles_open_at_the_end_get_a_line_each():
+    report = Report([reports.server(*(reports.open_session(line, bytes=100 - line) for line in range(1, 8)))])
+    assert shown(report).splitlines()[2:] == [
+        "still open at the end, and neither lost nor rising:",
+        *(f"  1 OrtSession at /src/server.c:{line} in main" for line in range(1, 6)),
+        "  and 2 more; -v shows them",
+        "",
+        "clean: 1 process; ONNX Runtime 1.32.0",
+    ]
+    assert shown(report, verbose=True).count("OrtSession") == 7
+
+
+def test_workers_share_the_line_of_an_open_handle():
+    report = Report([reports.server(reports.open_session(), pid=pid) for pid in (1, 2)])
+    assert "1 OrtSession at /src/server.c:12 in main (in 2 of 2 processes)" in words(report)
+
+
+def test_an_open_handle_that_fails_is_shown_in_full_and_a_suppressed_one_is_not():
+    failing = shown(Report([reports.server(reports.open_session(fails=True))]))
+    assert "release it with ReleaseSession" in failing
+    assert "still open" not in failing
+    assert "OrtSession" not in shown(Report([reports.server(reports.open_session(suppressed=True))]))
+
+
+@pytest.mark.parametrize("name", reports.AWKWARD_NAMES.values(), ids=reports.AWKWARD_NAMES)
+@pytest.mark.parametrize("verbose", [False, True])
+def test_names_stay_text(name, verbose):
+    assert all(line.isprintable() for line in shown(reports.named(name), verbose).split("\n"))

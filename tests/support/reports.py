@@ -121,6 +121,10 @@ def named(name):
     leak = Finding("leak", **dict.fromkeys(texts, name), stack=stack)
     misuse = double_release(misused_by=name, other_action=name, other_stack=stack)
     excused = domain_leak(fails=False, suppressed=True, suppression_reason=name)
+    session = SessionMemory(name, stack, largest_input=name, largest_run=stack)
+    sentences = {key: [name] for key in ("explanation", "advice", "notes")}
+    grown = memory(sessions=[session], end=Usage(648_000_000, {name: 648_000_000}), **sentences)
+    rising, left_open = kept_outputs(resource=name), open_session(resource=name, stack=stack)
     return Report(
         [
             result(
@@ -129,6 +133,7 @@ def named(name):
             result(name, error=name, path=name),
             result(name + "2", skipped=True, notes=[name]),
             result(name, Finding("crash", None, detail=name, during=name), pid=7, error=name),
+            result(name + "3", rising, left_open, pid=8, memory=grown, model=name, input_shapes={name: [1]}),
         ],
         [name],
     )
