@@ -6,6 +6,8 @@ import argparse
 import os
 import platform
 import re
+import shlex
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -15,9 +17,10 @@ from ortprobe.bindings.library.open import find_library, open_library
 from ortprobe.util.errors import UsageError
 
 from . import detection, from_python, overhead, scale, tools
-from .bench import Bench, BenchmarkError
+from .bench import ORTPROBE, Bench, BenchmarkError
+from .servers import section as servers
 
-_SECTIONS = ("overhead", "calls", "pytest", "verdict", "detection", "scale")
+_SECTIONS = ("overhead", "calls", "pytest", "verdict", "detection", "servers", "scale")
 
 
 def _arguments() -> argparse.Namespace:
@@ -37,7 +40,29 @@ def _arguments() -> argparse.Namespace:
     selection("--workloads", list(overhead.WORKLOADS))
     parser.add_argument("--faults", nargs="+", default=[], metavar="NAME", help="from faults.c; default: all")
     parser.add_argument("--quick", action="store_true", help="few samples and small sizes: rough figures")
-    return parser.parse_args()
+    group = parser.add_argument_group("the servers section")
+    group.add_argument("--seeds", type=int, metavar="N", help="how many (default: 200, or 20 with --quick)")
+    group.add_argument("--first-seed", type=int, default=0, metavar="N", help="default: 0")
+    group.add_argument(
+        "--ortprobe", type=_command, default=ORTPROBE, metavar="COMMAND", help="default: this checkout's"
+    )
+    group.add_argument("--keep", type=Path, metavar="FOLDER", help="keep each run's command and report here")
+    args = parser.parse_args()
+    if args.seeds is None:
+        args.seeds = 20 if args.quick else 200
+    if args.seeds < 1 or args.first_seed < 0:
+        parser.error("--seeds must be 1 or more, and --first-seed 0 or more")
+    if args.keep and args.keep.exists():
+        parser.error(f"{args.keep} exists; give --keep a new folder")
+    return args
+
+
+def _command(text: str) -> list[str]:
+    """The program's path is made absolute, since each run has a folder of its own."""
+    program, *arguments = shlex.split(text)
+    if not (found := shutil.which(program)):
+        raise argparse.ArgumentTypeError(f"no program named {program}")
+    return [os.path.abspath(found), *arguments]
 
 
 def _bench(library: Path, folder: Path, quick: bool) -> Bench:
@@ -71,6 +96,13 @@ def _run(args: argparse.Namespace, folder: Path) -> None:
         "pytest": lambda: from_python.pytest_section(bench),
         "verdict": lambda: from_python.verdict_section(bench),
         "detection": lambda: detection.section(bench, installed, args.faults),
+        "servers": lambda: servers.section(
+            library,
+            args.keep or folder,
+            range(args.first_seed, args.first_seed + args.seeds),
+            args.ortprobe,
+            audit="lsan-stacks" in args.tools,
+        ),
         "scale": lambda: scale.section(bench, tools.ortprobe_watch()),
     }
     print(_machine(library))
