@@ -54,7 +54,7 @@ static void in_child(void) {
 }
 
 static void read_pairs(void) {
-    static char text[1 << 16];
+    static char text[1 << 17];
     char path[PATH_MAX + 8];
     snprintf(path, sizeof path, "%s/pairs", directory);
     int fd = open(path, O_RDONLY | O_CLOEXEC);

@@ -11,7 +11,7 @@
 enum {
     SHARDS = 256,
     YOUNG_BLOCKS = 128,
-    MAX_TYPES = 192,
+    MAX_TYPES = 256,
     MAX_THREADS = 512,
     MAX_RUNTIMES = 32,
     MAX_FRAMES = 32,

@@ -84,7 +84,7 @@ HEADER = np.dtype(
         ("command", "S256"),
         ("samples", "<u8", (32, 4)),
         ("runtimes", "<u4", (32, 4)),
-        ("types", "<u4", (192, 2)),
+        ("types", "<u4", (256, 2)),
         *[(name, _SHARD, 256) for name in ("blocks", "handles", "links")],
         ("system", _SHARD, (1,)),
         ("threads", _THREAD, 512),
