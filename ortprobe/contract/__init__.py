@@ -2,11 +2,12 @@
 
 from ortprobe.contract.c_api import functions, release_functions, tables
 from ortprobe.contract.cdefs import cdefs_directory, declarations
-from ortprobe.contract.pairs import read_pairs, vendor_pairs
+from ortprobe.contract.pairs import device_resources, read_pairs, vendor_pairs
 
 __all__ = [
     "cdefs_directory",
     "declarations",
+    "device_resources",
     "functions",
     "read_pairs",
     "release_functions",

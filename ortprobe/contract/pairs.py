@@ -5,16 +5,21 @@ from __future__ import annotations
 import functools
 import os
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ortprobe.contract.cdefs import cdefs_directory
-from ortprobe.contract.types import ALLOCATOR_BLOCK, Location, Pair
+from ortprobe.contract.types import ALLOCATOR_BLOCK, SIZE_FORMULAS, Location, Pair
 from ortprobe.util.errors import UsageError
 from ortprobe.util.toml import read_toml
 
 MAX_ARGUMENT = 13  # the last argument that the tracer forwards
+MAX_FACTORS = 2  # of a size
 
-_KEYS = ("resource", "create", "handle", "destroy", "destroy_handle", "success", "size", "bits", "counted")
+_KEYS = (
+    *("resource", "create", "handle", "destroy", "destroy_handle", "destroy_size"),
+    *("success", "size", "bits", "counted", "device", "in_context"),
+)
 _SUCCESS = ("zero", "pointer", "always")
 _RESERVED = (ALLOCATOR_BLOCK, "heap", "arena", "mapping", "fd", "thread", "library")
 _SYMBOL = re.compile(r"[A-Za-z_][A-Za-z0-9_$.]*")
@@ -26,6 +31,11 @@ _EXAMPLE = 'write [[pair]] tables with keys such as resource = "foo_t", create =
 def vendor_pairs() -> tuple[Pair, ...]:
     """The built-in pairs: CUDA, cuBLAS, cuDNN, TensorRT and their kin."""
     return read_pairs(cdefs_directory() / "vendor-pairs.toml")
+
+
+def device_resources(added: Iterable[Pair] = ()) -> frozenset[str]:
+    """The resources whose bytes are device memory, among the built-in pairs and those `added` by the user."""
+    return frozenset(pair.resource for pair in (*vendor_pairs(), *added) if pair.device)
 
 
 def read_pairs(path: str | os.PathLike[str]) -> tuple[Pair, ...]:
@@ -40,18 +50,21 @@ def read_pairs(path: str | os.PathLike[str]) -> tuple[Pair, ...]:
         raise UsageError(f"{path} has no [[pair]] tables", _EXAMPLE)
 
     pairs: list[Pair] = []
+    first_user: dict[str, Pair] = {}  # of each function
     for number, entry in enumerate(entries, 1):
         try:
-            pair = _pair(entry)
-            for earlier in pairs:
-                _check_agreement(earlier, pair)
+            for pair in _pairs(entry):
+                for symbol in (pair.create, *pair.destroy):
+                    if (earlier := first_user.setdefault(symbol, pair)) is not pair:
+                        _check_agreement(earlier, pair)
+                pairs.append(pair)
         except UsageError as error:
             raise UsageError(f"{path}: pair {number}: {error.problem}", error.remedy) from None
-        pairs.append(pair)
     return tuple(pairs)
 
 
-def _pair(entry: dict[str, Any]) -> Pair:
+def _pairs(entry: dict[str, Any]) -> Iterator[Pair]:
+    """One pair for each create function of the table."""
     _check_keys(entry, _KEYS)
     for key in ("resource", "create", "handle"):
         if key not in entry:
@@ -65,23 +78,42 @@ def _pair(entry: dict[str, Any]) -> Pair:
     bits = entry.get("bits", 64)
     if type(bits) is not int or bits not in (32, 64):
         raise _bad("bits", bits, "32 for a handle that is an int, or 64")
-    counted = entry.get("counted", False)
-    if not isinstance(counted, bool):
-        raise _bad("counted", counted, "true or false")
+    counted, device, in_context = (_flag(entry, key) for key in ("counted", "device", "in_context"))
 
-    create = _symbol("create", entry["create"])
+    creators = _symbols("create", entry["create"])
+    if not creators:
+        raise _bad("create", [], "at least one function")
     handle = _location("handle", entry["handle"], bits)
-    destroy = _destroyers(entry, create)
-    return Pair(
-        resource,
-        create,
-        handle,
-        destroy,
-        _location("destroy_handle", entry.get("destroy_handle", "arg0"), bits) if destroy else None,
-        _success(entry, handle),
-        _size(entry.get("size"), handle),
-        counted,
-    )
+    destroy = _destroyers(entry, creators)
+    destroy_handle = _location("destroy_handle", entry.get("destroy_handle", "arg0"), bits)
+    success, size = _success(entry, handle), _size(entry.get("size"), handle)
+    destroy_size = _destroy_size(entry.get("destroy_size"), destroy_handle)
+    if (in_context or destroy_size is not None) and (counted or not destroy):
+        raise UsageError(
+            f"{'in_context' if in_context else 'destroy_size'} does not go with counted or with destroy = []",
+            "remove one of the two",
+        )
+    for create in creators:
+        yield Pair(
+            resource,
+            create,
+            handle,
+            destroy,
+            destroy_handle if destroy else None,
+            success,
+            size,
+            counted,
+            device,
+            in_context,
+            destroy_size,
+        )
+
+
+def _flag(entry: dict[str, Any], key: str) -> bool:
+    value = entry.get(key, False)
+    if not isinstance(value, bool):
+        raise _bad(key, value, "true or false")
+    return value
 
 
 def _check_keys(table: dict[str, Any], known: tuple[str, ...]) -> None:
@@ -105,26 +137,35 @@ def _symbol(key: str, value: object) -> str:
     )
 
 
+def _symbols(key: str, value: object) -> tuple[str, ...]:
+    names = value if isinstance(value, list) else [value]
+    return tuple(dict.fromkeys(_symbol(key, name) for name in names))
+
+
+def _argument(value: object, bits: int = 64) -> Location | None:
+    found = _ARGUMENT.fullmatch(value) if isinstance(value, str) else None
+    return Location(int(found[2]), bool(found[1]), bits) if found and int(found[2]) <= MAX_ARGUMENT else None
+
+
 def _location(key: str, value: object, bits: int) -> Location:
     if value == "return" and key == "handle":
         return Location(None, bits=bits)
-    argument = _ARGUMENT.fullmatch(value) if isinstance(value, str) else None
-    if argument and int(argument[2]) <= MAX_ARGUMENT:
-        return Location(int(argument[2]), bool(argument[1]), bits)
+    if argument := _argument(value, bits):
+        return argument
     choices = f'"arg0" to "arg{MAX_ARGUMENT}", with * in front where the argument points to the handle'
     raise _bad(key, value, f'"return", or {choices}' if key == "handle" else choices)
 
 
-def _destroyers(entry: dict[str, Any], create: str) -> tuple[str, ...]:
+def _destroyers(entry: dict[str, Any], creators: tuple[str, ...]) -> tuple[str, ...]:
     if "destroy" not in entry:
         raise UsageError(
             "destroy is missing",
             "name the function that undoes it, or write destroy = [] for an object that ends with `delete`",
         )
-    names = entry["destroy"] if isinstance(entry["destroy"], list) else [entry["destroy"]]
-    destroy = tuple(dict.fromkeys(_symbol("destroy", name) for name in names))
-    if create in destroy:
-        raise _bad("destroy", create, "a function other than create")
+    destroy = _symbols("destroy", entry["destroy"])
+    for create in creators:
+        if create in destroy:
+            raise _bad("destroy", create, "a function other than create")
     if not destroy and "destroy_handle" in entry:
         raise UsageError("destroy_handle has no destroy function", "name one, or remove destroy_handle")
     return destroy
@@ -142,13 +183,26 @@ def _success(entry: dict[str, Any], handle: Location) -> Any:
     return success
 
 
-def _size(value: object, handle: Location) -> int | None:
+def _size(value: object, handle: Location) -> tuple[Location, ...] | str:
+    if value is None:
+        return ()
+    if isinstance(value, str) and value in SIZE_FORMULAS:
+        return value
+    factors = [_argument(each) for each in (value if isinstance(value, list) else [value])]
+    usable = tuple(factor for factor in factors if factor and factor.index != handle.index)
+    if 0 < len(usable) == len(factors) <= MAX_FACTORS:
+        return usable
+    expected = f'the argument that holds the byte count, from "arg0" to "arg{MAX_ARGUMENT}"'
+    raise _bad("size", value, f'{expected}, or two to multiply, such as ["*arg1", "arg3"]')
+
+
+def _destroy_size(value: object, handle: Location) -> int | None:
     if value is None:
         return None
-    argument = _ARGUMENT.fullmatch(value) if isinstance(value, str) else None
-    if argument and not argument[1] and handle.index != int(argument[2]) <= MAX_ARGUMENT:
-        return int(argument[2])
-    raise _bad("size", value, f'the argument that holds the byte count, from "arg0" to "arg{MAX_ARGUMENT}"')
+    argument = _argument(value)
+    if argument and not argument.indirect and argument.index != handle.index:
+        return argument.index
+    raise _bad("destroy_size", value, 'the argument of destroy that holds a byte count, such as "arg1"')
 
 
 def _check_agreement(earlier: Pair, pair: Pair) -> None:

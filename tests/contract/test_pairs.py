@@ -1,8 +1,9 @@
+import dataclasses
 import json
 
 import pytest
 
-from ortprobe.contract import read_pairs, vendor_pairs
+from ortprobe.contract import device_resources, read_pairs, vendor_pairs
 from ortprobe.contract.types import Location, Pair
 from ortprobe.util.errors import UsageError
 
@@ -38,9 +39,24 @@ def test_every_key(tmp_path):
         ("a", "b"),
         Location(1, True, 32),
         "always",
-        2,
+        (Location(2),),
         True,
     )
+
+
+def test_the_keys_for_device_memory(tmp_path):
+    keys = {"size": ["*arg1", "arg3"], "device": True, "in_context": True, "destroy_size": "arg1"}
+    first, second = read_pairs(write(tmp_path, {**keys, "create": ["foo_new", "foo_new_v2"]}))
+    assert (first.create, second) == ("foo_new", dataclasses.replace(first, create="foo_new_v2"))
+    assert first.size == (Location(1, True), Location(3))
+    assert (first.device, first.in_context, first.destroy_size) == (True, True, 1)
+    assert device_resources([first]) - device_resources() == {"foo_t"}
+
+
+def test_a_resource_is_on_the_device_in_all_its_pairs_or_in_none():
+    assert all(pair.device == (pair.resource in device_resources()) for pair in vendor_pairs())
+    assert "cuda-device-memory" in device_resources()
+    assert "cuda-pinned-memory" not in device_resources()
 
 
 def test_the_built_in_pairs():
@@ -54,7 +70,7 @@ def test_the_built_in_pairs():
     assert pairs["cufftCreate"].handle.bits == pairs["cufftCreate"].destroy_handle.bits == 32
     assert pairs["nvrtcCreateProgram"].destroy_handle.indirect
     assert pairs["cuDevicePrimaryCtxRetain"].counted
-    assert pairs["cudaMalloc"].size == 1
+    assert pairs["cudaMalloc"].size == (Location(1),)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +92,16 @@ def test_the_built_in_pairs():
         ({"handle": "return", "success": "zero"}, "where the handle is the return value"),
         ({"handle": "return", "bits": 32}, 'success = "always"'),
         ({"size": "arg0"}, "size cannot be 'arg0'"),
-        ({"size": "*arg1"}, "size cannot be '*arg1'"),
+        ({"size": "*arg0"}, "size cannot be '*arg0'"),
+        ({"size": ["arg1", "arg2", "arg3"]}, "two to multiply"),
+        ({"size": ["arg1", 4]}, "two to multiply"),
+        ({"size": []}, "size cannot be []"),
+        ({"create": []}, "at least one function"),
+        ({"create": ["a", "foo_free"]}, "other than create"),
+        ({"destroy_size": "arg0"}, "destroy_size cannot be 'arg0'"),
+        ({"destroy_size": "arg1", "destroy": []}, "destroy_size does not go with"),
+        ({"in_context": True, "counted": True}, "in_context does not go with"),
+        ({"device": 1}, "true or false"),
         ({"bits": 16}, "bits cannot be 16"),
         ({"counted": "yes"}, "true or false"),
     ],

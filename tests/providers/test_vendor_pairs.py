@@ -30,14 +30,17 @@ def every_call(by_dlsym):
         "return dlclose(library), found; }",
         f"#define SIZE {standins.SIZE}",
         "typedef long word;\ntypedef word Function(word, word, word, word, word, word, word, word);",
-        'static char* own_memory(void) { return (char*)0x10000000 + SIZE * atol(getenv("SERIAL")); }',
+        "static word ZEROS[8];",
+        "static char* own_memory(long call) {",
+        'return (char*)0x10000000 + SIZE * (call * 100 + atol(getenv("SERIAL"))); }',
     ]
-    for call in standins.CALLS:
+    for number, call in enumerate(standins.CALLS):
         create = invoke(call, call.create, call.arguments)
         if call.style == "object":
             body = f"word h = {create}; if (h >= 4096 && !faulty) (*(void (**)(word))h)(h);"
         else:
-            handle = {"small": "int h = -1", "given": "char* h = own_memory()"}.get(call.style, "void* h = 0")
+            handles = {"small": "int h = -1", "given": f"char* h = own_memory({number})"}
+            handle = handles.get(call.style, "void* h = 0")
             body = f"{handle}; if ({create} == 0 && !faulty) {invoke(call, call.destroy, call.undo)};"
         text.append(f"Function {call.create}{', ' + call.destroy if call.destroy else ''};")
         text.append(f"static void call_{call.create}(bool faulty) {{ {body} }}")
@@ -61,6 +64,9 @@ def run_every_call(request, load):
 
 def test_the_stand_ins_cover_every_pair():
     assert sorted(call.create for call in standins.CALLS) == sorted(p.create for p in contract.vendor_pairs())
+    destroys = {destroy for pair in contract.vendor_pairs() for destroy in pair.destroy}
+    # The one create of its resource is called with the later spelling.
+    assert destroys - {call.destroy for call in standins.CALLS} == {"cuDevicePrimaryCtxRelease"}
 
 
 def test_every_pair_is_counted(run_every_call):

@@ -20,6 +20,7 @@ from support import build, cache
 @dataclass(frozen=True)
 class Call:
     """`arguments` is C text in which `&h` receives the handle. `undo` is the destroy function's.
+    Arguments that are left out are 0.
 
     `style` is "block" (the handle is a heap block), "small" (a 32-bit number), "given" (the caller's own
     pointer), "counted" (a reference to device 0's context) or "object" (returned, and part of a C++ object).
@@ -36,33 +37,99 @@ class Call:
 SIZE = 4096
 OBJECT_OFFSET = 0x228  # where TensorRT 11.4 has the public part of its runtime
 
-_CUDNN = "Tensor Filter Convolution Activation Pooling LRN Dropout ReduceTensor RNN RNNData"
+_CUDNN = (
+    "Tensor Filter Convolution Activation Pooling LRN Dropout ReduceTensor RNN RNNData TensorTransform OpTensor "
+    "SpatialTransformer SeqData Attn CTCLoss"
+)
+_FUSED = ("FusedOpsConstParamPack", "FusedOpsVariantParamPack", "FusedOpsPlan")
 _LT = {"MatmulDesc": "&h, 0, 0", "MatrixLayout": "&h, 0, 1, 1, 1", "MatmulPreference": "&h"}
-_LT["MatrixTransformDesc"] = "&h, 0"
+_LT |= {"MatrixTransformDesc": "&h, 0", "EmulationDesc": "&h"}
+_GRAPHICS = (
+    "GLRegisterBuffer GLRegisterImage EGLRegisterImage VDPAURegisterVideoSurface VDPAURegisterOutputSurface"
+)
 
+
+def _cuda(creates, arguments, destroy, undo="h", style="block"):
+    """Calls of the runtime or the driver. A `*` in the names stands for both `cuda` and `cu`."""
+    prefixes = ("cuda", "cu") if "*" in creates else ("",)
+    names = [(c.replace("*", p), destroy.replace("*", p)) for c in creates.split() for p in prefixes]
+    return [
+        Call("cudart" if c.startswith("cuda") else "cuda", c, arguments, d, undo, style) for c, d in names
+    ]
+
+
+# ZEROS is a descriptor or an out-parameter that the test does not care about.
 CALLS = (
-    Call("cudart", "cudaMalloc", "&h, SIZE", "cudaFree"),
-    Call("cudart", "cudaMallocFromPoolAsync", "&h, SIZE, 0, 0", "cudaFreeAsync", "h, 0"),
-    Call("cudart", "cudaMallocHost", "&h, SIZE", "cudaFreeHost"),
-    Call("cudart", "cudaHostAlloc", "&h, SIZE, 0", "cudaFreeHost"),
-    Call("cudart", "cudaHostRegister", "h, SIZE, 0", "cudaHostUnregister", style="given"),
-    Call("cudart", "cudaMemPoolCreate", "&h, 0", "cudaMemPoolDestroy"),
-    Call("cudart", "cudaStreamCreate", "&h", "cudaStreamDestroy"),
-    Call("cudart", "cudaStreamCreateWithFlags", "&h, 1", "cudaStreamDestroy"),
-    Call("cudart", "cudaStreamCreateWithPriority", "&h, 1, 0", "cudaStreamDestroy"),
-    Call("cudart", "cudaEventCreate", "&h", "cudaEventDestroy"),
-    Call("cudart", "cudaEventCreateWithFlags", "&h, 2", "cudaEventDestroy"),
-    Call("cudart", "cudaStreamEndCapture", "0, &h", "cudaGraphDestroy"),
-    Call("cudart", "cudaGraphInstantiate", "&h, 0, 0, 0, 0", "cudaGraphExecDestroy"),
-    Call("cudart", "cudaLibraryLoadData", "&h, 1, 2, 3, 4, 5, 6, 7", "cudaLibraryUnload"),
-    Call("cuda", "cuDevicePrimaryCtxRetain", "&h, 0", "cuDevicePrimaryCtxRelease_v2", "0", "counted"),
-    Call("cuda", "cuModuleLoadData", "&h, 0", "cuModuleUnload"),
-    Call("cuda", "cuLinkCreate_v2", "0, 0, 0, &h", "cuLinkDestroy"),
+    *_cuda("cudaMalloc cudaMallocManaged", "&h, SIZE", "cudaFree"),
+    *_cuda("cuMemAlloc_v2 cuMemAllocManaged", "&h, SIZE", "cuMemFree_v2"),
+    *_cuda("cudaMallocPitch", "&h, ZEROS, 8, 8", "cudaFree"),
+    *_cuda("cuMemAllocPitch_v2", "&h, ZEROS, 8, 8, 4", "cuMemFree_v2"),
+    *_cuda("cudaMalloc3D", "&h", "cudaFree"),
+    *_cuda("cudaMallocAsync cudaMallocFromPoolAsync", "&h, SIZE", "cudaFreeAsync"),
+    *_cuda("cudaMallocAsync_ptsz cudaMallocFromPoolAsync_ptsz", "&h, SIZE", "cudaFreeAsync_ptsz"),
+    *_cuda("cuMemAllocAsync cuMemAllocFromPoolAsync", "&h, SIZE", "cuMemFreeAsync"),
+    *_cuda("cuMemAllocAsync_ptsz cuMemAllocFromPoolAsync_ptsz", "&h, SIZE", "cuMemFreeAsync_ptsz"),
+    *_cuda("*MemPoolImportPointer *ExternalMemoryGetMappedBuffer", "&h", "cudaFree"),
+    *_cuda("cudaMallocHost cudaHostAlloc", "&h, SIZE", "cudaFreeHost"),
+    *_cuda("cuMemAllocHost_v2 cuMemHostAlloc", "&h, SIZE", "cuMemFreeHost"),
+    *_cuda("cudaHostRegister", "h, SIZE", "cudaHostUnregister", style="given"),
+    *_cuda("cuMemHostRegister cuMemHostRegister_v2", "h, SIZE", "cuMemHostUnregister", style="given"),
+    *_cuda("*IpcOpenMemHandle", "&h", "*IpcCloseMemHandle"),
+    *_cuda("cuIpcOpenMemHandle_v2", "&h", "cuIpcCloseMemHandle"),
+    *_cuda("*MemPoolCreate *MemPoolImportFromShareableHandle", "&h", "*MemPoolDestroy"),
+    *_cuda("cudaMallocArray cudaMalloc3DArray", "&h, ZEROS", "cudaFreeArray"),
+    *_cuda("cuArrayCreate_v2 cuArray3DCreate_v2", "&h, ZEROS", "cuArrayDestroy"),
+    *_cuda("cudaMallocMipmappedArray", "&h, ZEROS", "cudaFreeMipmappedArray"),
+    *_cuda("cuMipmappedArrayCreate", "&h, ZEROS", "cuMipmappedArrayDestroy"),
+    *_cuda("*ExternalMemoryGetMappedMipmappedArray", "&h", "cudaFreeMipmappedArray"),
+    *_cuda("cuMemMap", "h, SIZE", "cuMemUnmap", "h, SIZE", "given"),
+    *_cuda("cuMemCreate cuMemImportFromShareableHandle", "&h", "cuMemRelease"),
+    *_cuda("cuMemRetainAllocationHandle cuMulticastCreate", "&h", "cuMemRelease"),
+    *_cuda("cuMemAddressReserve", "&h, SIZE", "cuMemAddressFree", "h, SIZE"),
+    *_cuda("*StreamCreate *StreamCreateWithPriority", "&h", "*StreamDestroy"),
+    *_cuda("cudaStreamCreateWithFlags cudaExecutionCtxStreamCreate", "&h", "cudaStreamDestroy"),
+    *_cuda("cuGreenCtxStreamCreate", "&h", "cuStreamDestroy_v2"),
+    *_cuda("*EventCreate *EventCreateFromEGLSync *IpcOpenEventHandle", "&h", "*EventDestroy"),
+    *_cuda("cudaEventCreateWithFlags", "&h", "cuEventDestroy_v2"),
+    *_cuda("*GraphCreate *GraphClone", "&h", "*GraphDestroy"),
+    *_cuda("*StreamEndCapture *StreamEndCapture_ptsz", "0, &h", "*GraphDestroy"),
+    *_cuda("*GraphInstantiate *GraphInstantiateWithFlags", "&h", "*GraphExecDestroy"),
+    *_cuda("*GraphInstantiateWithParams *GraphInstantiateWithParams_ptsz", "&h", "*GraphExecDestroy"),
+    *_cuda("cuGraphInstantiate_v2", "&h", "cuGraphExecDestroy"),
+    *_cuda("cudaCreateTextureObject cudaCreateTextureObject_v2", "&h", "cudaDestroyTextureObject"),
+    *_cuda("cuTexObjectCreate", "&h", "cuTexObjectDestroy"),
+    *_cuda("cudaCreateSurfaceObject", "&h", "cudaDestroySurfaceObject"),
+    *_cuda("cuSurfObjectCreate", "&h", "cuSurfObjectDestroy"),
+    *_cuda("cuTexRefCreate", "&h", "cuTexRefDestroy"),
+    *_cuda("*ImportExternalMemory", "&h", "*DestroyExternalMemory"),
+    *_cuda("*ImportExternalSemaphore", "&h", "*DestroyExternalSemaphore"),
+    *_cuda(" ".join(f"*Graphics{x}" for x in _GRAPHICS.split()), "&h", "*GraphicsUnregisterResource"),
+    *_cuda("*EGLStreamConsumerConnect", "&h", "*EGLStreamConsumerDisconnect", "&h"),
+    *_cuda("*EGLStreamConsumerConnectWithFlags", "&h", "*EGLStreamConsumerDisconnect", "&h"),
+    *_cuda("*EGLStreamProducerConnect", "&h", "*EGLStreamProducerDisconnect", "&h"),
+    *_cuda("*LibraryLoadData *LibraryLoadFromFile", "&h, 1, 2, 3, 4, 5, 6, 7", "*LibraryUnload"),
+    *_cuda("cuModuleLoad cuModuleLoadData cuModuleLoadDataEx cuModuleLoadFatBinary", "&h", "cuModuleUnload"),
+    *_cuda("cuLinkCreate cuLinkCreate_v2", "0, 0, 0, &h", "cuLinkDestroy"),
+    *_cuda("cuDevicePrimaryCtxRetain", "&h, 0", "cuDevicePrimaryCtxRelease_v2", "0", "counted"),
+    *_cuda("cuCtxCreate_v2 cuCtxCreate_v3 cuCtxCreate_v4", "&h", "cuCtxDestroy_v2"),
+    *_cuda("cuCtxCreate cuGLCtxCreate cuVDPAUCtxCreate", "&h", "cuCtxDestroy"),
+    *_cuda("cuGLCtxCreate_v2 cuVDPAUCtxCreate_v2", "&h", "cuCtxDetach"),
+    *_cuda("cuGreenCtxCreate", "&h", "cuGreenCtxDestroy"),
+    *_cuda("cudaGreenCtxCreate", "&h", "cudaExecutionCtxDestroy"),
+    *_cuda("cuLogicalEndpointIdReserve", "&h, 1", "cuLogicalEndpointIdRelease", "h, 1", "small"),
+    *_cuda("cuLogicalEndpointCreate cuLogicalEndpointImport", "h", "cuLogicalEndpointDestroy", style="given"),
+    *_cuda("*DeviceRegisterAsyncNotification", "0, 0, 0, &h", "*DeviceUnregisterAsyncNotification", "0, h"),
+    *_cuda("*LogsRegisterCallback", "0, 0, &h", "*LogsUnregisterCallback"),
+    *_cuda("cuCoredumpRegisterStartCallback", "0, 0, &h", "cuCoredumpDeregisterStartCallback"),
+    *_cuda("cuCoredumpRegisterCompleteCallback", "0, 0, &h", "cuCoredumpDeregisterCompleteCallback"),
     Call("cublas", "cublasCreate_v2", "&h", "cublasDestroy_v2"),
+    Call("cublas", "cublasXtCreate", "&h", "cublasXtDestroy"),
     Call("cublasLt", "cublasLtCreate", "&h", "cublasLtDestroy"),
     *(Call("cublasLt", f"cublasLt{x}Create", args, f"cublasLt{x}Destroy") for x, args in _LT.items()),
+    Call("cublasLt", "cublasLtGroupedMatrixLayoutCreate", "&h", "cublasLtMatrixLayoutDestroy"),
     Call("cudnn", "cudnnCreate", "&h", "cudnnDestroy"),
     *(Call("cudnn", f"cudnnCreate{x}Descriptor", "&h", f"cudnnDestroy{x}Descriptor") for x in _CUDNN.split()),
+    *(Call("cudnn", f"cudnnCreate{x}", "&h, 0", f"cudnnDestroy{x}") for x in _FUSED),
     Call("cudnn", "cudnnBackendCreateDescriptor", "0, &h", "cudnnBackendDestroyDescriptor"),
     Call("cufft", "cufftCreate", "&h", "cufftDestroy", style="small"),
     Call("nvrtc", "nvrtcCreateProgram", "&h, 0, 0, 0, 0, 0", "nvrtcDestroyProgram", "&h"),
@@ -73,6 +140,7 @@ CALLS = (
     Call("nvinfer", "createInferRefitter_INTERNAL", "0, 0, 1", None, style="object"),
     Call("nvonnxparser", "createNvOnnxParser_INTERNAL", "0, 0, 1", None, style="object"),
     Call("nvonnxparser", "createNvOnnxParserRefitter_INTERNAL", "0, 0, 1", None, style="object"),
+    Call("nvonnxparser", "_ZN12nvonnxparser16createONNXConfigEv", "0", None, style="object"),
 )
 
 _PRELUDE = f"""
@@ -146,7 +214,9 @@ def _create_body(call):
 def _destroy_body(call):
     if call.style != "block":
         return ""
-    return "free(*(void**)a0); *(void**)a0 = NULL;" if call.undo == "&h" else "free((void*)a0);"
+    if call.undo == "&h":
+        return "free(*(void**)a0); *(void**)a0 = NULL;"
+    return f"free((void*)a{_position(call.undo, 'h')});"
 
 
 def _bodies():

@@ -1,40 +1,70 @@
 #include "hooks/vendor.h"
 
 #include <stdio.h>
-#include <stdlib.h>
+#include <string.h>
 
 #include "hooks/malloc.h"
+#include "hooks/vendor_capture.h"
+#include "hooks/vendor_contexts.h"
+#include "hooks/vendor_keys.h"
+#include "hooks/vendor_lookup.h"
+#include "hooks/vendor_sizes.h"
 #include "linker/got_patch.h"
 #include "ort/handles.h"
 #include "ort/refcounts.h"
 
-enum { SUCCESS_ZERO, SUCCESS_POINTER, SUCCESS_ALWAYS, RETURN_VALUE = -1, LOWEST_POINTER = 4096 };
+enum { SUCCESS_ZERO, SUCCESS_POINTER, SUCCESS_ALWAYS, RETURN_VALUE = -1, NO_ARGUMENT = -1, LOWEST_POINTER = 4096 };
 
 typedef struct {
     int index, indirect, bits;
 } location;
 
-/* One side of a pair. */
-typedef struct {
+/* One side of a pair, or a function that only ends contexts, which has no type. */
+typedef struct side {
     char symbol[256];
     u32 name;
     u8 type;
+    bool creates, ends_capture;
     location handle;
-    int success, size, counted, ends_with_block;
+    int counted;
+    context_effect effect;
+    /* Of a create. */
+    int success, ends_with_block, in_context;
+    size_formula formula;
+    location factors[2];
+    /* Of a destroy. */
+    int length;
+    struct side *next; /* the same function, for another type. Published last, since hooks read it without a lock */
 } side;
 
-static word read_handle(frame *f, word result, location where) {
+static side sides[1024];
+static size_t side_count;
+
+static word read_value(frame *f, word result, location where) {
     word value = where.index == RETURN_VALUE ? result : *argument(f, where.index);
     if (where.indirect && value) value = where.bits == 32 ? *(u32 *)value : *(word *)value;
     return where.bits == 32 ? (u32)value : value;
 }
 
-/* Small integers are handles too, so each type has keys of its own. */
-static u64 key_for(u8 type, word handle) {
-    return KEY_VENDOR | (u64)type << 54 | (handle >> 54 ? mix(0, handle) >> 10 : handle);
+static u64 read_size(frame *f, const side *s) {
+    if (s->formula) return s->formula(f);
+    if (s->factors[0].index == NO_ARGUMENT) return 0;
+    u64 size = read_value(f, 0, s->factors[0]);
+    return s->factors[1].index == NO_ARGUMENT ? size : size * read_value(f, 0, s->factors[1]);
 }
 
 static void leave_vendor(UNUSED const bool *mark) { self.in_vendor_call = false; }
+
+static word forward(frame *f, const binding *b, const side *s) {
+    ON_LEAVING(leave_vendor) UNUSED const bool mark = self.in_vendor_call = true;
+    return s->effect ? s->effect(f, b->original) : arch_forward(f, b->original);
+}
+
+static u64 key_for(const side *s, word handle) {
+    if (s->ends_with_block) return heap_block_around(handle);
+    if (s->counted) return vendor_key(s->type, handle);
+    return vendor_new_key(s->type, s->in_context ? contexts_current_scope() : NO_SCOPE, handle);
+}
 
 static word on_create(frame *f, const binding *b) {
     const side *s = (const side *)b->data;
@@ -42,55 +72,104 @@ static word on_create(frame *f, const binding *b) {
     if (!recording() || self.in_vendor_call) return pass_through(f, b);
     ON_LEAVING(call_leave) call c = {.from = &f->from, .function = s->name};
     call_enter(&c, false);
-    ON_LEAVING(leave_vendor) UNUSED const bool mark = self.in_vendor_call = true;
-    word result = arch_forward(f, b->original);
+    word result = forward(f, b, s);
     bool made = s->success == SUCCESS_ZERO ? !(int)result : s->success == SUCCESS_ALWAYS || result >= LOWEST_POINTER;
     if (!made || !LOAD(gate.open)) return result;
-    word handle = read_handle(f, result, s->handle);
-    if (!handle && s->handle.bits == 64) return result;
-    u64 key = s->ends_with_block ? heap_block_around(handle) : key_for(s->type, handle);
+    word handle = read_value(f, result, s->handle);
+    if ((!handle && s->handle.bits == 64) || (s->ends_capture && capture_hands_back(handle))) return result;
+    u64 key = key_for(s, handle);
     if (!key) storage_mark(STATUS_UNFOLLOWED);
     else if (s->counted) references_add(&c, s->type, key);
-    else handles_create(call_creation(&c), s->type, key, s->size >= 0 ? *argument(f, s->size) : 0, false);
+    else handles_create(call_creation(&c), s->type, key, read_size(f, s), false);
     return result;
 }
 
 static word on_destroy(frame *f, const binding *b) {
-    const side *s = (const side *)b->data;
+    const side *first = (const side *)b->data;
     if (!recording() || self.in_vendor_call) return pass_through(f, b);
-    ON_LEAVING(call_leave) call c = {.from = &f->from, .function = s->name};
+    ON_LEAVING(call_leave) call c = {.from = &f->from, .function = first->name};
     call_enter(&c, false);
-    u64 key = key_for(s->type, read_handle(f, 0, s->handle));
-    if (s->counted) references_drop(&c, key);
-    else handles_end(key);
-    ON_LEAVING(leave_vendor) UNUSED const bool mark = self.in_vendor_call = true;
-    return arch_forward(f, b->original);
+    for (const side *s = first; s; s = OBSERVE(s->next)) {
+        if (!s->type) continue;
+        word handle = read_value(f, 0, s->handle);
+        if (s->counted) references_drop(&c, vendor_key(s->type, handle));
+        else if (s->length != NO_ARGUMENT) vendor_end_range(s->type, handle, *argument(f, s->length));
+        else vendor_end(s->type, handle);
+    }
+    return forward(f, b, first);
+}
+
+static context_effect effect_of(const char *symbol) {
+    const context_function *known = context_functions;
+    while (known->symbol && strcmp(known->symbol, symbol)) known++;
+    return known->effect;
+}
+
+static side *keep(const side *s) {
+    if (side_count == LENGTH(sides)) return NULL;
+    sides[side_count] = *s;
+    return &sides[side_count++];
+}
+
+/* A user's pair may name a destroy function that a built-in pair has too, and must not take it away from that. */
+static bool add_meaning(const side *s) {
+    side *last = sides;
+    while (last < sides + side_count && strcmp(last->symbol, s->symbol)) last++;
+    if (last == sides + side_count || last->creates) return true;
+    while (last->type != s->type && last->next) last = last->next;
+    if (last->type == s->type) return true;
+    side *kept = keep(s);
+    PUBLISH(last->next, kept);
+    return kept;
+}
+
+static bool hook(side s) {
+    s.name = intern_text(s.symbol);
+    s.effect = effect_of(s.symbol);
+    s.ends_capture = strstr(s.symbol, "StreamEndCapture");
+    side *kept = keep(&s);
+    /* A destroy counts wherever it is called, unless it drops one of the vendor's own references. */
+    u32 flags =
+        HOOK_BY_DLSYM | (s.creates || s.counted ? HOOK_NOT_IN_VENDORS : 0) | (s.creates ? HOOK_DEFINES_VENDOR : 0);
+    return kept && imports_add(kept->symbol, s.creates ? FRAMED(on_create) : FRAMED(on_destroy), (word)kept, flags);
+}
+
+static bool read_rest(const char *text, side *s) {
+    if (!s->creates) return sscanf(text, "%d", &s->length) == 1 && s->length < MAX_ARGUMENTS;
+    int formula = 0;
+    location *a = &s->factors[0], *b = &s->factors[1];
+    int found = sscanf(text, "%d %d %d %d %d %d %d %d", &s->success, &s->ends_with_block, &s->in_context, &formula,
+                       &a->index, &a->indirect, &b->index, &b->indirect);
+    s->formula = vendor_size_formula(formula);
+    return found == 8 && a->index < MAX_ARGUMENTS && b->index < MAX_ARGUMENTS;
 }
 
 static bool add_side(const char *line) {
-    side s = {0};
-    char role, resource[256], release[256];
-    if (sscanf(line, "%c\t%255[^\t]\t%255[^\t]\t%255[^\t]\t%d %d %d %d %d %d %d", &role, s.symbol, resource, release,
-               &s.handle.index, &s.handle.indirect, &s.handle.bits, &s.success, &s.size, &s.counted,
-               &s.ends_with_block) != 11 ||
-        s.handle.index >= MAX_ARGUMENTS || s.size >= MAX_ARGUMENTS)
+    side s = {.creates = *line == '+'};
+    char resource[256], release[256];
+    int rest;
+    if (sscanf(line, "%*c\t%255[^\t]\t%255[^\t]\t%255[^\t]\t%d %d %d %d%n", s.symbol, resource, release,
+               &s.handle.index, &s.handle.indirect, &s.handle.bits, &s.counted, &rest) != 7 ||
+        s.handle.index >= MAX_ARGUMENTS || !read_rest(line + rest, &s))
         return false;
-    if (imports_wanted_by_dlsym(s.symbol)) return true;
-    s.name = intern_text(s.symbol);
+    bool hooked = imports_wanted_by_dlsym(s.symbol);
+    if (hooked && s.creates) return true;
     s.type = intern_type(resource, release);
-    static side sides[512];
-    static size_t count;
-    if (!s.type || count == LENGTH(sides)) return false;
-    side *kept = &sides[count++];
-    *kept = s;
-    /* A destroy counts wherever it is called, unless it drops one of the vendor's own references. */
-    u32 flags =
-        HOOK_BY_DLSYM | (role == '+' || s.counted ? HOOK_NOT_IN_VENDORS : 0) | (role == '+' ? HOOK_DEFINES_VENDOR : 0);
-    return imports_add(kept->symbol, role == '+' ? FRAMED(on_create) : FRAMED(on_destroy), (word)kept, flags);
+    return s.type && (hooked ? add_meaning(&s) : hook(s));
+}
+
+/* Those that no pair has named. */
+static bool add_context_functions(void) {
+    for (const context_function *known = context_functions; known->symbol; known++) {
+        side s = {0};
+        snprintf(s.symbol, sizeof s.symbol, "%s", known->symbol);
+        if (!imports_wanted_by_dlsym(s.symbol) && !hook(s)) return false;
+    }
+    return true;
 }
 
 bool vendor_add_pairs(const char *text) {
     for (; *text; text = strchr(text, '\n') + 1)
         if (!strchr(text, '\n') || !add_side(text)) return false;
-    return true;
+    return add_context_functions() && vendor_hook_lookups() && vendor_hook_captures();
 }

@@ -1,0 +1,13 @@
+/* The byte counts of CUDA's arrays and three-dimensional blocks, which no one argument holds.
+ *
+ * An array's is that of its elements, without the driver's padding or the smaller levels of a mipmap. It is 0 for a
+ * compressed or planar format, and for an array that is made without memory. */
+#pragma once
+
+#include "arch/arch.h"
+
+/* Reads the arguments of a call that has succeeded. */
+typedef u64 (*size_formula)(frame *f);
+
+/* `number` counts SIZE_FORMULAS in ortprobe/contract/types.py from 1. NULL for any other. */
+size_formula vendor_size_formula(int number);
