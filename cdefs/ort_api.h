@@ -435,6 +435,18 @@ typedef struct OrtEnvCreationOptions {
     const OrtKeyValuePairs* config_entries;
 } OrtEnvCreationOptions;
 
+typedef struct OrtEpContextConfig OrtEpContextConfig;
+typedef struct OrtModelPackageApi OrtModelPackageApi;
+
+typedef enum OrtWeightlessSupport {
+    OrtWeightlessSupport_NONE = 0,
+    OrtWeightlessSupport_EXTERNAL_ONLY = 1,
+    OrtWeightlessSupport_ALL = 2,
+} OrtWeightlessSupport;
+
+typedef OrtStatus* (*OrtReadNamedBufferFunc)(void* state, const char* name, OrtAllocator* allocator, void** buffer, size_t* data_size);
+typedef OrtStatus* (*OrtWriteNamedBufferFunc)(void* state, const char* name, const void* buffer, size_t buffer_num_bytes);
+
 struct OrtApi {
     OrtStatus* (*CreateStatus)(OrtErrorCode code, const char* msg);
     OrtErrorCode (*GetErrorCode)(const OrtStatus* status);
@@ -862,9 +874,9 @@ struct OrtApi {
     OrtStatus* (*KernelContext_GetSyncStream)(const OrtKernelContext* context, OrtSyncStream** out);
     OrtStatus* (*SessionOptionsSetWeightlessSourceModelBuffer)(OrtSessionOptions* options, const void* source_model_data, size_t source_model_data_length);
     OrtStatus* (*KernelContext_GetPreallocatedOutput)(const OrtKernelContext* context, size_t output_index, OrtValue** output);
-    void* unknown_426;
-    void* unknown_427;
-    void* unknown_428;
+    OrtStatus* (*SessionOptionsSetEpContextDataReadFunc)(OrtSessionOptions* options, OrtReadNamedBufferFunc read_func, void* state);
+    const OrtModelPackageApi* (*GetModelPackageApi)(void);
+    OrtStatus* (*EpDevice_GetMemoryCapacity)(const OrtEpDevice* ep_device, OrtDeviceMemoryType memory_type, uint64_t* total_bytes, uint64_t* available_bytes);
 };
 
 typedef enum OrtCustomOpInputOutputCharacteristic {
@@ -947,6 +959,11 @@ struct OrtCompileApi {
     OrtStatusPtr (*ModelCompilationOptions_SetOutputModelWriteFunc)(OrtModelCompilationOptions* model_compile_options, OrtWriteBufferFunc write_func, void* state);
     OrtStatusPtr (*ModelCompilationOptions_SetOutputModelGetInitializerLocationFunc)(OrtModelCompilationOptions* model_compile_options, OrtGetInitializerLocationFunc get_initializer_location_func, void* state);
     OrtStatusPtr (*ModelCompilationOptions_SetInputModel)(OrtModelCompilationOptions* model_compile_options, const OrtModel* model);
+    OrtStatus* (*ModelCompilationOptions_SetWeightlessEnabled)(OrtModelCompilationOptions* model_compile_options, bool enabled);
+    OrtStatus* (*ModelCompilationOptions_SetEpContextDataWriteFunc)(OrtModelCompilationOptions* model_compile_options, OrtWriteNamedBufferFunc write_func, void* state);
+    OrtStatus* (*ModelCompilationOptions_SetOutputModelExternalInitializersBuffer)(OrtModelCompilationOptions* model_compile_options, const char* logical_file_name, size_t initializer_size_threshold, OrtAllocator* allocator, void** output_buffer, size_t* output_buffer_size);
+    OrtStatus* (*ModelCompilationOptions_SetOutputModelExternalInitializersAlignment)(OrtModelCompilationOptions* model_compile_options, size_t alignment, size_t minimum_size);
+    OrtStatus* (*ModelCompilationOptions_SetWeightlessMode)(OrtModelCompilationOptions* model_compile_options, OrtWeightlessSupport weightless_mode);
 };
 
 struct OrtInteropApi {
@@ -1189,6 +1206,10 @@ struct OrtEpApi {
     OrtStatusPtr (*ProfilingEvent_GetArgValue)(const OrtProfilingEvent* event, const char* key, const char** out);
     OrtStatusPtr (*ProfilingEventsContainer_AddEvents)(OrtProfilingEventsContainer* events_container, const OrtProfilingEvent* const* events, size_t num_events);
     OrtStatus* (*SessionOptionsGetWeightlessSourceModelBuffer)(const OrtSessionOptions* session_options, const void** source_model_data, size_t* source_model_data_length);
+    OrtStatus* (*SessionOptionsGetEpContextConfig)(const OrtSessionOptions* session_options, OrtEpContextConfig** config);
+    void (*ReleaseEpContextConfig)(OrtEpContextConfig* input);
+    OrtStatus* (*EpContextConfigGetEpContextDataReadFunc)(const OrtEpContextConfig* config, OrtReadNamedBufferFunc* read_func, void** state);
+    OrtStatus* (*EpContextConfigGetEpContextDataWriteFunc)(const OrtEpContextConfig* config, OrtWriteNamedBufferFunc* write_func, void** state);
 };
 
 typedef enum OrtEpDataLayout {

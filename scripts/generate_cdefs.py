@@ -3,7 +3,7 @@
     python scripts/generate_cdefs.py FOLDER_WITH_onnxruntime_c_api.h
 
 Writes ort_api.h, ort_functions.json and ort_ffi.py. Only declarations carry over from the headers, and
-cdefs/later-slots.h supplies the table members that are newer than they are. Needs a C compiler, as $CC.
+cdefs/later-slots.h supplies the table members and types that are newer. Needs a C compiler, as $CC.
 """
 
 from __future__ import annotations
@@ -163,9 +163,12 @@ def generate(folder: Path) -> dict[str, str]:
     version = re.findall(r"#define ORT_API_VERSION (\d+)", source)[0]
     statements = split(preprocess(source), ";")
     tables = table_members(statements)
-    later = table_members(split(preprocess((CDEFS / "later-slots.h").read_text()), ";"))
-    for table, members in later.items():
+    later = split(preprocess((CDEFS / "later-slots.h").read_text()), ";")
+    for table, members in table_members(later).items():
         tables[table] += members
+    # The later types use those of the headers, and the first table uses them.
+    first_table = next(index for index, each in enumerate(statements) if table_members([each]))
+    statements[first_table:first_table] = [each for each in later if not table_members([each])]
 
     declarations = re.sub(r"\n{3,}", "\n\n", "".join(render(each, tables) for each in statements)).strip()
     functions = [

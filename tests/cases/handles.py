@@ -105,6 +105,10 @@ CREATORS = {
         _incompatibility_details,
     ),
     "OrtEnv": ("CreateEnv", lambda s: s.api.CreateEnv(calls.FATAL, "test")),
+    "OrtEpContextConfig": (
+        "SessionOptionsGetEpContextConfig",
+        lambda s: s.api.SessionOptionsGetEpContextConfig(s.options()),
+    ),
     "OrtEpDevice": ("CreateEpDevice", _ep_device),
     "OrtExternalInitializerInfo": (
         "CreateExternalInitializerInfo",

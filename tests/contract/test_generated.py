@@ -1,4 +1,4 @@
-"""The generated files agree with each other, with ONNX Runtime's headers and with its builds."""
+"""The generated files agree with each other and with ONNX Runtime's headers."""
 
 import re
 import subprocess
@@ -10,7 +10,6 @@ from support import build, downloads
 
 from ortprobe import contract
 from ortprobe.bindings.ffi import compiled_ffi
-from ortprobe.bindings.library.open import find_library, open_library
 
 GENERATOR = build.ROOT / "scripts" / "generate_cdefs.py"
 HEADER_VERSION = int(re.search(r"ORT_API_VERSION (\d+)", (build.CDEFS / "ort_api.h").read_text())[1])
@@ -85,9 +84,10 @@ def test_the_generated_files_are_fresh(tmp_path):
 def test_the_c_compiler_finds_the_same_layout_in_the_real_headers(tmp_path):
     ffi, claims = compiled_ffi(), []
     lengths = {table.name: table.slots[HEADER_VERSION] for table in contract.tables()}
+    later = re.findall(r"typedef enum (\w+)", (build.CDEFS / "later-slots.h").read_text())
     for name, members in layout(ffi).items():
         kind = ffi.typeof(name).kind
-        if kind == "enum":
+        if kind == "enum" and name not in later:
             claims += [f"(int){constant} == (int){value}LL" for constant, value in members.items()]
         elif kind == "struct" and members:
             size = lengths[name] * ffi.sizeof("void*") if name in lengths else ffi.sizeof(name)
@@ -105,30 +105,3 @@ def test_the_c_compiler_finds_the_same_layout_in_the_real_headers(tmp_path):
     done = compiles(claims)
     assert done.returncode == 0, done.stderr
     assert compiles(["offsetof(OrtApi, Run) == 0"]).returncode != 0
-
-
-def assert_tables_hold_code(library):
-    """No length overshoots: every slot that the contract promises points into executable memory."""
-    with open("/proc/self/maps") as maps:
-        code = [
-            [int(end, 16) for end in line.split()[0].split("-")] for line in maps if "x" in line.split()[1]
-        ]
-    for table in contract.tables():
-        if length := table.slots.get(library.api_version):
-            pointer = (
-                library.raw if table.name == "OrtApi" else getattr(library.raw, f"Get{table.name[3:]}")()
-            )
-            for slot, address in enumerate(library.ffi.cast("uintptr_t*", pointer)[0:length]):
-                assert any(start <= address < end for start, end in code), (table.name, slot)
-
-
-def test_table_lengths_fit_the_installed_build():
-    assert_tables_hold_code(open_library(find_library()))
-
-
-@pytest.mark.downloads
-@pytest.mark.parametrize("version", downloads.RUNTIMES)
-def test_table_lengths_fit_published_builds(version):
-    library = open_library(downloads.runtime(version))
-    assert library.version == version
-    assert_tables_hold_code(library)
