@@ -14,7 +14,6 @@ from ortprobe.util.errors import UsageError
 from ortprobe.util.toml import read_toml
 
 MAX_ARGUMENT = 13  # the last argument that the tracer forwards
-MAX_FACTORS = 2  # of a size
 
 _KEYS = (
     *("resource", "create", "handle", "destroy", "destroy_handle", "destroy_size"),
@@ -86,8 +85,10 @@ def _pairs(entry: dict[str, Any]) -> Iterator[Pair]:
     handle = _location("handle", entry["handle"], bits)
     destroy = _destroyers(entry, creators)
     destroy_handle = _location("destroy_handle", entry.get("destroy_handle", "arg0"), bits)
-    success, size = _success(entry, handle), _size(entry.get("size"), handle)
-    destroy_size = _destroy_size(entry.get("destroy_size"), destroy_handle)
+    success, size = _success(entry, handle), entry.get("size")
+    if size not in SIZE_FORMULAS:
+        size = _byte_count("size", size, handle)
+    destroy_size = _byte_count("destroy_size", entry.get("destroy_size"), destroy_handle)
     if (in_context or destroy_size is not None) and (counted or not destroy):
         raise UsageError(
             f"{'in_context' if in_context else 'destroy_size'} does not go with counted or with destroy = []",
@@ -183,26 +184,13 @@ def _success(entry: dict[str, Any], handle: Location) -> Any:
     return success
 
 
-def _size(value: object, handle: Location) -> tuple[Location, ...] | str:
-    if value is None:
-        return ()
-    if isinstance(value, str) and value in SIZE_FORMULAS:
-        return value
-    factors = [_argument(each) for each in (value if isinstance(value, list) else [value])]
-    usable = tuple(factor for factor in factors if factor and factor.index != handle.index)
-    if 0 < len(usable) == len(factors) <= MAX_FACTORS:
-        return usable
-    expected = f'the argument that holds the byte count, from "arg0" to "arg{MAX_ARGUMENT}"'
-    raise _bad("size", value, f'{expected}, or two to multiply, such as ["*arg1", "arg3"]')
-
-
-def _destroy_size(value: object, handle: Location) -> int | None:
+def _byte_count(key: str, value: object, handle: Location) -> int | None:
     if value is None:
         return None
     argument = _argument(value)
     if argument and not argument.indirect and argument.index != handle.index:
         return argument.index
-    raise _bad("destroy_size", value, 'the argument of destroy that holds a byte count, such as "arg1"')
+    raise _bad(key, value, f'the argument that holds the byte count, from "arg0" to "arg{MAX_ARGUMENT}"')
 
 
 def _check_agreement(earlier: Pair, pair: Pair) -> None:

@@ -7,9 +7,10 @@ from typing import Literal
 
 ALLOCATOR_BLOCK = "allocator-block"
 
-# Sizes that are spread over a structure, each named after a function with such arguments. In the order of
+# Sizes that no one argument holds, each named after a function with such arguments. In the order of
 # native/hooks/vendor_sizes.c.
 SIZE_FORMULAS = (
+    "cudaMallocPitch",
     "cudaMalloc3D",
     "cudaMallocArray",
     "cudaMalloc3DArray",
@@ -111,7 +112,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Location:
-    """Where a vendor call has a value: argument `index` (None for the return value), or behind it."""
+    """Where a vendor call has its handle: argument `index` (None for the return value), or behind it."""
 
     index: int | None
     indirect: bool = False
@@ -124,8 +125,8 @@ class Pair:
 
     `success` is "zero" (the call returns 0), "pointer" (it returns an address of 4096 or more) or "always".
     With no `destroy`, the object ends when the heap block that contains the handle is freed.
-    `counted` handles are references to a shared object. `size` is the numbers whose product is the byte
-    count, or one of `SIZE_FORMULAS`. With `device`, those bytes are on a device and no part of the process's
+    `counted` handles are references to a shared object. `size` is the index of a byte-count argument,
+    or one of `SIZE_FORMULAS`. With `device`, those bytes are on a device and no part of the process's
     resident memory. An `in_context` resource ends with the CUDA context that it was made in. With
     `destroy_size`, the index of a byte count, a destroy ends every handle in that range of addresses.
     """
@@ -136,7 +137,7 @@ class Pair:
     destroy: tuple[str, ...]
     destroy_handle: Location | None
     success: Literal["zero", "pointer", "always"] = "zero"
-    size: tuple[Location, ...] | str = ()
+    size: int | str | None = None
     counted: bool = False
     device: bool = False
     in_context: bool = False

@@ -1,4 +1,4 @@
-"""The functions that were described without a header do what their names say, in the slots that we give them."""
+"""The functions that were described without a header do what their names say."""
 
 import pytest
 from cases.calls import Scope
@@ -78,7 +78,7 @@ def test_the_weightless_settings(scope, compile_options):
 
 def test_the_capacity_of_a_device(scope):
     (cpu, *_) = scope.api.GetEpDevices(scope.env())
-    with pytest.raises(ortprobe.OrtError, match="(?i)memory ?capacity"):
+    with pytest.raises(ortprobe.OrtError, match=r"(?i)memory ?capacity"):
         scope.api.EpDevice_GetMemoryCapacity(cpu, scope.api.OrtDeviceMemoryType_DEFAULT)
 
 

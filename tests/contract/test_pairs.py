@@ -39,16 +39,16 @@ def test_every_key(tmp_path):
         ("a", "b"),
         Location(1, True, 32),
         "always",
-        (Location(2),),
+        2,
         True,
     )
 
 
 def test_the_keys_for_device_memory(tmp_path):
-    keys = {"size": ["*arg1", "arg3"], "device": True, "in_context": True, "destroy_size": "arg1"}
+    keys = {"size": "cudaMallocPitch", "device": True, "in_context": True, "destroy_size": "arg1"}
     first, second = read_pairs(write(tmp_path, {**keys, "create": ["foo_new", "foo_new_v2"]}))
     assert (first.create, second) == ("foo_new", dataclasses.replace(first, create="foo_new_v2"))
-    assert first.size == (Location(1, True), Location(3))
+    assert first.size == "cudaMallocPitch"
     assert (first.device, first.in_context, first.destroy_size) == (True, True, 1)
     assert device_resources([first]) - device_resources() == {"foo_t"}
 
@@ -70,7 +70,7 @@ def test_the_built_in_pairs():
     assert pairs["cufftCreate"].handle.bits == pairs["cufftCreate"].destroy_handle.bits == 32
     assert pairs["nvrtcCreateProgram"].destroy_handle.indirect
     assert pairs["cuDevicePrimaryCtxRetain"].counted
-    assert pairs["cudaMalloc"].size == (Location(1),)
+    assert pairs["cudaMalloc"].size == 1
 
 
 @pytest.mark.parametrize(
@@ -92,9 +92,7 @@ def test_the_built_in_pairs():
         ({"handle": "return", "success": "zero"}, "where the handle is the return value"),
         ({"handle": "return", "bits": 32}, 'success = "always"'),
         ({"size": "arg0"}, "size cannot be 'arg0'"),
-        ({"size": "*arg0"}, "size cannot be '*arg0'"),
-        ({"size": ["arg1", "arg2", "arg3"]}, "two to multiply"),
-        ({"size": ["arg1", 4]}, "two to multiply"),
+        ({"size": "*arg1"}, "size cannot be '*arg1'"),
         ({"size": []}, "size cannot be []"),
         ({"create": []}, "at least one function"),
         ({"create": ["a", "foo_free"]}, "other than create"),

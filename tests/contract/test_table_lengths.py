@@ -12,8 +12,8 @@ from ortprobe import contract
 
 AROUND_CHANGES = ("1.28.0", "1.29.0", "1.30.0", "1.31.0")
 
-# In a process of its own, where no tracer has patched the tables. Prints where each is in the library, and how
-# many pointers to code follow one another from there.
+# In a process of its own, where no tracer has patched the tables. Prints where each is in the library,
+# and how many pointers to code follow one another from there.
 FIND_TABLES = """
 import itertools, json, sys
 from ortprobe import contract

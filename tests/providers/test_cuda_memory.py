@@ -103,7 +103,9 @@ def test_a_reset_with_no_driver_to_ask(load):
     libraries = standins.linking(standins.library("libcudart.so.1", {"cudaMallocPitch", "cudaDeviceReset"}))
     provider = build.compile_library("providers/cuda_reset.c", flags=libraries)
     assert [f for f in faults(load(provider)) if f["resource"] == MEMORY] == []
-    assert [f["count"] for f in faults(load(provider, faulty=True)) if f["resource"] == MEMORY] == [3]
+    found = [f for f in faults(load(provider, faulty=True)) if f["resource"] == MEMORY]
+    # This stand-in gives no pitch, so the width counts.
+    assert [(f["count"], f["bytes"] < MB) for f in found] == [(3, True)]
 
 
 def test_nvidias_libraries_may_keep_what_their_own_cudart_allocates(load):

@@ -1,5 +1,7 @@
 """Published execution providers, on a machine with no GPU."""
 
+import dataclasses
+
 import pytest
 from support import build, models, providers
 from support.cli import run_ortprobe
@@ -49,6 +51,27 @@ def test_check_pairs_the_handles_of_the_current_cuda_provider(tmp_path):
     counts = done.result("inference")["counts"]
     for resource in ("cublasHandle_t", "cudnnHandle_t", "cudaStream_t", "cuda-device-memory"):
         assert counts[resource]["created"] == counts[resource]["released"] > 0
+
+
+def test_the_tensorrt_provider_is_clean(tmp_path):
+    done = check(providers.tensorrt(), models.save(models.relu(), tmp_path / "relu.onnx"))
+    assert_clean(done)
+    counts = done.result("inference")["counts"]
+    for resource in (
+        *("nvinfer1::IBuilder", "nvinfer1::IRuntime", "nvonnxparser::IParser"),
+        *("cudaStream_t", "cuda-device-memory"),
+    ):
+        assert counts[resource]["created"] == counts[resource]["released"] > 0
+
+
+def test_a_runtime_that_outlives_the_tensorrt_provider_is_found(tmp_path):
+    provider, model = providers.tensorrt(), models.save(models.relu(), tmp_path / "relu.onnx")
+    faulty = dataclasses.replace(provider, env=provider.env | {"PROVIDER_FAULTY": 1})
+    finding = only_fault(check(faulty, model, "--only", "session"), resource="nvinfer1::IRuntime")
+    assert (finding["owner"], finding["per_iteration"]["count"]) == (
+        "libonnxruntime_providers_tensorrt.so",
+        1,
+    )
 
 
 def test_openvino_is_clean(model):

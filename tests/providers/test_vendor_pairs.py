@@ -135,3 +135,14 @@ def test_a_users_pairs_in_process_also_cover_a_library_that_is_loaded_already(wi
     """
     assert run_python(code, widgets, PAIRS) == "[]\n"
     assert run_python(code, widgets, PAIRS, env={"PROVIDER_FAULTY": 1}) == "[('ticket', 1), ('widget', 1)]\n"
+
+
+def test_a_users_pair_may_share_a_destroy_function_with_a_built_in_one(load, tmp_path):
+    """A file for an earlier release may describe a function that is now built in, under a name of its own."""
+    keys = {"resource": "managed", "create": "cudaMallocManaged", "handle": "*arg0", "destroy": "cudaFree"}
+    (tmp_path / "pairs.toml").write_text("[[pair]]\n" + "".join(f'{k} = "{v}"\n' for k, v in keys.items()))
+    done = load(
+        every_call(False), times=TIMES, env={"SERIAL": 0}, options=["--pairs", tmp_path / "pairs.toml"]
+    )
+    assert_clean(done)
+    assert done.results[0]["counts"]["managed"]["released"] == TIMES

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from support import clients, downloads, standins
+from support import build, clients, downloads, standins
 
 
 @dataclass(frozen=True)
@@ -26,24 +26,41 @@ class Provider:
         return ["--lib", self.runtime, *chosen, *options]
 
 
+_GPU = "onnxruntime-gpu-1.32.0"
+_OPENED_BY_CUDA = {
+    "libcuda.so.1": "cu[A-Z][A-Za-z0-9_]+",
+    "libcudnn.so.9": "cudnn[A-Z][A-Za-z0-9_]+",
+    "libcufft.so.12": "cufft[A-Z][A-Za-z0-9_]+",
+    "libcurand.so.10": "curand[A-Z][A-Za-z0-9_]+",
+}
+
+
 @functools.cache
 def cuda():
     """The CUDA provider of onnxruntime-gpu 1.32.0 over stand-ins."""
-    pin = "onnxruntime-gpu-1.32.0"
-    also = {
-        "libcuda.so.1": "cu[A-Z][A-Za-z0-9_]+",
-        "libcudnn.so.9": "cudnn[A-Z][A-Za-z0-9_]+",
-        "libcufft.so.12": "cufft[A-Z][A-Za-z0-9_]+",
-        "libcurand.so.10": "curand[A-Z][A-Za-z0-9_]+",
-    }
-    return Provider("cuda", downloads.find(pin, "libonnxruntime.so*"), env=_over_standins(pin, also))
+    env = _search_path(_standins(_GPU, ["cuda"], _OPENED_BY_CUDA))
+    return Provider("cuda", downloads.find(_GPU, "libonnxruntime.so*"), env=env)
+
+
+@functools.cache
+def tensorrt():
+    """The TensorRT provider of the same wheel over stand-ins. It can run `models.relu()` alone."""
+    flags = ["-Wl,-z,nodelete,-soname,libnvinfer.so.10"]
+    libraries = [
+        build.compile_library("providers/nvinfer10.c", flags=flags, name="libnvinfer.so.10"),
+        standins.library("libnvonnxparser.so.10", ()),
+        standins.library("libnvinfer_plugin.so.10", {"initLibNvInferPlugins"}),
+        # It gets its allocators from the CUDA provider.
+        *_standins(_GPU, ["cuda", "tensorrt"], _OPENED_BY_CUDA),
+    ]
+    return Provider("tensorrt", downloads.find(_GPU, "libonnxruntime.so*"), env=_search_path(libraries))
 
 
 @functools.cache
 def cuda_package(version):
     """The interpreter and environment in which `import onnxruntime` is onnxruntime-gpu 1.14.1 or 1.15.1."""
     pin = f"onnxruntime-gpu-{version}"
-    standing_in = _over_standins(pin, {"libcurand.so.10": "curand[A-Z][A-Za-z0-9_]+"})
+    standing_in = _search_path(_standins(pin, ["cuda"], {"libcurand.so.10": "curand[A-Z][A-Za-z0-9_]+"}))
     return clients.python("3.10"), clients.packages("3.10", pin) | standing_in
 
 
@@ -69,6 +86,11 @@ def webgpu():
     return Provider("webgpu", downloads.runtime("1.32.0"), plugin, env=env)
 
 
-def _over_standins(pin, also):
-    libraries = standins.for_provider(downloads.find(pin, "libonnxruntime_providers_cuda.so"), also)
+def _standins(pin, names, also):
+    return standins.for_providers(
+        [downloads.find(pin, f"libonnxruntime_providers_{n}.so") for n in names], also
+    )
+
+
+def _search_path(libraries):
     return {"LD_LIBRARY_PATH": os.pathsep.join(str(library.parent) for library in libraries)}

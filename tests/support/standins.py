@@ -7,6 +7,7 @@ The calling conventions here are written from the vendors' signatures, not read 
 expose a mistake there.
 """
 
+import functools
 import hashlib
 import re
 from collections import defaultdict
@@ -38,8 +39,8 @@ SIZE = 4096
 OBJECT_OFFSET = 0x228  # where TensorRT 11.4 has the public part of its runtime
 
 _CUDNN = (
-    "Tensor Filter Convolution Activation Pooling LRN Dropout ReduceTensor RNN RNNData TensorTransform OpTensor "
-    "SpatialTransformer SeqData Attn CTCLoss"
+    "Tensor Filter Convolution Activation Pooling LRN Dropout ReduceTensor RNN RNNData "
+    "TensorTransform OpTensor SpatialTransformer SeqData Attn CTCLoss"
 )
 _FUSED = ("FusedOpsConstParamPack", "FusedOpsVariantParamPack", "FusedOpsPlan")
 _LT = {"MatmulDesc": "&h, 0, 0", "MatrixLayout": "&h, 0, 1, 1, 1", "MatmulPreference": "&h"}
@@ -123,6 +124,7 @@ CALLS = (
     *_cuda("cuCoredumpRegisterStartCallback", "0, 0, &h", "cuCoredumpDeregisterStartCallback"),
     *_cuda("cuCoredumpRegisterCompleteCallback", "0, 0, &h", "cuCoredumpDeregisterCompleteCallback"),
     Call("cublas", "cublasCreate_v2", "&h", "cublasDestroy_v2"),
+    Call("cublas", "cublasAlloc", "1, 1, &h", "cublasFree"),
     Call("cublas", "cublasXtCreate", "&h", "cublasXtDestroy"),
     Call("cublasLt", "cublasLtCreate", "&h", "cublasLtDestroy"),
     *(Call("cublasLt", f"cublasLt{x}Create", args, f"cublasLt{x}Destroy") for x, args in _LT.items()),
@@ -132,6 +134,12 @@ CALLS = (
     *(Call("cudnn", f"cudnnCreate{x}", "&h, 0", f"cudnnDestroy{x}") for x in _FUSED),
     Call("cudnn", "cudnnBackendCreateDescriptor", "0, &h", "cudnnBackendDestroyDescriptor"),
     Call("cufft", "cufftCreate", "&h", "cufftDestroy", style="small"),
+    *(
+        Call("cufft", f"cufftPlan{x}", "&h", "cufftDestroy", style="small")
+        for x in ("1d", "2d", "3d", "Many")
+    ),
+    Call("curand", "curandCreateGenerator", "&h, 100", "curandDestroyGenerator"),
+    Call("curand", "curandCreatePoissonDistribution", "&h", "curandDestroyDistribution"),
     Call("nvrtc", "nvrtcCreateProgram", "&h, 0, 0, 0, 0, 0", "nvrtcDestroyProgram", "&h"),
     Call("curand", "curandCreateGeneratorHost", "&h, 100", "curandDestroyGenerator"),
     Call("nvfatbin", "nvFatbinCreate", "&h, 0, 0", "nvFatbinDestroy", "&h"),
@@ -151,6 +159,7 @@ _PRELUDE = f"""
 #define OFFSET {OBJECT_OFFSET}
 #define FAILING (getenv("STANDIN_FAIL") != NULL)
 typedef intptr_t word;
+static __attribute__((unused)) int next_number;
 static inline void delete_object(word self) {{ free((char*)self - OFFSET); }}
 """
 
@@ -168,6 +177,7 @@ _COPY = "if (a2) memmove((void*)a0, (void*)a1, a2);"
 _FILL = "if (a2) memset((void*)a0, (int)a1, a2);"
 _BODIES = {
     "cudaGetDeviceCount": "*(int*)a0 = 1;",
+    "cudaRuntimeGetVersion": "*(int*)a0 = 13000;",
     "cudaGetDevice": "*(int*)a0 = 0;",
     "cudaDeviceGetAttribute": "*(int*)a0 = 1;",
     "cudaGetDeviceProperties": _PROPERTIES,
@@ -202,7 +212,7 @@ def _create_body(call):
     intact = "".join(f"if ((int)a{n} != {arguments[n]}) abort();" for n in range(6, len(arguments)))
     success = {
         "block": f"if (posix_memalign((void**){out}, 256, {size})) return 2;",
-        "small": f"static int next; *(int*){out} = next++;",
+        "small": f"*(int*){out} = next_number++;",
         "counted": f"static char context; *(void**){out} = &context;",
         "given": "",
     }[call.style]
@@ -253,13 +263,9 @@ def every_pair():
     return {name: library(f"lib{name}.so.1", each, versioned=True) for name, each in functions.items()}
 
 
-def for_provider(provider, also=None):
-    """Stand-ins for all that the real library `provider` imports from NVIDIA's.
-
-    `also` maps the sonames that it opens by itself, or needs without symbol versions, to a pattern for their
-    functions. The pattern is looked for among all of the provider's strings.
-    """
-    functions = defaultdict(set)
+@functools.cache
+def _imports_and_strings(provider):
+    """The provider's imports from NVIDIA's libraries that have symbol versions, as (soname, function)."""
     with open(provider, "rb") as file:
         elf = ELFFile(file)
         files = {
@@ -268,11 +274,25 @@ def for_provider(provider, also=None):
             for version in versions
         }
         versions = elf.get_section_by_name(".gnu.version")
-        for index, symbol in enumerate(elf.get_section_by_name(".dynsym").iter_symbols()):
-            soname = files.get(versions.get_symbol(index)["ndx"], "")
-            if soname.startswith("libcu"):
-                functions[soname].add(symbol.name)
+        imports = [
+            (files.get(versions.get_symbol(index)["ndx"], ""), symbol.name)
+            for index, symbol in enumerate(elf.get_section_by_name(".dynsym").iter_symbols())
+        ]
         strings = b"".join(elf.get_section_by_name(name).data() for name in (".dynstr", ".rodata"))
+    return [(soname, name) for soname, name in imports if soname.startswith("libcu")], strings
+
+
+def for_providers(providers, also=None):
+    """Stand-ins for all that the real libraries `providers` import from NVIDIA's.
+
+    `also` maps the sonames that they open by themselves, or need without symbol versions, to a pattern for
+    their functions. The pattern is looked for among all of the providers' strings.
+    """
+    functions, strings = defaultdict(set), b""
+    for imports, own_strings in map(_imports_and_strings, providers):
+        strings += own_strings
+        for soname, name in imports:
+            functions[soname].add(name)
     versioned = set(functions)
     for soname, pattern in (also or {}).items():
         functions[soname] |= {name.decode() for name in re.findall(f"({pattern})\0".encode(), strings)}

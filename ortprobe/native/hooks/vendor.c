@@ -27,20 +27,19 @@ typedef struct side {
     bool creates, ends_capture;
     location handle;
     int counted;
+    int size; /* the argument that holds a byte count */
     context_effect effect;
     /* Of a create. */
     int success, ends_with_block, in_context;
     size_formula formula;
-    location factors[2];
     /* Of a destroy. */
-    int length;
     struct side *next; /* the same function, for another type. Published last, since hooks read it without a lock */
 } side;
 
 static side sides[1024];
 static size_t side_count;
 
-static word read_value(frame *f, word result, location where) {
+static word read_handle(frame *f, word result, location where) {
     word value = where.index == RETURN_VALUE ? result : *argument(f, where.index);
     if (where.indirect && value) value = where.bits == 32 ? *(u32 *)value : *(word *)value;
     return where.bits == 32 ? (u32)value : value;
@@ -48,9 +47,7 @@ static word read_value(frame *f, word result, location where) {
 
 static u64 read_size(frame *f, const side *s) {
     if (s->formula) return s->formula(f);
-    if (s->factors[0].index == NO_ARGUMENT) return 0;
-    u64 size = read_value(f, 0, s->factors[0]);
-    return s->factors[1].index == NO_ARGUMENT ? size : size * read_value(f, 0, s->factors[1]);
+    return s->size == NO_ARGUMENT ? 0 : *argument(f, s->size);
 }
 
 static void leave_vendor(UNUSED const bool *mark) { self.in_vendor_call = false; }
@@ -75,7 +72,7 @@ static word on_create(frame *f, const binding *b) {
     word result = forward(f, b, s);
     bool made = s->success == SUCCESS_ZERO ? !(int)result : s->success == SUCCESS_ALWAYS || result >= LOWEST_POINTER;
     if (!made || !LOAD(gate.open)) return result;
-    word handle = read_value(f, result, s->handle);
+    word handle = read_handle(f, result, s->handle);
     if ((!handle && s->handle.bits == 64) || (s->ends_capture && capture_hands_back(handle))) return result;
     u64 key = key_for(s, handle);
     if (!key) storage_mark(STATUS_UNFOLLOWED);
@@ -91,9 +88,9 @@ static word on_destroy(frame *f, const binding *b) {
     call_enter(&c, false);
     for (const side *s = first; s; s = OBSERVE(s->next)) {
         if (!s->type) continue;
-        word handle = read_value(f, 0, s->handle);
+        word handle = read_handle(f, 0, s->handle);
         if (s->counted) references_drop(&c, vendor_key(s->type, handle));
-        else if (s->length != NO_ARGUMENT) vendor_end_range(s->type, handle, *argument(f, s->length));
+        else if (s->size != NO_ARGUMENT) vendor_end_range(s->type, handle, *argument(f, s->size));
         else vendor_end(s->type, handle);
     }
     return forward(f, b, first);
@@ -134,23 +131,20 @@ static bool hook(side s) {
     return kept && imports_add(kept->symbol, s.creates ? FRAMED(on_create) : FRAMED(on_destroy), (word)kept, flags);
 }
 
-static bool read_rest(const char *text, side *s) {
-    if (!s->creates) return sscanf(text, "%d", &s->length) == 1 && s->length < MAX_ARGUMENTS;
-    int formula = 0;
-    location *a = &s->factors[0], *b = &s->factors[1];
-    int found = sscanf(text, "%d %d %d %d %d %d %d %d", &s->success, &s->ends_with_block, &s->in_context, &formula,
-                       &a->index, &a->indirect, &b->index, &b->indirect);
+static bool read_create(const char *text, side *s) {
+    int formula;
+    if (sscanf(text, "%d %d %d %d", &s->success, &s->ends_with_block, &s->in_context, &formula) != 4) return false;
     s->formula = vendor_size_formula(formula);
-    return found == 8 && a->index < MAX_ARGUMENTS && b->index < MAX_ARGUMENTS;
+    return true;
 }
 
 static bool add_side(const char *line) {
     side s = {.creates = *line == '+'};
     char resource[256], release[256];
     int rest;
-    if (sscanf(line, "%*c\t%255[^\t]\t%255[^\t]\t%255[^\t]\t%d %d %d %d%n", s.symbol, resource, release,
-               &s.handle.index, &s.handle.indirect, &s.handle.bits, &s.counted, &rest) != 7 ||
-        s.handle.index >= MAX_ARGUMENTS || !read_rest(line + rest, &s))
+    if (sscanf(line, "%*c\t%255[^\t]\t%255[^\t]\t%255[^\t]\t%d %d %d %d %d%n", s.symbol, resource, release,
+               &s.handle.index, &s.handle.indirect, &s.handle.bits, &s.counted, &s.size, &rest) != 8 ||
+        s.handle.index >= MAX_ARGUMENTS || s.size >= MAX_ARGUMENTS || (s.creates && !read_create(line + rest, &s)))
         return false;
     bool hooked = imports_wanted_by_dlsym(s.symbol);
     if (hooked && s.creates) return true;

@@ -2,6 +2,7 @@
 
 /* The flags for a sparse array and for one that is mapped later; the runtime and the driver agree on them. */
 enum { WITHOUT_MEMORY = 0x40 | 0x80 };
+enum { MOST_PADDING = 1 << 16 };
 
 typedef struct {
     u64 width, height, depth;
@@ -19,10 +20,15 @@ static extent extent_at(frame *f, int index) { return *(extent *)*argument(f, in
 /* A dimension that an array does not have is given as 0. */
 static u64 elements(extent e) { return e.width * (e.height ? e.height : 1) * (e.depth ? e.depth : 1); }
 
+/* The pitch is read from the caller's memory, and only believed if it is the width with some padding. */
+static u64 row_bytes(u64 pitch, u64 width) { return pitch - width <= MOST_PADDING ? pitch : width; }
+
+static u64 pitched_2d(frame *f) { return row_bytes(*(u64 *)*argument(f, 1), *argument(f, 2)) * *argument(f, 3); }
+
 static u64 pitched_3d(frame *f) {
     const struct { word address, pitch; } *block = (void *)*argument(f, 0);
     extent e = extent_at(f, 1);
-    return block->pitch * e.height * e.depth;
+    return row_bytes(block->pitch, e.width) * e.height * e.depth;
 }
 
 static u64 runtime_array(frame *f, extent e, int flags_index) {
@@ -63,6 +69,7 @@ static u64 driver_3d(frame *f) {
 }
 
 size_formula vendor_size_formula(int number) {
-    static const size_formula formulas[] = {pitched_3d, runtime_2d, runtime_3d, runtime_mipmap, driver_2d, driver_3d};
+    static const size_formula formulas[] = {pitched_2d,     pitched_3d, runtime_2d, runtime_3d,
+                                            runtime_mipmap, driver_2d,  driver_3d};
     return number > 0 && number <= (int)LENGTH(formulas) ? formulas[number - 1] : NULL;
 }

@@ -1,4 +1,4 @@
-/* The byte counts of CUDA's arrays and three-dimensional blocks, which no one argument holds.
+/* The byte counts of CUDA's arrays and pitched blocks, which no one argument holds.
  *
  * An array's is that of its elements, without the driver's padding or the smaller levels of a mipmap. It is 0 for a
  * compressed or planar format, and for an array that is made without memory. */
