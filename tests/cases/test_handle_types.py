@@ -82,6 +82,6 @@ for resource, (function, _) in handles.CREATORS.items():
 
 
 @pytest.mark.downloads
-@pytest.mark.parametrize(("version", "types"), list(zip(ERAS, (19, 19, 20, 27, 35), strict=True)))
+@pytest.mark.parametrize(("version", "types"), list(zip(ERAS, (19, 19, 20, 27, 36), strict=True)))
 def test_every_type_that_an_older_build_has(version, types):
     assert len(cli.run_python(ON_ANOTHER_BUILD, downloads.runtime(version)).split()) == types
