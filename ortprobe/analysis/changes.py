@@ -8,7 +8,7 @@ arenas and no way to call `malloc_trim`.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from ortprobe.model.memory import Language
@@ -38,13 +38,13 @@ class Line:
     code: str
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Change:
     """`environment` is the variable that it sets, if that is all that it does."""
 
     name: str
     summary: str
-    lines: Mapping[Language, tuple[Line, ...]]
+    lines: Mapping[Language, tuple[Line, ...]] = field(compare=False)
     environment: tuple[str, str] | None = None
 
 

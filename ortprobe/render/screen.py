@@ -115,6 +115,12 @@ class Progress:
         self._running -= Counter([result.name])
         self._update(1)
 
+    def move_to(self, done: int, total: int, name: str) -> None:
+        """For work that has one thing running at a time, and whose total may change."""
+        self._bar.update(self._task, completed=done, total=total)
+        self._running = Counter([name])
+        self._update(0)
+
     def _update(self, advance: int) -> None:
         names = self._screen.encodable(printable(", ".join(self._running)))
         self._bar.update(self._task, advance=advance, description=names, refresh=self._visible)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from ortprobe.bindings.values.dimensions import Dimensions
 from ortprobe.bindings.values.element_types import STRING, ElementType, RawArray, element_type
 from ortprobe.bindings.values.npz_inputs import read_inputs
 from ortprobe.bindings.values.value_info import ValueInfo
+from ortprobe.util.available_memory import available_memory
 from ortprobe.util.errors import UnsupportedError, UsageError
 
 _ITEMS = 2  # in a generated sequence or map
@@ -83,7 +83,7 @@ def _integers(name: str, shape: tuple[int, ...], dimensions: Dimensions) -> Any:
 
 
 def _check_memory(inputs: Sequence[ValueInfo], dimensions: Dimensions, model: str) -> None:
-    total, available = 0, _available_memory()
+    total, available = 0, available_memory()
     for info in inputs:
         tensor = info.innermost()
         if tensor.kind != "tensor":
@@ -100,13 +100,3 @@ def _check_memory(inputs: Sequence[ValueInfo], dimensions: Dimensions, model: st
                 f"the inputs need {total >> 20:,} MiB and {available >> 20:,} MiB are available",
                 "choose smaller sizes with --dim NAME=N",
             )
-
-
-def _available_memory() -> int:
-    import psutil
-
-    available = psutil.virtual_memory().available
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # no container, or "max"
-            available = min(available, int(Path(limit).read_text()))
-    return available

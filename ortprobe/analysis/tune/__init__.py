@@ -1,0 +1,1 @@
+"""The settings that `tune` compares, its measurements, and the choice among them."""
