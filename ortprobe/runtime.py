@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,7 @@ class Runtime(Library):
         """An operator whose kernel is `compute(context)`, for the sessions made while it is open."""
         return CustomOp(self, domain, name, compute, *args, **options)
 
-    def track(self, *, suppress: Any = None, fail_on: str = "growth") -> Tracker:
+    def track(self, *, suppress: Any = None, fail_on: str | Collection[str] = "growth") -> Tracker:
         """Track this runtime's handles, whoever makes them: `with ort.track() as tracker`."""
         return Tracker(Policy(suppress, fail_on), self.path)
 
@@ -59,7 +59,7 @@ class Runtime(Library):
         warmup: int | None = None,
         *,
         suppress: Any = None,
-        fail_on: str = "growth",
+        fail_on: str | Collection[str] = "growth",
     ) -> Report:
         """Call `step()` repeatedly, and report the handles and memory that pile up."""
         return measure_step(step, iterations, warmup, Policy(suppress, fail_on), self.path)

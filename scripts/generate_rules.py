@@ -37,6 +37,7 @@ RUNS = {"Run", "RunWithBinding", "RunAsync"}
 EFFECTS = {
     "EnableProfiling": ("SET_TRAIT", 0, "TRAIT_PROFILING"),
     "DisableProfiling": ("CLEAR_TRAIT", 0, "TRAIT_PROFILING"),
+    "SessionEndProfiling": ("SET_TRAIT", 0, "TRAIT_PROFILED"),
     "DisableMemPattern": ("SET_TRAIT", 0, "TRAIT_NO_MEM_PATTERN"),
     "EnableMemPattern": ("CLEAR_TRAIT", 0, "TRAIT_NO_MEM_PATTERN"),
     "ModelCompilationOptions_SetOutputModelPath": ("CLEAR_TRAIT", 0, "TRAIT_DEFERRED"),
@@ -49,14 +50,12 @@ SIZE_OF_BLOCK = {"AllocatorAlloc": "size", "KernelContext_GetScratchBuffer": "co
 KEEPS_ONLY_SOMETIMES = {"GetValue"}
 STATIC_RESULTS = {"GetAllocatorWithDefaultOptions"}
 CALLED_BY_TRACER = [
-    "AllocatorGetStats",
-    "CreateAllocator",
-    "CreateCpuMemoryInfo",
-    "GetKeyValue",
-    "ReleaseAllocator",
-    "ReleaseKeyValuePairs",
-    "ReleaseMemoryInfo",
+    "GetDimensions",
+    "GetDimensionsCount",
+    "GetTensorTypeAndShape",
+    "IsTensor",
     "ReleaseStatus",
+    "ReleaseTensorTypeAndShapeInfo",
 ]
 OPERATOR_MEMBERS = {
     "CREATE_KERNEL_V2": "CreateKernelV2",
@@ -165,6 +164,10 @@ def rule_steps(function: Function, rule: Rule) -> Iterator[Step]:
             yield Step("UNMODELLED", index)
 
 
+def makes_session(function: Function) -> bool:
+    return any(rule.ownership == "owned" and rule.resource == "OrtSession" for rule in function.rules)
+
+
 def steps(function: Function) -> list[Step]:
     found = [s for i, p in enumerate(function.parameters) for s in parameter_steps(function, i, p)]
     found += [s for rule in function.rules for s in rule_steps(function, rule)]
@@ -172,10 +175,11 @@ def steps(function: Function) -> list[Step]:
     if function.name in EFFECTS:
         action, index, other = EFFECTS[function.name]
         found.append(Step(action, index, 0, other))
-    if function.name in RUNS:
-        found.append(Step("RUN", 0))
-        if all(rule.ownership != "owned-async" for rule in function.rules):
-            found.append(Step("RAN", 0))
+    if function.name in RUNS and all(rule.ownership != "owned-async" for rule in function.rules):
+        found += [Step("RUN", 0), Step("RAN", 0, 0, int(function.name == "Run"))]
+    if makes_session(function):
+        paths = [index for index, p in enumerate(function.parameters) if p.name == "model_path"]
+        found.append(Step("MADE_SESSION", 0, 0, paths[0] if paths else 0))
     order = {action: rank for rank, action in enumerate(BEFORE + ALWAYS)}
     return sorted(found, key=lambda step: order.get(step.action, len(order)))
 
@@ -185,12 +189,12 @@ def function_row(function: Function, table: int) -> str:
     before = sum(step.action in BEFORE for step in found)
     always = before + sum(step.action in ALWAYS for step in found)
     cells = ", ".join("{STEP_" + ", ".join(map(str, step)) + "}" for step in found) or "{0}"
-    makes_session = any(r.ownership == "owned" and r.resource == "OrtSession" for r in function.rules)
-    shares = function.name in RUNS or makes_session or function.name == "CompileModel"
+    releases = any(step.action == "RELEASE" for step in found)
+    shares = function.name in RUNS or makes_session(function) or function.name == "CompileModel"
     return (
         f'    {{"{function.name}", (const step[]){{{cells}}}, {function.slot}, {table}, '
         f"{len(function.parameters)}, {before}, {always}, {len(found)}, "
-        f"{int(function.returns_status)}, {int(shares)}}},"
+        f"{int(function.returns_status)}, {int(shares)}, {int(releases)}}},"
     )
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
-from ortprobe.analysis import hints
-from ortprobe.analysis.causes import Cause, fold
-from ortprobe.analysis.holdings import Holding, owner_of
-from ortprobe.analysis.stacks import Stacks, place
-from ortprobe.model.report import Finding, Kind, Rate
-from ortprobe.model.snapshot import Misuse, Namer, Site
+import numpy as np
 
-# More stacks than this, leaking in one library during one call, are one structure rather than separate bugs.
-_SEPARATE_LEAKS = 3
+from ortprobe.analysis import hints, sizes
+from ortprobe.analysis.causes import Cause
+from ortprobe.analysis.stacks import Stacks, place
+from ortprobe.analysis.verdict import Observation, SiteVerdict
+from ortprobe.model.report import Finding, Kind, Rate
+from ortprobe.model.snapshot import Amount, Misuse, Namer, Site
+
 _OTHER_ACTION: dict[Kind, str] = {
     "double-release": "first released",
     "wrong-release": "created",
@@ -34,136 +34,98 @@ def _whole(value: float) -> float:
     return int(rounded) if rounded == int(rounded) else rounded
 
 
-def _goes_with(head: Holding, part: Holding) -> bool:
-    """An arena's regions, for one, are part of a pile's story but are given back at another time."""
-    return not part.given_back or (head.given_back and part.held_until in (head.held_until, "teardown"))
-
-
-def _size(cause: Cause) -> tuple[int, float]:
-    """Its bytes and their rate. A block's own size and the heap behind it are the same bytes, and so are an
-    arena's bytes in use and its regions."""
-    head = cause.head
-    # An arena goes with its session, but until then it has the head's data.
-    arenas = [p for p in cause.parts if p.site.resource == "arena" and p.rate]
-    kept = [p for p in cause.parts if p.site.resource != "arena" and _goes_with(head, p)]
-    stepwise = sum(p.amount.bytes for p in kept if not p.steady)
-    total = sum(p.amount.bytes for p in kept if p.steady) + max(stepwise, sum(p.amount.bytes for p in arenas))
-    rate = sum(
-        p.rate.bytes or 0 for p in (*arenas, *kept) if p.rate and (p.steady or p in arenas or not arenas)
+def _finding(causes: list[Cause], stacks: Stacks, seen: Observation) -> Finding:
+    heads, each = [cause.head for cause in causes], [sizes.size(cause, seen) for cause in causes]
+    head = max(heads, key=lambda h: (h.evidence == "lost", h.shape == "more", h.amount[not h.site.is_handle]))
+    # A buffer that two calls regrow in turn is one buffer.
+    regrown = all(
+        h.shape == "larger" and h.given_back and h.site.native[:1] == head.site.native[:1] for h in heads
     )
-    own_rate = (head.rate.bytes or 0) if head.rate else 0
-    if head.site.resource == "arena":
-        return head.amount.bytes, own_rate
-    if head.site.is_handle:
-        total = max(head.amount.bytes, total)
-        if head.rate and head.calls and any(p.outermost is not head.outermost for p in kept):
-            # The parts were made by other calls, and their rates are for those.
-            return total, total * head.rate.count / head.amount.number
-        return total, max(own_rate, rate)
-    return head.amount.bytes + total, own_rate + rate
-
-
-def _shares(heads: list[Holding]) -> list[float]:
-    """What each head's rate counts for. In a watched program, calls from several stacks take turns."""
-    clocks = {head.outermost: head.calls for head in heads if head.rate and head.calls}
-    return [head.calls / sum(clocks.values()) if head.rate and head.calls else 1 for head in heads]
-
-
-def _finding(causes: list[Cause], stacks: Stacks, *, handles_leak: bool = False) -> Finding:
-    heads = [cause.head for cause in causes]
-    leading = max(causes, key=lambda c: (c.head.steady, c.head.amount[not c.head.site.is_handle]))
-    head, sizes = leading.head, [_size(cause) for cause in causes]
-    total, per_iteration = sum(size for size, _ in sizes), None
-    if any(h.rate for h in heads):
-        shares = _shares(heads)
-        number = sum(share * h.rate.count for share, h in zip(shares, heads, strict=True) if h.rate)
-        size = sum(share * rate for share, (_, rate) in zip(shares, sizes, strict=True))
-        per_iteration = Rate(_whole(number), _whole(size) if total else None)
-    hint = hints.hint(leading, handles_leak=handles_leak)
+    total = max(each) if regrown else sum(each)
+    rate = sizes.rate(causes, total, seen)
+    hint = hints.hint(head, seen.groups.sessions() if head.kind == "growth" else {})
     # What ORT gives back by itself in the end needs no call of anyone's.
-    cached = head.kind == "growth" and head.owner and head.owner.runtime
+    cached = head.kind == "growth" and head.site.by_runtime
     others = {stacks.identity(h.site) for h in heads} - {stacks.identity(head.site)}
     if others and head.site.is_handle:
         places = ", ".join(sorted({place(frames[0]) for frames in others if frames}))
         hint = f"{hint}; references are interchangeable, and others were taken at {places}"
     return Finding(
-        head.kind or "retained",
+        head.kind,
         head.site.resource,
-        sum(h.amount.number for h in heads),
+        head.amount.number if regrown else sum(h.amount.number for h in heads),
         total or None,
-        per_iteration=per_iteration,
+        fails=head.kind != "retained",
+        per_iteration=rate and Rate(_whole(rate.count), _whole(rate.bytes or 0) if total else None),
         created_by=head.site.created_by,
         release_with=head.site.release_with if head.site.is_handle or not cached else None,
         during=_during(head.site),
         held_until=head.held_until,
         owner=head.owner.name if head.owner else None,
-        detail=head.detail,
+        detail=seen.live.details.get(head.key) or seen.paths.get(head.key),
         hint=hint,
         stack=stacks.whole(head.site),
+        evidence=head.evidence,
     )
 
 
-def _context(head: Holding) -> Hashable:
+def _same_fix(head: SiteVerdict, stacks: Stacks) -> Hashable:
+    """Equal for causes that a reader would take for one."""
     site = head.site
     if site.resource == "OrtEnv":
         return head.kind, site.resource, site.call.runtime if site.call else None
-    creator = site.created_by if site.is_handle else None
-    return head.kind, site.resource, creator, head.owner, _during(site), head.held_until
+    context = head.kind, site.resource, head.owner
+    if head.shape == "larger" and not site.by_runtime:
+        return context, site.native[:1]
+    if site.resource in ("heap", "arena") and head.evidence == "rising":
+        # A container and its elements have different stacks. ORT's runs have several names.
+        return context, head.held_until, site.in_run or _during(site)
+    return context, head.held_until, site.created_by, _during(site), stacks.identity(site)
 
 
-def _apart(causes: list[Cause], stacks: Stacks) -> list[list[Cause]]:
-    """Splits causes with the same context into those that need fixes of their own."""
-    head = causes[0].head
-    if head.site.resource == "OrtEnv" or (head.site.resource == "heap" and head.kind == "growth"):
-        return [causes]
-    by_stack: dict[Hashable, list[Cause]] = {}
-    # An object's constructor allocates under the very line that allocates the object.
-    for cause in sorted(causes, key=lambda c: len(stacks.identity(c.head.site))):
-        frames = stacks.identity(cause.head.site)
-        suffixes = [frames[i:] for i in range(len(frames))] if head.site.resource == "heap" else []
-        key = next((suffix for suffix in suffixes if suffix in by_stack), frames)
-        by_stack.setdefault(key if frames or not head.site.native else (), []).append(cause)
-    if head.site.resource == "heap" and len(by_stack) > _SEPARATE_LEAKS:
-        return [causes]
-    return list(by_stack.values())
-
-
-def _retained(holdings: Iterable[Holding], namer: Namer) -> list[Finding]:
-    groups: dict[Hashable, list[Holding]] = {}
-    for holding in holdings:
-        if holding.amount.number and holding.site.resource != "arena":
-            owner = holding.owner if holding.site.resource != "library" else holding.detail
-            groups.setdefault((holding.site.resource, owner), []).append(holding)
-    largest = [max(group, key=lambda h: h.amount.bytes) for group in groups.values()]
-    stacks = Stacks((head.site for head in largest), namer)
-    return [
-        replace(
-            _finding([Cause(head)], stacks),
-            count=sum(h.amount.number for h in group),
-            bytes=sum(h.amount.bytes for h in group) or None,
-            fails=False,
-            hint=hints.RETAINED,
-        )
-        for head, group in zip(largest, groups.values(), strict=True)
-    ]
-
-
-def resource_findings(holdings: Iterable[Holding], namer: Namer, *, retained: bool) -> list[Finding]:
-    """Leaks and growth, largest first; then, if asked for, a summary of one-time memory."""
-    causes, rest = fold(holdings)
-    handles_leak = any(cause.head.site.is_handle and cause.head.kind == "leak" for cause in causes)
-    causes = [cause for cause in causes if not cause.head.excused]
+def resource_findings(causes: Iterable[Cause], seen: Observation, namer: Namer) -> list[Finding]:
+    """The one that costs most comes first."""
+    causes = [cause for cause in causes if cause.head.evidence and not cause.head.group.excused]
     stacks = Stacks((cause.head.site for cause in causes), namer)
     alike: dict[Hashable, list[Cause]] = {}
     for cause in causes:
-        alike.setdefault(_context(cause.head), []).append(cause)
-    found = [
-        _finding(same, stacks, handles_leak=handles_leak)
-        for group in alike.values()
-        for same in _apart(group, stacks)
+        alike.setdefault(_same_fix(cause.head, stacks), []).append(cause)
+    found = [_finding(same, stacks, seen) for same in alike.values()]
+    return sorted(
+        found, key=lambda finding: (finding.kind == "retained", -(finding.bytes or 0), -finding.count)
+    )
+
+
+def retained_findings(causes: list[Cause], seen: Observation, namer: Namer) -> list[Finding]:
+    """A summary of the memory that belongs to no cause: a finding for each resource and owner."""
+    array = np.setdiff1d(seen.live.keys, [key for cause in causes for key in (cause.head.key, *cause.parts)])
+    traits, amounts = seen.groups.traits(array), seen.live.amounts(array)
+    rows = np.flatnonzero(~traits.is_buffer & ~traits.is_handle)
+    # Thousands of groups of heap differ only in their stack, so the largest of each library stands for them.
+    alike = np.where(
+        traits.is_heap & (traits.owners > 0), traits.owners, -np.where(traits.is_heap, traits.calls, array)
+    )
+    summary: dict[Hashable, list[SiteVerdict]] = {}
+    for likeness in np.unique(alike[rows]).tolist():
+        own = rows[alike[rows] == likeness]
+        key = int(array[own[amounts[own, 1].argmax()]])
+        head = SiteVerdict(
+            key, seen.groups.group(key), "retained", None, Amount(*amounts[own].sum(axis=0).tolist())
+        )
+        owner = head.owner if head.site.resource != "library" else seen.live.details.get(key)
+        summary.setdefault((head.site.resource, owner), []).append(head)
+    largest = [max(heads, key=lambda head: head.amount.bytes) for heads in summary.values()]
+    stacks = Stacks((head.site for head in largest), namer)
+    return [
+        replace(
+            _finding([Cause(head)], stacks, seen),
+            count=sum(h.amount.number for h in heads),
+            bytes=sum(h.amount.bytes for h in heads) or None,
+            per_iteration=None,
+            hint=hints.RETAINED,
+        )
+        for head, heads in zip(largest, summary.values(), strict=True)
     ]
-    found.sort(key=lambda finding: (-(finding.bytes or 0), -finding.count))
-    return found + (_retained(rest, namer) if retained else [])
 
 
 def _is_operator(stacks: Stacks, site: Site | None) -> bool:
@@ -184,7 +146,7 @@ def misuse_findings(misuses: list[Misuse], namer: Namer) -> list[Finding]:
         ):
             continue
         key = misuse.kind, misuse.resource, misuse.harmless, offender.created_by, stacks.identity(offender)
-        owner = owner_of(offender)
+        owner = offender.owner
         found[key] = Finding(
             misuse.kind,
             misuse.resource,
@@ -213,7 +175,7 @@ def explains_crash(misuses: Iterable[Misuse], during: str | None) -> bool:
 
 
 def crash_finding(site: Site, during: str | None, signal: str, namer: Namer) -> Finding:
-    owner = owner_of(site)
+    owner = site.owner
     stack = Stacks([site], namer).whole(site)
     return Finding(
         "crash", None, during=during, owner=owner.name if owner else None, detail=signal, stack=stack

@@ -1,94 +1,107 @@
-"""Whether a series keeps growing. Counts are exact, so there is no tolerance in bytes."""
+"""Whether a series is still rising. Amounts are exact, so there is no tolerance in bytes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ortprobe.model.report import Rate
+from ortprobe.model.snapshot import Series
 
-# Flat for this many iterations is clean. It still shows a leak on every eighth.
-QUIET = 8
-# Fewer rises than this are a few one-off steps, however they are spaced.
-_RISES = 4
-# Containers grow by a factor of 1.5 or 2.
-_GEOMETRIC = 1.3
-# A cache that is filled at random rises ever more rarely. This is the later half's rises over the earlier's.
-_FADING = 0.25
+Values = NDArray[np.int64]
 
-Series = Sequence[tuple[int, int]]
-"""Number and bytes, at evenly spaced samples."""
-
-
-@dataclass(frozen=True)
-class Trend:
-    """`rises` are the samples at which the series reached a level that it never fell below again.
-
-    `sustained`: such rises go on through the later half, evenly or in ever larger steps.
-    `steady`: they do so evenly. `rate` is per sample.
-    `records`: the rises to a level never reached before, as against a thread's block that comes and goes.
-    `emptied`: it has filled up and been emptied before.
-    """
-
-    rises: tuple[int, ...]
-    sustained: bool
-    steady: bool
-    rate: Rate | None
-    records: tuple[int, ...]
-    emptied: bool = False
-
-    def slowing(self, samples: int) -> bool:
-        """Whether it rises clearly less often than it did, and may yet stop."""
-        later = sum(2 * i > samples for i in self.rises)
-        return self.steady and (self.emptied or later < 0.6 * (len(self.rises) - later))
-
-    def settled(self, samples: int) -> bool:
-        """Whether it has been flat for so long that not even a doubling container would still grow."""
-        if not self.records:
-            return samples >= QUIET and not self.sustained
-        last = self.records[-1]
-        wait = QUIET if len(self.records) == 1 else max(QUIET, 1.5 * (last + 2))
-        return samples - last >= wait and not self.sustained
+# The first quarter of a run is left to set-up and warm-up.
+WARM_UP = 1 / 4
+# Fewer rises than this are one-off steps.
+RISES = 4
+# A climb that began this recently may be a burst that has yet to drain.
+SHORTEST_CLIMB = 1 / 8
+# The pace is checked over the last tenth of the run, or over this many of the longest gaps between rises.
+RECENT, GAPS = 1 / 10, 1.5
+# What has slowed to less than this share of its average pace is levelling off.
+PACE = 1 / 3
+# What has fallen before is bounded, until it has climbed this many times as far.
+PAST_A_FALL = 2
+# Containers grow by a constant factor of 1.5 or more. Rounding to primes or pages blurs it by this much.
+FACTOR, BLUR = 1.5, 1.15
 
 
-def _floor(values: Sequence[int]) -> list[int]:
-    return list(accumulate(reversed(values), min))[::-1]
+def floor(values: Values) -> Values:
+    """The level that it never falls below again. A passing spike leaves no trace in it."""
+    return np.minimum.accumulate(values[::-1])[::-1]
 
 
-def _emptied_from(values: Sequence[int]) -> int:
-    """The greatest height, above its lowest, that it climbed to in small steps and then mostly gave back."""
-    lowest, largest_step, found = min(values), 0, 0
-    for before, now in pairwise(values):
-        largest_step, height = max(largest_step, now - before), before - lowest
-        if height >= _RISES * largest_step and 2 * (now - lowest) < height:
-            found = max(found, height)
-    return found
+def rises(values: Values) -> Values:
+    """The samples at which the floor goes up."""
+    return np.flatnonzero(np.diff(floor(values)) > 0) + 1
 
 
-def trend(series: Series, *, lost: bool = False) -> Trend:
-    """`lost`: nothing points to what was added, so it cannot be a cache and two rises are proof enough."""
-    samples = len(series) - 1
-    values = [number + size for number, size in series]
-    levels, highs = _floor(values), list(accumulate(values, max))
-    rises = tuple(i for i in range(1, samples + 1) if levels[i] > levels[i - 1])
-    records = tuple(i for i in rises if levels[i] > highs[i - 1])
-    quarters = {(4 * i - 1) // samples for i in rises}
-    later = sum(2 * i > samples for i in rises)
-    fading = later < _FADING * (len(rises) - later) and not lost
-    steady = len(rises) >= max(min(_RISES, samples), 3) and {2, 3} <= quarters and not fading
-    steps = [levels[i] - levels[i - 1] for i in rises[-3:]]
-    doubling = len(rises) >= _RISES and all(b >= _GEOMETRIC * a for a, b in pairwise(steps))
-    late = len(rises) >= 2 and rises[-1] > 0.45 * samples
-    # A cache that is emptied from time to time fills again, and may get further than before.
-    earlier = 0 if lost else _emptied_from(values)
-    refilling = values[-1] - min(values) <= 2 * earlier
-    if refilling or not (steady or (late and (doubling or lost))):
-        return Trend(rises, sustained=False, steady=False, rate=None, records=records)
-    # From rise to rise, so that a period that does not divide the run does not blur the rate.
-    last = rises[-1]
-    first = max((i for i in rises[:-1] if i <= samples / 2), default=rises[0])
-    number, size = (
-        (floor[last] - floor[first]) / (last - first) for floor in map(_floor, zip(*series, strict=True))
+def before_teardown(series: Series) -> Series:
+    """Cuts off the end, if most was given back just before it."""
+    times, total = series.times, series.numbers + series.sizes
+    end = np.flatnonzero(2 * total >= total.max())[-1] + 1
+    return (
+        Series(*(values[:end] for values in series)) if times[end - 1] >= (1 - RECENT) * times[-1] else series
     )
-    return Trend(rises, True, steady or lost, Rate(number, size), records, emptied=earlier > 0)
+
+
+def _largest_fall(values: Values) -> int:
+    """From a level that it held for two samples."""
+    return int((np.minimum(values[:-1], values[1:]) - floor(values)[1:]).max())
+
+
+def _climbs(times: Values, values: Values, *, bounded_by_falls: bool) -> bool:
+    levels, end = floor(values), times[-1]
+    steps = rises(values)
+    steps = steps[times[steps] >= WARM_UP * end]
+    # Three iterations are the fewest that a user can ask to have judged.
+    if (
+        len(steps) < max(min(RISES, len(times) - 1), RISES - 1)
+        or end - times[steps[0]] < SHORTEST_CLIMB * end
+    ):
+        return False
+    start, gap = steps[0] - 1, np.diff(times[steps[:-1]]).max()
+    recent = max(times.searchsorted(end - max(RECENT * end, GAPS * gap), "right") - 1, start)
+    climbed = levels[-1] - levels[start]
+    keeps_pace = (levels[-1] - levels[recent]) / (end - times[recent]) >= PACE * climbed / (
+        end - times[start]
+    )
+    return bool(keeps_pace and not (bounded_by_falls and climbed <= PAST_A_FALL * _largest_fall(values)))
+
+
+def _doubles(times: Values, values: Values) -> bool:
+    """Whether it grows by a constant factor, and its next step is not yet overdue."""
+    steps = rises(values)[-(RISES - 1) :]
+    if len(steps) < RISES - 1:
+        return False
+    levels = floor(values)
+    first, second = (later / earlier for earlier, later in pairwise(levels[steps] - levels[steps - 1]))
+    constant = max(first, second) <= BLUR * min(first, second) and second * BLUR >= FACTOR
+    return bool(
+        constant and times[-1] - times[steps[-1]] <= BLUR * second * (times[steps[-1]] - times[steps[-2]])
+    )
+
+
+def more_and_more(series: Series, *, in_flight: int = 0, bounded_by_falls: bool = True) -> bool:
+    """Whether their number keeps going up, beyond the `in_flight` that threads may hold at any moment."""
+    enough = series.numbers[-1] - series.numbers.min() > in_flight
+    return bool(enough) and _climbs(series.times, series.numbers, bounded_by_falls=bounded_by_falls)
+
+
+def larger_and_larger(series: Series) -> bool:
+    """Whether their size keeps going up, as that of a container's buffer does."""
+    sizes = series.sizes // np.maximum(series.numbers, 1)
+    return _doubles(series.times, sizes) or _climbs(series.times, sizes, bounded_by_falls=True)
+
+
+def rate(series: Series) -> Rate | None:
+    """What a unit of time adds: from rise to rise, so that a period that does not divide the run is exact."""
+    steps = rises(series.numbers + series.sizes)
+    if len(steps) < 2:
+        return None
+    earlier = steps[:-1][2 * series.times[steps[:-1]] <= series.times[-1]]
+    first, last = earlier[-1] if len(earlier) else steps[0], steps[-1]
+    span = int(series.times[last] - series.times[first])
+    return Rate(*(int(levels[last] - levels[first]) / span for levels in map(floor, series[1:])))

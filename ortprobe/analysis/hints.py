@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from ortprobe.analysis.causes import PYTHON_SESSION, PYTHON_SESSIONS, Cause, makes_session
-from ortprobe.analysis.holdings import Holding
+from collections.abc import Mapping
+
+from ortprobe.analysis import growth
+from ortprobe.analysis.verdict import SiteVerdict
 from ortprobe.model.report import Kind
-from ortprobe.model.snapshot import Misuse
+from ortprobe.model.snapshot import Misuse, SessionUse
 
 # The emergency pool for exceptions, which libstdc++ allocates at start-up: up to GCC 12, and from 13.
 _EXCEPTION_POOLS = (72704, 73728)
-# A hash map's node with two numbers in it, and its share of the buckets.
-_MAP_ENTRY = 48
 _ALLOCATING_GETTERS = ("KernelContext_GetAllocator", "KernelInfoGetAllocator")
 
 _MISUSE: dict[Kind, str] = {
@@ -26,6 +26,12 @@ _MISUSE: dict[Kind, str] = {
 _HARMLESS_ORDER = (
     "the header wants it to outlive the handles that depend on it, though this order is known to work"
 )
+_PYTHON_OBJECTS = {
+    "InferenceSession": "whole sessions pile up: drop the references to each, or reuse one",
+    "IOBinding": "each binding keeps its inputs and outputs: drop the references to it, or reuse one",
+    "OrtValue": "drop the references to each value once it is no longer needed",
+    "output-array": "each array, and any view of it, keeps ORT's buffer: drop it, or keep a copy of the part you need",
+}
 RETAINED = "made once and kept, as caches and statics are; it does not grow"
 
 
@@ -35,9 +41,13 @@ def for_misuse(misuse: Misuse) -> str:
     return _HARMLESS_ORDER if misuse.harmless else _MISUSE[misuse.kind]
 
 
-def _for_handle(head: Holding) -> str | None:
+def _for_handle(head: SiteVerdict) -> str | None:
     site = head.site
-    if head.returned:
+    if site.is_python_object:
+        return _PYTHON_OBJECTS[site.resource]
+    if head.kind == "retained":
+        return None
+    if head.group.returned:
         return (
             "a callback returned this status to ORT, which did not free it; the "
             "callback is right, so try a newer ORT"
@@ -55,49 +65,34 @@ def _for_handle(head: Holding) -> str | None:
     return None
 
 
-def _for_growth_in_run(head: Holding) -> str | None:
-    call = head.outermost
-    if not call or not head.in_run:
+def _for_runtimes_growth(head: SiteVerdict, sessions: Mapping[int, SessionUse]) -> str | None:
+    call = head.site.outermost
+    if call and call.origin in sessions and head.held_until == "ReleaseSession":
+        return "released sessions leave this behind until the last session goes; let them all go from time to time"
+    if not call or not call.is_run:
         return None
     if call.profiling:
-        return "profiling is on, and keeps events from every run; call SessionEndProfiling, or leave it off"
-    if call.function.startswith(PYTHON_SESSIONS):
-        return (
-            "either the arrays that it returns are being kept, or the session keeps events because profiling "
-            "is on, or a memory pattern for each new input shape (enable_mem_pattern is DisableMemPattern)"
-        )
-    if not head.steady:
-        return (
-            "it grows in steps, as an arena does when blocks leak inside it; "
-            "with the arena off they show one by one"
-        )
-    if call.mem_pattern and head.held_until in ("ReleaseSession", None):
-        return (
-            "a session keeps a memory pattern for each new input shape; if "
-            "shapes vary, call DisableMemPattern"
-        )
-    if head.held_until != "exit" and head.amount.bytes <= _MAP_ENTRY * head.amount.number:
-        return (
-            "if batch sizes vary, this may be the timing that a session keeps for each one, "
-            "and drops from time to time"
-        )
-    return None
+        end = "end_profiling()" if call.is_method else "SessionEndProfiling"
+        return f"profiling is on, and keeps events from every run; call {end}, or leave it off"
+    if call.profiled:
+        return "ORT goes on recording after a session's profiling has ended; make a new session without profiling"
+    use = sessions.get(call.subject or 0)
+    # A cache of shapes grows only in the runs that bring a new one.
+    if not use or use.distinct_shapes < growth.RISES:
+        return None
+    shapes = f"the session has seen {use.distinct_shapes:,} input shapes"
+    if not call.mem_pattern:
+        return f"{shapes}, and keeps a timing for each batch size, which it drops from time to time"
+    remedy = "set options.enable_mem_pattern = False" if call.is_method else "call DisableMemPattern"
+    return f"{shapes}, and keeps a memory pattern for each; {remedy}"
 
 
-def hint(cause: Cause, *, handles_leak: bool = False) -> str | None:
-    head = cause.head
-    site, owner, call = head.site, head.owner, head.outermost
+def hint(head: SiteVerdict, sessions: Mapping[int, SessionUse]) -> str | None:
+    site, owner = head.site, head.owner
     if site.is_handle:
         return _for_handle(head)
-    if call and call.function == PYTHON_SESSION and cause.parts:
-        return "whole sessions pile up: drop the references to each InferenceSession, or reuse one"
-    if site.resource == "thread" and not (owner and owner.runtime):
+    if site.resource == "thread" and not site.by_runtime:
         return "a thread stays until it has ended, and has been joined or detached"
-    if site.resource == "arena":
-        return (
-            "bytes in use inside the session's arena; with the arena off "
-            "(DisableCpuMemArena) they show with a stack"
-        )
     if site.created_by == "malloc" and any(
         head.amount.bytes == n * head.amount.number for n in _EXCEPTION_POOLS
     ):
@@ -105,22 +100,10 @@ def hint(cause: Cause, *, handles_leak: bool = False) -> str | None:
             "a static libstdc++ loses its exception pool each time it is loaded; "
             "link it dynamically, or keep it loaded"
         )
-    if head.kind == "growth" and owner and owner.runtime and (found := _for_growth_in_run(head)):
-        return found
-    if (
-        head.kind == "growth"
-        and call
-        and makes_session(call.function)
-        and head.held_until == "ReleaseSession"
-    ):
-        return (
-            "released sessions leave this behind until the last session goes; "
-            "let them all go from time to time"
-        )
-    if not owner or head.kind == "growth":
-        return None
-    if owner.runtime and handles_leak and not head.lost:
-        return "fix the leaked handles first, as they may be what keeps this; if it stays, it is ORT's own"
-    if owner.runtime:
+    if site.resource == "arena" and head.kind == "growth":
+        return "these buffers stay in use inside a session's arena: something keeps the values that they belong to"
+    if head.kind == "growth":
+        return _for_runtimes_growth(head, sessions) if site.by_runtime else None
+    if site.by_runtime:
         return "this is inside ORT, and no call of yours frees it; try another build, or report it upstream"
-    return None if owner.owned else f"this comes from {owner.name}, not from ORT"
+    return None if not owner or owner.owned else f"this comes from {owner.name}, not from ORT"

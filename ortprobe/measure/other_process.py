@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import signal
-from collections import Counter
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import dataclass
 
-from ortprobe.analysis import piles, repeated, watched
 from ortprobe.analysis.findings import crash_finding, explains_crash
-from ortprobe.analysis.holdings import Holding
-from ortprobe.analysis.python_objects import spare_survivors
-from ortprobe.analysis.rss_notes import application_notes, process_notes
+from ortprobe.analysis.rss_notes import process_notes
+from ortprobe.analysis.verdict import Observation
 from ortprobe.measure.probing import too_few_iterations
+from ortprobe.measure.scanning import Scanned, scan_ended, scan_running
 from ortprobe.measure.scope import Scope, name_addresses
 from ortprobe.model.report import Finding, Point, Result
 from ortprobe.model.snapshot import Recording, Snapshot
 from ortprobe.tracer import LedgerFile
+from ortprobe.tracer.ledger import layout
+from ortprobe.tracer.ledger.history import read_series
+from ortprobe.tracer.memory.keeper import Keeper
 from ortprobe.util.text import signal_name
 
+# How servers are stopped.
+STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP}
 
 
@@ -48,34 +52,48 @@ def _why_inconclusive(ledger: LedgerFile, ending: Ending) -> str | None:
     return f"the process exited with status {ending.exit_code}{where}" if ending.exit_code else None
 
 
-def _after_exit(ledger: LedgerFile, recording: Recording, left: Snapshot) -> list[Holding]:
-    tables = ledger.tables
-    survivors = tables.condensed(left, recording.series)
-    kept = tables.condensed(recording.torn_down.without(left), recording.series)
-    return repeated.after_exit(recording, survivors, tables.snapshot(recording.epoch), kept, ledger.group)
+def _exited(ledger: LedgerFile, ending: Ending) -> bool:
+    """Whether the exit handlers have run, and all that they freed was seen."""
+    return ledger.finished and not ending.signal and not ledger.has(layout.STATUS_STOPPED)
+
+
+def _python_survived(ledger: LedgerFile, left: Snapshot) -> bool:
+    handles = left.keys[ledger.traits(left.keys).is_handle].tolist()
+    return any(ledger.group(key).site.is_python_object for key in handles)
 
 
 def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, ending: Ending) -> Result:
     """For a probe's process, once it has ended. Without a `recording` the probe did not get to its end."""
-    ledger = ledger.reopened()
-    with ledger.reading():
+    with ledger.reading(), closing(Keeper(ledger)) as keeper:
         scope, left = Scope(ledger, from_start=True), ledger.tables.snapshot()
-        error = _why_inconclusive(ledger, ending)
-        holdings: list[Holding] = []
-        if recording and ledger.finished and not ending.signal:
-            holdings = _after_exit(ledger, recording, left)
-        elif recording and not ledger.full:
+        error, scanned = _why_inconclusive(ledger, ending), Scanned()
+        seen = Observation(ledger, Snapshot())
+        if recording and _exited(ledger, ending):
+            scanned = scan_ended(ledger, keeper, left)
+            survived = _python_survived(ledger, left)
+            seen = Observation(
+                ledger,
+                left,
+                recording.series,
+                scanned.reach,
+                recording.last.details,
+                closed=True,
+                exited=True,
+                python_survived=survived,
+            )
+        elif recording:
             # Whatever the exit handlers would have released is no leak, but it has piled up all the same.
-            piled = repeated.while_running(recording, ledger.group)
-            holdings = [replace(holding, kind="growth") for holding in piled if holding.rate]
-            error = error or "the process ended without running its exit handlers"
-        findings = _crash(scope, ledger, ending) + scope.findings(holdings, retained=True)
+            seen = Observation(ledger, recording.last, recording.series)
+            error = error or (None if ledger.full else "the process ended without running its exit handlers")
+        findings = _crash(scope, ledger, ending) + scope.findings(
+            seen, retained=recording.torn_down if recording and seen.exited else None
+        )
         outcome = {"exit_code": ending.exit_code, "signal": ending.signal}
         if not recording:
             error = error or "the probe did not run to its end"
             return scope.result(name, findings, scope.outstanding(left), error=error, **outcome)
         growing = {finding.resource or "" for finding in findings if finding.kind != "retained"}
-        notes = process_notes(recording, growing)
+        notes = [*scanned.notes, *process_notes(recording, growing)]
         if not ledger.used:
             notes.append("the probe never called ONNX Runtime")
         last = Point(recording.timeline[-1].at + 1, "exit", left.handles, left.bytes)
@@ -91,73 +109,66 @@ def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, endi
         )
 
 
-def _watched_holdings(ledger: LedgerFile, left: Snapshot, *, finished: bool) -> list[Holding]:
-    births, batched = ledger.tables.births(), ledger.keys_with_batches()
-    left = ledger.tables.condensed(left, {*births, *batched})
-    groups = watched.with_lone_piles({key: ledger.group(key) for key in sorted({*left, *batched})})
-    calls = ledger.exact_calls(list(groups))
-    holdings = [
-        holding
-        for key, group in groups.items()
-        for holding in watched.holdings(
-            group, left.amount(key), births.get(key, []), calls[key], left.details.get(key), finished=finished
-        )
-    ]
-    holdings = piles.without_outgrown_ones(piles.without_slight_ones(holdings, name_addresses))
-    if any(holding.given_back for holding in holdings):
-        replaced = piles.superseded(groups.values())
-        holdings = piles.without_warm_ups(holdings, ledger.calls_by_origin(), replaced)
-    return holdings
-
-
-def _listed(outstanding: dict[str, int]) -> str:
-    return ", ".join(
-        f"{number} {name}" for name, number in sorted(outstanding.items(), key=lambda item: -item[1])
+def _observe(ledger: LedgerFile, left: Snapshot, scanned: Scanned, *, exited: bool) -> Observation:
+    survived = exited and _python_survived(ledger, left)
+    series = read_series(ledger, left)
+    return Observation(
+        ledger,
+        left,
+        series,
+        scanned.reach,
+        watched=True,
+        closed=exited,
+        exited=exited,
+        python_survived=survived,
     )
 
 
-def _why_unjudged(unjudged: list[Holding]) -> str:
-    handles: Counter[str] = Counter()
-    for holding in unjudged:
-        if holding.site.is_handle:
-            handles[holding.site.resource] += holding.amount.number
-    left = _listed(handles) or "the memory that kept growing"
-    return (
-        f"Python exited without destroying a session, which might have released {left}; "
-        "delete every session before exit to get a verdict"
-    )
-
-
-def judge_watched(ledger: LedgerFile, ending: Ending | None, *, running: bool = False) -> Result:
-    """For a watched process. `ending` is None if it was not ours to wait for, or has replaced its image."""
-    ledger = ledger.reopened()
+def judge_watched(ledger: LedgerFile, keeper: Keeper, ending: Ending | None) -> Result:
+    """For a watched process that has ended. `ending` is None if it was not ours to wait for, or has called exec."""
     with ledger.reading():
         fault = int(ledger.header["crash_signal"])
-        ending = ending or Ending(signal=fault if fault and not running else None)
+        ending = ending or Ending(signal=fault or (signal.SIGKILL if keeper.saw_sigkill() else None))
         scope, left = Scope(ledger, from_start=True), ledger.tables.snapshot()
-        finished = ledger.finished and not ending.signal and not running
-        holdings, unjudged = spare_survivors(_watched_holdings(ledger, left, finished=finished))
-        findings = _crash(scope, ledger, ending) + scope.findings(holdings, retained=finished)
-        outstanding, error = scope.outstanding(left), _why_inconclusive(ledger, ending)
-        notes = application_notes(ledger.header["samples"].tolist())
-        if outstanding and not finished:
-            notes.append(f"outstanding {'now' if running else 'at the end'}: {_listed(outstanding)}")
-        unreleased = outstanding or any((h.kind or h.often) and not h.given_back for h in holdings)
-        if running:
-            error = error or "the process is still running"
-        elif unreleased and not finished and not ledger.full:
-            error = error or (
-                "the process ended without running its exit handlers, which might have released what is left"
+        # A crash may have left the memory in any state.
+        scanned = Scanned() if ending.signal in _FAULTS else scan_ended(ledger, keeper, left)
+        seen = _observe(ledger, left, scanned, exited=_exited(ledger, ending))
+        findings = _crash(scope, ledger, ending) + scope.findings(
+            seen, retained=None if ending.signal in _FAULTS else left
+        )
+        stopped = ending.signal in STOP_SIGNALS and not scanned.refusal
+        error = None if stopped else _why_inconclusive(ledger, ending)
+        if scanned.refusal and (seen.python_survived or not seen.exited) and not ledger.full:
+            error = (
+                error or "the process ended without releasing everything, and its memory could not be scanned"
             )
-        elif unjudged:
-            error = error or _why_unjudged(unjudged)
         return scope.result(
             ledger.command,
             findings,
-            outstanding,
+            scope.outstanding(left),
             error=error,
-            notes=notes,
+            notes=scanned.notes,
             exit_code=ending.exit_code,
             signal=ending.signal,
+            pid=ledger.pid,
+        )
+
+
+def judge_running(ledger: LedgerFile) -> Result:
+    """For a watched process as it is now. It is stopped while its memory is read."""
+    with ledger.reading():
+        scanned, live = scan_running(ledger, ledger.pid)
+        scope = Scope(ledger, from_start=True)
+        findings = scope.findings(_observe(ledger, live, scanned, exited=False))
+        paused = (
+            [] if scanned.paused is None else [f"the process was paused for {scanned.paused * 1000:,.0f} ms"]
+        )
+        error = "its memory could not be scanned" if scanned.refusal else None
+        return scope.result(
+            ledger.command,
+            findings,
+            scope.outstanding(live),
+            error=error,
+            notes=[*scanned.notes, *paused],
             pid=ledger.pid,
         )

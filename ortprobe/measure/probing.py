@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
-from ortprobe.analysis import repeated
-from ortprobe.analysis.growth import QUIET, trend
+from ortprobe.analysis import patience
+from ortprobe.analysis.causes import find_causes
+from ortprobe.analysis.patience import QUIET
 from ortprobe.analysis.rss_notes import process_notes
-from ortprobe.measure.scope import Policy, Scope
+from ortprobe.analysis.verdict import Observation
+from ortprobe.measure.scanning import Scanned, scan_self
+from ortprobe.measure.scope import Policy, Scope, name_addresses
 from ortprobe.measure.steps import Step, checked
 from ortprobe.model.report import Phase, Point, Report
-from ortprobe.model.snapshot import Key, Recording, Snapshot, Totals
-from ortprobe.tracer import attach
+from ortprobe.model.snapshot import Key, Recording, Series, Snapshot, Totals
+from ortprobe.tracer import Ledger, attach
 from ortprobe.util.errors import UsageError
 
 # The first run of a session plans its memory, and the second allocates by that plan.
@@ -28,6 +33,8 @@ _MOST_SAMPLES = 256
 # At these iterations a doubtful run stops, if it has taken this many seconds. By 80, a cache of up to 60
 # entries has shown that it is bounded; the earlier stops are for steps that take most of a second.
 _CHECKPOINTS = {QUIET: 60.0, 12: 60.0, 16: 40.0, 32: 25.0, 80: 1.0, 160: 1.0, _MOST_SAMPLES: 0.0}
+# What is slowing down may yet stop, and is worth this many times the wait.
+_FOR_SLOWING = 10
 # Running longer must not take the machine down.
 _MOST_GROWTH = 2 << 30
 
@@ -38,8 +45,8 @@ class _Sampler:
         self.steps = 0
         self.timeline: list[Point] = []
         self.totals: list[Totals] = []
-        self.series: dict[Key, list[tuple[int, int]]] = {}
-        self.samples = 0
+        self._amounts: dict[Key, list[tuple[int, int]]] = {}
+        self._times = [0]
         self._latest = Snapshot()
         self._process = psutil.Process()
 
@@ -67,55 +74,66 @@ class _Sampler:
         return snapshot
 
     def begin_series(self, snapshot: Snapshot) -> None:
-        self._latest = snapshot
+        self._latest, self._times = snapshot, [self.steps]
 
     def sample(self) -> Snapshot:
         now, before = self.look("run"), self._latest
-        self.samples += 1
         for key in now.changed_since(before):
-            self.series.setdefault(key, [before.amount(key)] * self.samples)
-        for key, values in self.series.items():
+            self._amounts.setdefault(key, [before.amount(key)] * len(self._times))
+        for key, values in self._amounts.items():
             values.append(now.amount(key))
+        self._times.append(self.steps)
         self._latest = now
         return now
 
-    def lost(self, keys: set[Key], epoch: int) -> set[Key]:
-        heap = [key for key in keys if self.tracer.group(key).site.resource == "heap"]
-        return self.tracer.lost(heap, epoch) if heap else set()
+    def series(self) -> dict[Key, Series]:
+        times = np.array(self._times) - self._times[0]
+        return {key: Series(times, *np.array(values).T) for key, values in self._amounts.items()}
 
 
-def _until_exact(sampler: _Sampler, step: Step, first: Snapshot, epoch: int) -> tuple[Snapshot, set[Key]]:
-    started, lost = time.monotonic(), set[Key]()
+def _observe(ledger: Ledger, added: Snapshot, series: dict[Key, Series]) -> tuple[Observation, Scanned]:
+    """What the iterations added, where the process goes on and nothing is known of its end."""
+    scanned = scan_self(ledger) if len(added.keys) else Scanned()
+    # Older losses are not the step's. And another thread may hide a pointer from this scan, but hardly two.
+    losses = {
+        key: loss
+        for key, loss in scanned.reach.losses.items()
+        if loss.repeated and added.amount(key).number > 1
+    }
+    return Observation(ledger, added, series, replace(scanned.reach, losses=losses), closed=True), scanned
+
+
+def _until_exact(sampler: _Sampler, step: Step, first: Snapshot) -> Snapshot:
+    started, warm_up = time.monotonic(), sampler.steps
     while True:
         step()
         sampler.steps += 1
-        now = sampler.sample()
-        if sampler.samples < QUIET:
+        now, done = sampler.sample(), sampler.steps - warm_up
+        if done < QUIET:
             continue
-        rising = repeated.unsettled(sampler.series, sampler.samples)
-        if not rising or now.bytes - first.bytes > _MOST_GROWTH or sampler.tracer.full:
-            return now, lost
-        if sampler.samples not in _CHECKPOINTS:
+        series = sampler.series()
+        unsettled = patience.unsettled(series, warm_up)
+        if not unsettled or now.bytes - first.bytes > _MOST_GROWTH or sampler.tracer.full:
+            return now
+        if done not in _CHECKPOINTS:
             continue
-        lost |= sampler.lost({key for key, found in rising.items() if found.steady}, epoch)
-        doubtful = repeated.doubtful(rising, now, lost, sampler.tracer.group)
-        slowing = any(rising[key].slowing(sampler.samples) for key in doubtful)
-        patience = _CHECKPOINTS[sampler.samples] * (10 if slowing else 1)
-        if not doubtful or time.monotonic() - started >= patience:
-            return now, lost
+        slowing = any(patience.slowing(series[key]) for key, rises in unsettled.items() if rises > QUIET)
+        if time.monotonic() - started >= _CHECKPOINTS[done] * (_FOR_SLOWING if slowing else 1):
+            return now
+        if max(unsettled.values()) > 1:
+            seen, _ = _observe(sampler.tracer, now.since(first), series)
+            if not patience.doubtful(unsettled, find_causes(seen, name_addresses)):
+                return now
 
 
-def _exactly(sampler: _Sampler, step: Step, iterations: int, epoch: int) -> tuple[Snapshot, set[Key]]:
+def _exactly(sampler: _Sampler, step: Step, iterations: int) -> Snapshot:
     stride = -(-iterations // _MOST_SAMPLES)
     for remaining in range(iterations - 1, -1, -1):
         step()
         sampler.steps += 1
-        if remaining % stride == 0 and iterations - remaining < stride:
-            sampler.begin_series(sampler.look("run"))
-        elif remaining % stride == 0:
+        if remaining % stride == 0:
             now = sampler.sample()
-    trends = {key: trend(values) for key, values in sampler.series.items()}
-    return now, sampler.lost({key for key, found in trends.items() if len(found.rises) >= 2}, epoch)
+    return now
 
 
 @contextmanager
@@ -156,31 +174,18 @@ def record(
         first, warmed = sampler.look("warm-up"), sampler.steps
         sampler.begin_series(first)
         epoch = sampler.tracer.next_epoch()
-        if iterations is None:
-            last, lost = _until_exact(sampler, step, first, epoch)
-        else:
-            last, lost = _exactly(sampler, step, iterations, epoch)
+        last = (
+            _until_exact(sampler, step, first) if iterations is None else _exactly(sampler, step, iterations)
+        )
         done = sampler.steps - warmed
         del step
     sampler.steps += 1
     torn_down = sampler.look("teardown")
-    stride = -(-done // _MOST_SAMPLES)
-    return Recording(
-        done,
-        stride,
-        epoch,
-        sampler.series,
-        first,
-        last,
-        torn_down,
-        frozenset(lost),
-        sampler.totals,
-        sampler.timeline,
-    )
+    return Recording(done, epoch, sampler.series(), first, last, torn_down, sampler.totals, sampler.timeline)
 
 
 def too_few_iterations(recording: Recording) -> str | None:
-    if not repeated.too_short(recording):
+    if not patience.too_short(recording.series, recording.iterations):
         return None
     return "something grew in every iteration, but there were too few to judge it; use 3 or more"
 
@@ -194,15 +199,20 @@ def measure_step(
         )
     scope, started = Scope(attach(), runtime), time.monotonic()
     recording = record(nullcontext(checked(step, "the step")), iterations, warmup)
-    holdings = repeated.while_running(recording, scope.ledger.group)
-    findings = scope.findings(holdings, retained=False)
+    seen, scanned = _observe(scope.ledger, recording.last.since(recording.first), recording.series)
+    findings = scope.findings(seen)
     result = scope.result(
         getattr(step, "__name__", "probe").replace("<lambda>", "probe"),
         findings,
         scope.outstanding(scope.ledger.tables.snapshot(recording.epoch, handles_only=True)),
         iterations=recording.iterations,
-        error=too_few_iterations(recording),
-        notes=[*scope.left_out(holdings), *process_notes(recording, {f.resource or "" for f in findings})],
+        error=too_few_iterations(recording)
+        or (scanned.notes[0] if scanned.refusal and policy.needs_evidence else None),
+        notes=[
+            *scope.left_out(),
+            *scanned.notes,
+            *process_notes(recording, {f.resource or "" for f in findings}),
+        ],
         seconds=time.monotonic() - started,
         timeline=recording.timeline[:-1],
     )
@@ -215,7 +225,7 @@ def probe(
     warmup: int | None = None,
     *,
     suppress: Any = None,
-    fail_on: str = "growth",
+    fail_on: str | Collection[str] = "growth",
 ) -> Report:
     """Call `step()` repeatedly, and report the handles and memory that pile up in any ORT in this process."""
     return measure_step(step, iterations, warmup, Policy(suppress, fail_on), None)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ortprobe import contract
-from ortprobe.analysis.findings import misuse_findings, resource_findings
-from ortprobe.analysis.holdings import Holding
+from ortprobe.analysis.causes import Cause, find_causes
+from ortprobe.analysis.findings import misuse_findings, resource_findings, retained_findings
 from ortprobe.analysis.policy.fail_on import check_fail_on, judge
 from ortprobe.analysis.policy.suppressions import load_suppressions, project_suppressions
+from ortprobe.analysis.verdict import Observation
 from ortprobe.model.report import Counts, Finding, Frame, Report, Result
 from ortprobe.model.snapshot import Address, Misuse, Site, Snapshot
 from ortprobe.tracer import Ledger
@@ -31,29 +31,32 @@ def name_addresses(addresses: Iterable[Address]) -> dict[Address, tuple[Frame, .
     return symbolize(wanted)
 
 
-def _before_arena_statistics(version: str) -> bool:
-    minor = re.match(r"1\.(\d+)", version)
-    return bool(minor and int(minor[1]) < contract.functions()["AllocatorGetStats"].since)
-
-
 def _why_stopped(error: int) -> str:
     if error == errno.EDEADLK:
         return "recording stopped, because a signal handler that uses ORT or the heap interrupted the tracer"
     if error:
-        return f"the ledger is full, so recording stopped: it could not grow ({os.strerror(error)})"
-    return "the ledger is full, so recording stopped; raise ORTPROBE_LEDGER_MB (16384 by default)"
+        return f"the ledger is full, so later resources went unrecorded: it could not grow ({os.strerror(error)})"
+    return (
+        "the ledger is full, so later resources went unrecorded; raise ORTPROBE_LEDGER_MB (16384 by default)"
+    )
 
 
 class Scope:
-    """From now on, or with `from_start` the ledger's whole life. `runtime` leaves out the others."""
+    """From now on, or with `from_start` the ledger's whole life. `runtime` leaves out the others.
+
+    Python's objects are counted only in a whole life: they are never outstanding, so a window leaves them out.
+    """
 
     def __init__(self, ledger: Ledger, runtime: Path | None = None, *, from_start: bool = False) -> None:
         self.ledger = ledger
         self._runtime = runtime
+        self._counts_objects = from_start
         self._counters = {} if from_start else ledger.counters()
         self._calls = 0 if from_start else ledger.calls()
         self._unmodelled = 0 if from_start else int(ledger.header["unmodelled_calls"])
         self._same: dict[str, bool] = {}
+        self._left_out = False
+        self.causes: list[Cause] = []
 
     def _is_ours(self, path: str) -> bool:
         if self._runtime and path not in self._same:
@@ -66,22 +69,27 @@ class Scope:
         )
         return runtime is None or self._is_ours(runtime.path)
 
+    def _counts(self, site: Site) -> bool:
+        return self.covers(site) and (self._counts_objects or not site.is_python_object)
+
     @property
     def used(self) -> bool:
         return self.ledger.calls() != self._calls
 
     def outstanding(self, snapshot: Snapshot) -> dict[str, int]:
         numbers: Counter[str] = Counter()
-        for key in self.ledger.tables.condensed(snapshot) if snapshot.handles else ():
+        for key in (
+            snapshot.keys[self.ledger.traits(snapshot.keys).is_handle].tolist() if snapshot.handles else ()
+        ):
             group = self.ledger.group(key)
-            if group.site.is_handle and not group.excused and self.covers(group.site):
+            if not group.excused and self._counts(group.site):
                 numbers[group.site.resource] += snapshot.amount(key).number
         return dict(numbers)
 
     def counts(self, outstanding: dict[str, int]) -> dict[str, Counts]:
         created: Counter[str] = Counter()
         for site, number in self.ledger.activity(self._counters)[0]:
-            if self.covers(site):
+            if self._counts(site):
                 created[site.resource] += number
         # Another thread may have made one between the two readings.
         created |= Counter(outstanding)
@@ -93,21 +101,23 @@ class Scope:
     def misuses(self) -> list[Misuse]:
         return [misuse for misuse in self.ledger.activity(self._counters)[1] if self.covers(misuse.offender)]
 
-    def findings(self, holdings: Iterable[Holding], *, retained: bool) -> list[Finding]:
-        # A full ledger has missed releases too.
-        ours = [] if self.ledger.full else [holding for holding in holdings if self.covers(holding.site)]
-        return misuse_findings(self.misuses(), name_addresses) + resource_findings(
-            ours, name_addresses, retained=retained
+    def misuse_findings(self) -> list[Finding]:
+        return misuse_findings(self.misuses(), name_addresses)
+
+    def findings(self, seen: Observation, *, retained: Snapshot | None = None) -> list[Finding]:
+        """Misuse, then leaks and growth; then a summary of the rest of `retained`."""
+        causes = find_causes(seen, name_addresses)
+        self.causes = [cause for cause in causes if self.covers(cause.head.site)]
+        self._left_out = any(cause.head.kind != "retained" for cause in set(causes) - set(self.causes))
+        found = self.misuse_findings() + resource_findings(self.causes, seen, name_addresses)
+        return found + (
+            retained_findings(causes, replace(seen, live=retained), name_addresses) if retained else []
         )
 
-    def left_out(self, holdings: Iterable[Holding]) -> list[str]:
-        """A note, if a fault lies in another runtime."""
-        if not any(holding.kind and not self.covers(holding.site) for holding in holdings):
-            return []
-        return [
-            "something piled up in another runtime, such as that of `import onnxruntime`, and is left out; "
-            "ortprobe.probe() sees them all"
-        ]
+    def left_out(self) -> list[str]:
+        """A note, if `findings` met a fault in another runtime."""
+        note = "something piled up in another runtime, such as that of `import onnxruntime`, and is left out"
+        return [f"{note}; ortprobe.probe() sees them all"] if self._left_out else []
 
     def doubts(self) -> list[str]:
         """Why nothing may be called clean."""
@@ -147,9 +157,9 @@ class Scope:
         runtimes = [info for info, used, _ in known if used] or [info for info, _, _ in known]
         error = errors[0] if errors else None
         counts = self.counts(outstanding)
-        if "OrtSession" in counts and any(_before_arena_statistics(info.version) for info in runtimes):
+        if self.ledger.has(layout.STATUS_NO_ARENA) and not self.ledger.has(layout.STATUS_SANITIZER):
             notes.append(
-                "before 1.23 ORT does not tell what is inside an arena; leaks there show with the arena off"
+                "the arenas of this build could not be followed; leaks inside them show with the arena off"
             )
         return Result(name, findings, notes=notes, error=error, runtimes=runtimes, counts=counts, **fields)
 
@@ -160,6 +170,7 @@ class Policy:
     def __init__(self, suppress: Any, fail_on: Any) -> None:
         check_fail_on(fail_on)
         self._fail_on = fail_on
+        self.needs_evidence = fail_on not in ("growth", "leak")
         self._suppressions = load_suppressions(suppress)
 
     def report(self, result: Result) -> Report:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import gc
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ortprobe.analysis.repeated import in_window
+from ortprobe.analysis.verdict import Observation
+from ortprobe.measure.scanning import Scanned, scan_self
 from ortprobe.measure.scope import Policy, Scope
 from ortprobe.model.report import Counts, Report
+from ortprobe.model.snapshot import Snapshot
 from ortprobe.tracer import attach
 from ortprobe.util.errors import UsageError
 
@@ -62,13 +66,25 @@ class Tracker:
         if self._closed:
             return self._closed[0]
         scope, epoch = self._window()
-        made = scope.ledger.tables.snapshot(epoch, handles_only=True)
-        if made.handles:
-            made = scope.ledger.tables.condensed(scope.ledger.tables.snapshot(epoch))
-        findings = scope.findings(in_window(made, scope.ledger.group), retained=False)
-        return self._policy.report(scope.result("track", findings, scope.outstanding(made)))
+        outstanding = self.outstanding()
+        made = scope.ledger.tables.snapshot(epoch) if outstanding else Snapshot()
+        # A handle that is left fails either way, so the scan is worth its time only if the evidence decides.
+        scanned = scan_self(scope.ledger) if outstanding and self._policy.needs_evidence else Scanned()
+        # One pass cannot tell leaked memory from a cache.
+        handles = set(made.keys[scope.ledger.traits(made.keys).is_handle].tolist()) if outstanding else set()
+        losses = {key: loss for key, loss in scanned.reach.losses.items() if key in handles}
+        findings = (
+            scope.findings(
+                Observation(scope.ledger, made, reach=replace(scanned.reach, losses=losses), closed=True)
+            )
+            if outstanding
+            else scope.misuse_findings()
+        )
+        return self._policy.report(
+            scope.result("track", findings, outstanding, error=next(iter(scanned.notes), None))
+        )
 
 
-def track(*, suppress: Any = None, fail_on: str = "growth") -> Tracker:
+def track(*, suppress: Any = None, fail_on: str | Collection[str] = "growth") -> Tracker:
     """Track every ORT in this process: `with ortprobe.track() as tracker`."""
     return Tracker(Policy(suppress, fail_on))

@@ -5,15 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ortprobe.model.memory import Memory
 from ortprobe.model.report import Frame, Kind, Point
 
-# ORT's arenas take memory in regions of 1 MB or more; its one-time tables come in much smaller blocks.
-REGION = 256 << 10
 MEMORY = frozenset({"heap", "arena", "mapping", "fd", "thread", "library"})
 
 Address = tuple[str, int]
@@ -24,7 +23,10 @@ Namer = Callable[[Iterable[Address]], Mapping[Address, tuple[Frame, ...]]]
 
 @dataclass(frozen=True)
 class Module:
-    """A library and its role. `owned` is ORT or a library that ORT loads; `system` is a C or C++ runtime."""
+    """A library and its role. `owned` is ORT or a library that ORT loads; `system` is a C or C++ runtime.
+
+    `operators` is a library of custom operators, and `vendor` one that defines the create function of a pair.
+    """
 
     path: str
     system: bool = False
@@ -33,6 +35,8 @@ class Module:
     program: bool = False
     python: bool = False
     calls_for_python: bool = False
+    operators: bool = False
+    vendor: bool = False
 
     @property
     def name(self) -> str:
@@ -45,7 +49,7 @@ class Call:
 
     `origin` is the same for every call of this function from this stack. `subject` is the origin of the call
     that made the handle which this one works on. `python` follows `native` outwards.
-    `bound_to`: if it fetches a binding's outputs, the origins of the sessions of such bindings.
+    `is_method`: it is a method of the Python package. `profiled`: its session's profiling was ended.
     """
 
     function: str
@@ -59,7 +63,8 @@ class Call:
     by_helper: bool = False
     profiling: bool = False
     mem_pattern: bool = True
-    bound_to: frozenset[int] = frozenset()
+    profiled: bool = False
+    is_method: bool = False
 
     @property
     def chain(self) -> list[Call]:
@@ -70,13 +75,19 @@ class Call:
     def outermost(self) -> Call:
         return self.chain[-1]
 
+    @property
+    def is_run(self) -> bool:
+        return self.function in ("Run", "RunWithBinding", "RunAsync") or self.function.startswith(
+            "InferenceSession.run"
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Site:
     """A place that makes one kind of resource.
 
     A handle is made by `call` itself. Anything else is made at `native`, while `call` is in progress.
-    `once` marks the initialiser of a static.
+    `once` marks the initialiser of a static, and `of_arena` the heap that an arena takes for itself.
     """
 
     resource: str
@@ -85,10 +96,51 @@ class Site:
     call: Call | None = None
     native: tuple[tuple[Module, int], ...] = ()
     once: bool = False
+    of_arena: bool = False
 
     @property
     def is_handle(self) -> bool:
         return self.resource not in MEMORY
+
+    @property
+    def is_session(self) -> bool:
+        return self.resource in ("OrtSession", "InferenceSession")
+
+    @property
+    def is_python_object(self) -> bool:
+        return self.is_handle and bool(self.call and self.call.is_method)
+
+    @property
+    def chain(self) -> list[Call]:
+        return self.call.chain if self.call else []
+
+    @property
+    def outermost(self) -> Call | None:
+        return self.call.outermost if self.call else None
+
+    @property
+    def in_run(self) -> bool:
+        return bool(self.call and self.call.outermost.is_run)
+
+    @property
+    def owner(self) -> Module | None:
+        """The innermost code that is not a C or C++ runtime. For Python code, its file."""
+        for module, _ in self.native:
+            if not module.system:
+                return module
+        for call in self.chain:
+            if call.runtime and not (self.is_handle and call is self.call):
+                return call.runtime
+            for module, _ in call.native:
+                if not (module.system or module.calls_for_python):
+                    return module
+            if call.python and call.python[0].file:
+                return Module(call.python[0].file, python=True)
+        return None
+
+    @property
+    def by_runtime(self) -> bool:
+        return bool((owner := self.owner) and owner.runtime)
 
 
 class Amount(NamedTuple):
@@ -130,6 +182,11 @@ class Snapshot:
             return Amount()
         return Amount(int(self.numbers[row]), int(self.sizes[row]))
 
+    def amounts(self, keys: NDArray[np.int64]) -> NDArray[np.int64]:
+        """A row of number and bytes for each of `keys`."""
+        everything = np.union1d(keys, self.keys)
+        return self._values(everything)[everything.searchsorted(keys)]
+
     def _values(self, keys: NDArray[np.int64]) -> NDArray[np.int64]:
         values = np.zeros((len(keys), 2), np.int64)
         values[keys.searchsorted(self.keys)] = np.stack([self.numbers, self.sizes], axis=1)
@@ -141,48 +198,86 @@ class Snapshot:
         changed: list[Key] = keys[(self._values(keys) != earlier._values(keys)).any(axis=1)].tolist()
         return changed
 
-    def without(self, other: Snapshot) -> Snapshot:
-        """The groups of which `other` has nothing."""
-        rows = ~np.isin(self.keys, other.keys)
-        return Snapshot(self.keys[rows], self.numbers[rows], self.sizes[rows], self.details)
+    def since(self, earlier: Snapshot) -> Snapshot:
+        """What has been added. A block that was regrown counts as one."""
+        keys = np.union1d(self.keys, earlier.keys)
+        numbers, sizes = (self._values(keys) - earlier._values(keys)).T
+        rows = (numbers > 0) | (sizes > 0)
+        return Snapshot(keys[rows], np.maximum(numbers[rows], 1), np.maximum(sizes[rows], 0), self.details)
 
 
-@dataclass(frozen=True)
-class Batch:
-    """The latest lot of a site's resources to be given back late.
+class Series(NamedTuple):
+    """A group's live amount as the work repeats. `times` ascend, and count iterations or API calls."""
 
-    `births` has a bit for each 64th of the first `at` calls in which one of them was made. `rises` counts the
-    lots before it that were each larger than the last, as when a buffer is grown again and again.
-    `births_of_one`: as `births`, for the handles that one of the threads made.
-    `number_before`: how many went in earlier lots.
-    """
-
-    amount: Amount
-    at: int
-    births: int
-    freed_by: str | None
-    rises: int = 0
-    batches: int = 1
-    births_of_one: int = 0
-    number_before: int = 0
+    times: NDArray[np.int64]
+    numbers: NDArray[np.int64]
+    sizes: NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Group:
-    """A group's site. `returned`: a callback returned these handles to ORT. `calls`: its clock's reading.
+    """What the ledger knows of a group, besides what is live.
 
+    `returned`: a callback returned these handles to ORT.
     `excused`: they are left by a misuse, which is the finding for them and for what they keep alive.
-    `threads`: how many made those calls. A thread that follows one that has ended counts as the same.
-    `active_at`: how many API calls the process had made when `calls` last rose by about a 16th.
+    `calls`: how often its outermost call was made, and `threads` by how many. A thread that follows one that
+    has ended counts as the same.
+    `freed_by`: the API function that freed the latest to go, or "exit". `freed_with`: the group of the
+    handle which that function released. `frees`: any has been seen to go.
     """
 
     site: Site
     returned: bool = False
-    calls: int = 0
-    batch: Batch | None = None
     excused: bool = False
+    calls: int = 0
     threads: int = 1
-    active_at: int = 0
+    peak: Amount = field(default_factory=Amount)
+    freed_by: str | None = None
+    freed_with: Key | None = None
+    frees: bool = False
+
+
+class Traits(NamedTuple):
+    """The same for many groups, an element each, since ORT's statics alone are thousands.
+
+    `calls` and `owners` are ids that are equal for the same call or module.
+    """
+
+    is_handle: NDArray[np.bool_]
+    is_heap: NDArray[np.bool_]
+    is_buffer: NDArray[np.bool_]
+    is_mapping: NDArray[np.bool_]
+    once: NDArray[np.bool_]
+    of_arena: NDArray[np.bool_]
+    calls: NDArray[np.int64]
+    owners: NDArray[np.int64]
+    freed_with: NDArray[np.int64]
+    peak_sizes: NDArray[np.int64]
+
+
+class Groups(Protocol):
+    """What the analysis asks of a ledger."""
+
+    def group(self, key: Key) -> Group: ...
+    def traits(self, keys: NDArray[np.int64]) -> Traits: ...
+    def call(self, id_: int) -> Call | None: ...
+    def exact_calls(self, key: Key) -> int: ...
+    def sites(self) -> NDArray[np.int64]: ...
+    def sessions(self) -> dict[int, SessionUse]: ...
+
+
+@dataclass(frozen=True)
+class SessionUse:
+    """What the sessions from one stack were asked to do: see `session_record` in the tracer's format.h."""
+
+    made_by: Call
+    model: str | None = None
+    largest_input: dict[str, list[int]] = field(default_factory=dict)
+    largest_run: Call | None = None
+    distinct_shapes: int = 0
+    most_runs: int = 0
+    grown_for_input: int = 0
+    grown_for_overlap: int = 0
 
 
 @dataclass(frozen=True)
@@ -213,17 +308,16 @@ class Totals(NamedTuple):
 class Recording:
     """A step, repeated.
 
-    `series` holds each group that changed, sampled every `stride` iterations from the end of warm-up.
-    Resources made after warm-up have an epoch of at least `epoch`.
+    `series` holds each group that changed after warm-up. Resources made since then have an epoch of at least
+    `epoch`.
     """
 
     iterations: int
-    stride: int
     epoch: int
-    series: dict[Key, list[tuple[int, int]]]
+    series: dict[Key, Series]
     first: Snapshot
     last: Snapshot
     torn_down: Snapshot
-    lost: frozenset[Key]
     totals: list[Totals]
     timeline: list[Point]
+    memory: Memory | None = None

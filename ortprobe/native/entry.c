@@ -1,5 +1,5 @@
 /* The tracer's entry points: for Python, which loads it, and for the loader, when it is preloaded.
- * ortprobe/tracer/native.py declares the same functions. */
+ * ortprobe/tracer/library.py declares the same functions. */
 #include <fcntl.h>
 #include <limits.h>
 #include <pthread.h>
@@ -10,19 +10,18 @@
 #include "calls/valgrind.h"
 #include "hooks/exit_and_crash.h"
 #include "hooks/malloc.h"
+#include "hooks/os_resources.h"
 #include "hooks/static_init.h"
+#include "hooks/unload.h"
 #include "hooks/vendor.h"
 #include "ledger/heap_table.h"
-#include "ledger/os_table.h"
 #include "library_watch.h"
 #include "linker/elf_image.h"
 #include "ort/allocators.h"
-#include "ort/arena.h"
 #include "ort/dispatch.h"
 #include "ort/handles.h"
 #include "ort/refcounts.h"
 #include "python/methods.h"
-#include "reach.h"
 
 static char directory[PATH_MAX];
 static bool started, preloaded;
@@ -43,8 +42,8 @@ static void in_child(void) {
     self.busy -= !storage_closes_at_fork();
     INSIDE_TRACER;
     thread_restart();
-    if (watching) process_next_sample = 1;
-    arena_restart();
+    sampler_start(watching);
+    series_restart();
     references_restart();
     stubs_restart();
     image_restart();
@@ -74,6 +73,7 @@ static bool begin(void) {
     descriptors_start();
     pthreads_start();
     statics_start();
+    unload_start();
     python_start();
     if (storage_is_file()) process_start();
     if (preloaded) read_pairs();
@@ -134,17 +134,17 @@ EXPORT u32 ortprobe_next_epoch(void) { return ADD(ledger->epoch, 1); }
 EXPORT void ortprobe_refresh(void) {
     if (!recording()) return;
     descriptors_verify();
-    arena_measure_all();
+    INSIDE_TRACER;
+    sampler_count_all();
 }
 
-/* `table` is 0 for blocks, 1 for handles and 2 for the rest. Returns how many records there are. */
+/* `table` is 0 for blocks, 1 for handles, 2 for buffers, 3 for the OS table and 4 for sessions. Returns how many
+ * records there are. */
 EXPORT size_t ortprobe_copy(int table, void *out, size_t room) {
     INSIDE_TRACER;
     if (table == 0) return blocks_copy(out, room);
     if (table == 1) return table_copy(ledger->handles, SHARDS, HANDLE, out, room);
-    return table_copy(&ledger->system, 1, SYSTEM, out, room);
-}
-
-EXPORT bool ortprobe_reach(const u64 *keys, const u64 *sizes, u64 *ways, size_t count) {
-    return reach_search(keys, sizes, ways, count);
+    if (table == 2) return table_copy(ledger->buffers, SHARDS, BLOCK, out, room);
+    if (table == 3) return table_copy(ledger->system, 1, SYSTEM, out, room);
+    return table_copy(ledger->sessions, 1, sizeof(session_record), out, room);
 }

@@ -5,9 +5,11 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "calls/call_context.h"
 #include "ledger/os_table.h"
 #include "linker/got_patch.h"
 #include "linker/loader.h"
+#include "linker/module_roles.h"
 #include "ort/api_table.h"
 
 typedef struct {
@@ -48,7 +50,9 @@ static word on_dlsym(frame *f, const binding *b) {
 }
 
 static word on_dlclose(frame *f, const binding *b) {
+    self.unloading++;
     word result = call_original(f, b);
+    self.unloading--;
     if (recording()) libraries_update();
     return result;
 }
@@ -68,7 +72,7 @@ static void forget(module *m) {
     word start = m->start, end = m->end;
     module_remove(m);
     if (phase != RECORDING) return;
-    runtimes_forget(m);
+
     system_remove(SITE_LIBRARY, start);
     stubs_forget(start, end);
     arch_forget_code(start, end);
@@ -100,7 +104,7 @@ static int add_new(struct dl_phdr_info *info, UNUSED size_t size, UNUSED void *u
 }
 
 static void record_library(const module *m) {
-    system_record record = {.size = m->end - m->start};
+    system_record record = {0};
     module_path(m, record.path, sizeof record.path);
     creation created = call_current();
     created.site = site_for(&(site_key){.kind = SITE_LIBRARY, .function = dlopen_text, .call = created.site}, NULL);
@@ -169,6 +173,7 @@ void libraries_start(bool (*begin)(void)) {
     loader_start();
     pthread_atfork(NULL, NULL, libraries_restart);
     begin_recording = begin;
+    calls_update_libraries = libraries_update;
 }
 
 bool libraries_begin_now(void) {

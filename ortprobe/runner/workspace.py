@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from pathlib import Path
 from ortprobe.util.errors import UsageError
 
 _SHARED_MEMORY = "/dev/shm"
+_LOCK = "held"
 # Ten million live blocks take 640 MB. Containers often have a /dev/shm of only 64 MB.
 _AMPLE_BYTES = 2 << 30
 
@@ -42,6 +44,10 @@ class Workspace:
     files: Path
     lease: int
     cleaner: int
+
+    def share_lock(self, directory: Path) -> None:
+        """Lets the processes whose ledgers are in `directory` have a keeper, for as long as this workspace lasts."""
+        os.link(self.ledgers / _LOCK, directory / "lock")
 
 
 def _ledger_parent() -> str | None:
@@ -74,7 +80,10 @@ def workspace() -> Iterator[Workspace]:
             start_new_session=True,
         )
         assert cleaner.stdin is not None
-        yield Workspace(directories[0], directories[1], cleaner.stdin.fileno(), cleaner.pid)
+        with open(directories[0] / _LOCK, "wb") as lock:
+            os.fchmod(lock.fileno(), 0o644)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield Workspace(directories[0], directories[1], cleaner.stdin.fileno(), cleaner.pid)
     finally:
         for directory in directories:
             shutil.rmtree(directory, ignore_errors=True)

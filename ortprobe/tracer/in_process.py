@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 
 from ortprobe import contract
 from ortprobe.contract.types import Pair
-from ortprobe.model.snapshot import Key
 from ortprobe.tracer import library
 from ortprobe.tracer.ledger import layout
 from ortprobe.tracer.ledger.reader import Ledger
+from ortprobe.tracer.ledger.tables import TABLES
 from ortprobe.tracer.python_frames import INTERRUPTED, PythonFrames
 from ortprobe.tracer.vendor_pairs import encode
 from ortprobe.util.errors import UsageError
@@ -32,7 +32,7 @@ _PYTHON_MODULE = "onnxruntime.capi.onnxruntime_pybind11_state"
 class Tracer(Ledger):
     def __init__(self, directory: Path | None) -> None:
         self._library = library.load()
-        if self._library.ortprobe_header_size() != layout.HEADER.itemsize:
+        if self._library.ortprobe_header_size() != layout.LEDGER_HEADER.itemsize:
             raise UsageError(
                 "the tracer was built from other sources", "install the package again: pip install ."
             )
@@ -43,7 +43,7 @@ class Tracer(Ledger):
                 "make room there, or set TMPDIR to another folder",
             )
         super().__init__(memoryview((ctypes.c_char * layout.LOG_END).from_address(address)).cast("B"))
-        self._sizes = dict.fromkeys(layout.TABLES, 64)
+        self._sizes = dict.fromkeys(TABLES, 64)
         self.add_pairs(contract.vendor_pairs())
         self._follow_python_lines()
         self._follow_python_module()
@@ -84,41 +84,17 @@ class Tracer(Ledger):
         return int(self._library.ortprobe_next_epoch())
 
     def refresh(self) -> None:
-        """Measures the arenas, and drops descriptors that were closed unseen."""
+        """Counts what is live, and drops descriptors that were closed unseen."""
         self._library.ortprobe_refresh()
 
     def records(self, table: str) -> Iterator[NDArray[Any]]:
         while True:
-            room = np.empty(self._sizes[table], layout.TABLES[table])
-            count = self._library.ortprobe_copy(list(layout.TABLES).index(table), room.ctypes.data, len(room))
+            room = np.empty(self._sizes[table], TABLES[table])
+            count = self._library.ortprobe_copy(list(TABLES).index(table), room.ctypes.data, len(room))
             self._sizes[table] = count + count // 8 + 64
             if count <= len(room):
                 yield room[:count]
                 return
-
-    def lost(self, keys: Collection[Key], epoch: int) -> set[Key]:
-        """The groups of heap blocks with members, made since `epoch`, to which nothing points."""
-        (blocks,) = self.records("blocks")
-        sites = (blocks["packed"] >> layout.BLOCK_SITE_SHIFT).astype(np.int64)
-        # A handle's own block counts as a root, so what a leaked handle keeps alive is not lost.
-        is_handle = blocks["packed"] & np.uint64(layout.BLOCK_IS_HANDLE) != 0
-        chosen = np.flatnonzero(np.isin(sites, list(keys)) & ~is_handle)
-        # Keys are inverted addresses, and stay so: a true address here would be a pointer to the block.
-        chosen = chosen[np.argsort(blocks["key"][chosen])[::-1]]
-        inverted, ways = blocks["key"][chosen], np.zeros(len(chosen), np.uint64)
-        sizes = blocks["packed"][chosen] & np.uint64((1 << layout.BLOCK_SIZE_BITS) - 1)
-        if not self._library.ortprobe_reach(
-            inverted.ctypes.data, sizes.ctypes.data, ways.ctypes.data, len(chosen)
-        ):
-            return set()
-        recent = blocks["epoch"][chosen] >= epoch
-        sites, ways = sites[chosen][recent], ways[recent]
-        return {key for key in keys if _unowned(ways[sites == key]) >= 2}
-
-
-def _unowned(ways: NDArray[np.uint64]) -> int:
-    """How many blocks are left over by the way of holding them that accounts for the most: see c/reach.h."""
-    return len(ways) - max(int(np.count_nonzero(ways & np.uint64(1 << bit))) for bit in range(64))
 
 
 def _on_error(kind: type[BaseException], _error: BaseException, _traceback: object) -> int:

@@ -14,7 +14,7 @@ from ortprobe.tracer.vendor_pairs import encode
 from ortprobe.util.errors import UsageError
 
 _NAME = "libortprobe.so"
-# The functions of c/attach.c.
+# The functions of native/entry.c.
 _SIGNATURES = {
     "ortprobe_attach": ("pointer", "text"),
     "ortprobe_header_size": ("size",),
@@ -26,7 +26,6 @@ _SIGNATURES = {
     "ortprobe_next_epoch": ("id",),
     "ortprobe_refresh": ("void",),
     "ortprobe_copy": ("size", "id", "pointer", "size"),
-    "ortprobe_reach": ("bool", "pointer", "pointer", "pointer", "size"),
 }
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
 
-# As in c/calls.h.
+# As in native/calls/call_context.h.
 _HELPER, INTERRUPTED = 1 << 30, 1 << 29
 # Enough to see past a user's own wrappers; each frame costs about 0.1 µs a call.
 _DEPTH = 6
@@ -76,9 +75,11 @@ class PythonFrames:
             frame = frame.f_back
         known = self._known.get(key)
         if known is None:
-            text = json.dumps([[f.f_code.co_filename, f.f_code.co_name, f.f_lineno or 0] for f in frames])
+            text = "".join(
+                f"{f.f_lineno or 0}\x1f{f.f_code.co_name}\x1f{f.f_code.co_filename}\x1e" for f in frames
+            )
             known = self._known[key] = (
-                self._intern(text.encode()) if frames else 0,
+                self._intern(os.fsencode(text)) if frames else 0,
                 [f.f_code for f in frames],
             )
         return known[0] | helper

@@ -8,12 +8,15 @@
 
 #ifndef __ASSEMBLER__
 #include <elf.h>
+#include <linux/audit.h>
 
 #include "base/base.h"
 
 #if defined(__x86_64__)
+#define SECCOMP_ARCHITECTURE AUDIT_ARCH_X86_64
 enum {
     REGISTER_ARGUMENTS = 6,
+    SAVED_REGISTERS = 6,
     RELOC_SLOT = R_X86_64_JUMP_SLOT,
     RELOC_GOT = R_X86_64_GLOB_DAT,
     RELOC_DATA = R_X86_64_64
@@ -25,8 +28,10 @@ INLINE word arch_thread_pointer(void) {
     return pointer;
 }
 #elif defined(__aarch64__)
+#define SECCOMP_ARCHITECTURE AUDIT_ARCH_AARCH64
 enum {
     REGISTER_ARGUMENTS = 8,
+    SAVED_REGISTERS = 10,
     RELOC_SLOT = R_AARCH64_JUMP_SLOT,
     RELOC_GOT = R_AARCH64_GLOB_DAT,
     RELOC_DATA = R_AARCH64_ABS64
@@ -75,6 +80,14 @@ bool arch_binds_when_called(word target);
 
 /* The address returned by a function that does nothing else, or 0. Nothing is executed. */
 word arch_constant_returned(word function);
+
+/* The registers that survive calls, as they were when a stub last returned on this thread. A killed thread's registers
+ * are gone, and a long-lived pointer may have been nowhere else; here a scan for pointers finds it. */
+extern __thread word arch_saved_registers[SAVED_REGISTERS] __attribute__((tls_model("initial-exec")));
+
+INLINE void arch_forget_registers(void) {
+    for (int i = 0; i < SAVED_REGISTERS; i++) arch_saved_registers[i] = 0;
+}
 
 /* Does nothing on a real processor. */
 void arch_valgrind_request(word number, word first, word second);

@@ -2,19 +2,20 @@
 
 #include <signal.h>
 
+#include "ledger/keeper.h"
 #include "linker/modules.h"
 
 python_stack_finder find_python_stack;
 bool watching;
 
-static u32 exit_text;
+void (*calls_update_libraries)(void);
 /* A creation in one word, so that a site never comes with another call's tick. */
 static u64 shared_call;
 
 void calls_start(bool is_watching) {
     watching = is_watching;
-    process_next_sample = watching ? 1 : UINT32_MAX;
-    exit_text = intern_text("exit");
+    sampler_start(watching);
+    ledger->any_release = site_for(&(site_key){.kind = SITE_CALL, .traits = TRAIT_MUTATES}, NULL);
     ledger->any_call = site_for(&(site_key){.kind = SITE_CALL}, NULL);
 }
 
@@ -27,22 +28,14 @@ static void count_ticker(u32 id) {
     ADD(site_at(id)->tickers, 1);
 }
 
-static u32 add_ticks(u32 id, u32 ticks) {
-    site *s = site_at(id);
-    u32 now = ADD(s->ticks, ticks), before = now - ticks;
-    /* Not at every tick, or one call by a thread that was held up would make a place seem still in use. */
-    if ((now ^ before) > before >> 4) STORE(s->active_at, LOAD(site_at(ledger->any_call)->ticks));
-    return now;
-}
-
 u32 calls_flush_count(u32 id) {
-    u32 now = add_ticks(id, 1);
+    u32 now = ADD(site_at(id)->ticks, 1);
     if (self.scratch) count_ticker(id);
     if (now < EXACT_TICKS || !self.slot) return now;
     pending_ticks *pending = pending_for(id);
     u32 unflushed = pending->ticks;
     pending->ticks = 0;
-    if (unflushed) add_ticks(pending_site(pending), unflushed);
+    if (unflushed) ADD(site_at(pending->site)->ticks, unflushed);
     pending->site = id;
     return now;
 }
@@ -58,8 +51,11 @@ static COLD void ask_python(call *c, python_stack_finder finder) {
 void calls_prepare(call *c, bool from_python) {
     python_stack_finder finder = LOAD(find_python_stack);
     if (finder && (from_python || module_flags_at(c->from->pc) & MODULE_FFI)) ask_python(c, finder);
-    if (!self.enrolled) thread_enrol();
-    if (self.loaded) libraries_update();
+    if (!self.enrolled) {
+        thread_enrol();
+        keeper_start();
+    }
+    if (self.loaded) calls_update_libraries();
     if (valgrind_listens && !self.call) valgrind_enter(c->function);
 }
 
@@ -98,6 +94,9 @@ u32 call_make_site(call *c) {
 void call_date(call *c) {
     if (call_site(c) && !c->dated) c->tick = calls_tick(c->site);
     c->dated = true;
+    if (c->outer || !self.slot) return;
+    self.slot->call = c->site;
+    self.slot->tick = c->tick;
 }
 
 void call_share(call *c) {
@@ -105,13 +104,18 @@ void call_share(call *c) {
     if (!c->outer) PUBLISH(shared_call, (u64)now.site << 32 | now.tick);
 }
 
-u32 call_occasion(void) {
-    if (LOAD(ledger->status) & STATUS_EXITING) return exit_text;
-    const call *c = call_outermost();
-    return c ? c->function : 0;
+static COLD u32 learn_handle_site(u32 of_call, u8 type) {
+    u32 id = site_for(&(site_key){.kind = SITE_HANDLE, .type = type, .call = of_call}, NULL);
+    PUBLISH(site_at(of_call)->last_handle_site, id);
+    return id;
 }
 
-void calls_note_exit(void) { storage_mark(STATUS_EXITING); }
+INLINE_AT_LINK creation handles_creation(creation of_call, u8 type) {
+    if (!of_call.site) return of_call;
+    u32 id = OBSERVE(site_at(of_call.site)->last_handle_site);
+    if (UNLIKELY(!id || key_of(id)->type != type)) id = learn_handle_site(of_call.site, type);
+    return (creation){id, of_call.tick};
+}
 
 void calls_note_unmodelled(u32 function) {
     STORE(ledger->unmodelled, function);

@@ -1,14 +1,12 @@
 /* The API calls in progress, and the clocks that date what they make.
  *
- * Each outermost call site has a clock that counts its calls. A resource's tick says which repetition made
- * it, which is how growth is judged in a program that knows nothing of iterations. */
+ * Each outermost call site has a clock that counts its calls. A resource's tick says which repetition made it. */
 #pragma once
 
+#include "calls/sampler.h"
 #include "calls/stack_cache.h"
 #include "calls/valgrind.h"
-#include "hooks/exit_and_crash.h"
 #include "ledger/thread.h"
-#include "library_watch.h"
 
 typedef struct call {
     struct call *outer;
@@ -19,19 +17,18 @@ typedef struct call {
     u32 tick;
     u16 traits;
     bool dated;
+    bool releases;    /* it gives something back, which is no work: the clock of the samples stands still */
     bool shares;      /* ORT's threads may work for it */
     bool made_inside; /* a nested call made a handle */
 } call;
-
-/* When and where a resource was made. */
-typedef struct {
-    u32 site, tick;
-} creation;
 
 /* Returns a text, plus PLACE_HELPER for ortprobe's own helpers; or PLACE_INTERRUPTED. */
 typedef u32 (*python_stack_finder)(void);
 enum { PLACE_HELPER = 1 << 30, PLACE_INTERRUPTED = 1 << 29 };
 extern python_stack_finder find_python_stack;
+
+/* Catches up with libraries that a thread has loaded. */
+extern void (*calls_update_libraries)(void);
 
 void calls_start(bool watching);
 
@@ -45,7 +42,7 @@ void call_share(call *c);
 enum { EXACT_TICKS = 1 << 14, TICK_BATCH = 128 };
 
 INLINE pending_ticks *pending_for(u32 id) { return &self.slot->pending[id * 0x9e3779b1u >> 28]; }
-INLINE u32 pending_site(const pending_ticks *pending) { return pending->site & ~PENDING_DUE; }
+
 u32 calls_flush_count(u32 id);
 
 /* Adds one to a site's ticks, and returns about how many it has. */
@@ -54,14 +51,6 @@ INLINE u32 calls_tick(u32 id) {
         return calls_flush_count(id);
     pending_for(id)->ticks++;
     return LOAD(site_at(id)->ticks);
-}
-
-/* The ticks that this thread has yet to hand in. It must have a slot. */
-INLINE u32 calls_owed(u32 id) { return pending_site(pending_for(id)) == id ? pending_for(id)->ticks : 0; }
-
-/* Makes this thread's next tick move the clock. */
-INLINE void calls_make_due(u32 id) {
-    if (self.slot && pending_for(id)->site == id) pending_for(id)->site |= PENDING_DUE;
 }
 
 /* The call's site, for naming it in a report. */
@@ -79,16 +68,10 @@ creation calls_outside(void);
 /* The call that this thread works for: its own, or on ORT's threads the latest one shared. */
 INLINE creation call_current(void) { return LIKELY(self.call) ? call_creation(self.call) : calls_outside(); }
 
-INLINE const call *call_outermost(void) {
-    const call *c = self.call;
-    while (c && c->outer) c = c->outer;
-    return c;
-}
-
-/* A text naming what is in progress: the outermost call, "exit", or 0. */
-u32 call_occasion(void);
-void calls_note_exit(void);
 void calls_note_unmodelled(u32 function);
+
+/* The site of the handles of one type that a call makes. */
+creation handles_creation(creation of_call, u8 type);
 
 /* The site of a resource other than a handle, made at `from` in the current call. */
 u32 calls_learn_site(u8 kind, u32 function, u16 traits, u32 in_call, const caller *from, u64 tag);
@@ -101,7 +84,7 @@ INLINE u64 resource_tag(u8 kind, u32 function, u16 traits, u32 in_call, const ca
  */
 INLINE creation creation_from_cache(u8 kind, u32 function, const caller *from) {
     const call *c = self.call;
-    if (UNLIKELY(!c || !c->dated || self.initialising)) return (creation){0};
+    if (UNLIKELY(!c || !c->dated || self.initialising || self.in_arena)) return (creation){0};
     const known_stack *known = site_recall(resource_tag(kind, function, 0, c->site, from), from);
     return (creation){LIKELY(known) ? known->site : 0, c->tick};
 }
@@ -130,12 +113,13 @@ INLINE void call_enter(call *c, bool from_python) {
     self.call = c;
     if (UNLIKELY(c->outer)) return;
     if (LIKELY(self.slot)) STORE(self.slot->function, c->function);
-    u32 calls = calls_tick(ledger->any_call);
-    if (UNLIKELY(calls >= LOAD(process_next_sample))) process_sample_now(calls);
+    self.releasing = 0;
+    if (c->releases) calls_tick(ledger->any_release);
+    else sampler_check(calls_tick(ledger->any_call));
 }
 
 INLINE void call_leave(call *c) {
-    if (UNLIKELY(self.loaded)) libraries_update();
+    if (UNLIKELY(self.loaded)) calls_update_libraries();
     self.call = c->outer;
     if (UNLIKELY(c->outer)) return;
     if (LIKELY(self.slot)) STORE(self.slot->function, 0);

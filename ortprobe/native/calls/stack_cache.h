@@ -13,8 +13,7 @@ u32 site_for(const site_key *key, const caller *from);
 
 extern u64 site_salt;
 
-/* The two ids and `more` stand for the key. An id fills the bits that two addresses with the same offset would have to
- * be a terabyte apart to differ in. */
+/* The two ids and `more` stand for the key. Ids use bits 40 and up, so they collide only with addresses 1 TB apart. */
 INLINE u64 site_tag(const caller *from, u32 in_call, u32 function, u64 more) {
     u64 place = (from->pc ^ (u64)in_call << OFFSET_BITS) + LOAD(site_salt);
     unsigned __int128 product = (unsigned __int128)place * ((word)from ^ (u64)function << OFFSET_BITS);

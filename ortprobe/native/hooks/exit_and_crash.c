@@ -1,22 +1,17 @@
 #include "hooks/exit_and_crash.h"
 
-#include <fcntl.h>
-#include <malloc.h>
 #include <signal.h>
-#include <stdio.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 #include <unwind.h>
 
-#include "ledger/heap_table.h"
-#include "ledger/os_table.h"
-#include "linker/got_patch.h"
+#include "hooks/os_resources.h"
 
 extern int __cxa_thread_atexit_impl(void (*)(void *), void *, void *);
 extern void *__dso_handle;
 
 static void on_exit_begun(UNUSED void *unused) {
-    if (system_recording()) calls_note_exit();
+    if (system_recording()) storage_mark(STATUS_EXITING);
 }
 
 static word on_exit_called(frame *f, const binding *b) {
@@ -24,8 +19,23 @@ static word on_exit_called(frame *f, const binding *b) {
     return pass_through(f, b);
 }
 
+/* Tells the scan for pointers that this thread has nothing in flight, and where the live part of its stack ends. */
+INLINE void note_last_thread(void) {
+    __builtin_unwind_init(); /* puts the registers on the stack */
+    ledger->exit_stack = (word)__builtin_alloca(1);
+    arch_forget_registers();
+    if (self.slot && !self.call) self.slot->call = 0;
+}
+
+static word on_immediate_exit(frame *f, const binding *b) {
+    if (!system_recording()) return pass_through(f, b);
+    note_last_thread();
+    return call_original(f, b);
+}
+
 static __attribute__((destructor)) void on_exit_handlers(void) {
     if (!system_recording()) return;
+    note_last_thread();
     descriptors_verify();
     storage_mark(STATUS_EXITING | STATUS_FINISHED);
 }
@@ -62,38 +72,6 @@ void process_start(void) {
     /* exit() runs its thread's thread_local destructors before any other handler. */
     if (syscall(SYS_gettid) == getpid()) __cxa_thread_atexit_impl(on_exit_begun, NULL, &__dso_handle);
     imports_add("exit", FRAMED(on_exit_called), 0, 0);
-}
-
-static u64 private_resident_bytes(void) {
-    char text[128] = "";
-    unsigned long resident = 0, shared = 0;
-    int fd = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
-    if (fd < 0) return 0;
-    if (read(fd, text, sizeof text - 1) > 0) sscanf(text, "%*u %lu %lu", &resident, &shared);
-    close(fd);
-    return (u64)(resident - shared) * (u64)getpagesize();
-}
-
-static u64 heap_in_use(void) {
-#if __GLIBC_PREREQ(2, 33)
-    struct mallinfo2 info = mallinfo2();
-    return info.uordblks + info.hblkhd;
-#else
-    struct mallinfo info = mallinfo();
-    return (u64)(unsigned)info.uordblks + (unsigned)info.hblkhd;
-#endif
-}
-
-u32 process_next_sample;
-
-void process_sample_now(u32 calls) {
-    STORE(process_next_sample, calls >> 31 ? UINT32_MAX : 2u << (31 - __builtin_clz(calls | 1)));
-    process_sample *sample = &ledger->samples[31 - __builtin_clz(calls | 1)];
-    /* The exchange settles which of two threads takes the sample. */
-    if (__atomic_exchange_n(&sample->calls, calls, __ATOMIC_RELAXED)) return;
-    INSIDE_TRACER;
-    KEEP_ERRNO_AND_DEFER_CANCEL;
-    sample->heap = heap_in_use();
-    sample->recorded = blocks_footprint();
-    sample->resident = private_resident_bytes();
+    imports_add("_exit", FRAMED(on_immediate_exit), 0, HOOK_BY_DLSYM);
+    imports_add("_Exit", FRAMED(on_immediate_exit), 0, HOOK_BY_DLSYM);
 }

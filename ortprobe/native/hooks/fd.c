@@ -5,8 +5,7 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
-#include "ledger/os_table.h"
-#include "linker/got_patch.h"
+#include "hooks/os_resources.h"
 
 /* Where a function has its descriptor. */
 enum { PLAIN, IN_FILE, IN_DIRECTORY, PAIR_FIRST, PAIR_FOURTH, IF_DUPLICATING };
@@ -44,6 +43,8 @@ static word on_open(frame *f, const binding *b) {
     if (!system_wanted(b->data, b->data & BY_PATH, &traits) || !system_recording()) return pass_through(f, b);
     word result = shape == IN_FILE || shape == IN_DIRECTORY ? call_unrecorded(f, b) : call_original(f, b);
     int saved = errno, fd = descriptor_in(result, shape);
+    if (fd < 0 && (saved == EMFILE || saved == ENFILE) && !LOAD(ledger->out_of_descriptors_at))
+        STORE(ledger->out_of_descriptors_at, LOAD(site_at(ledger->any_call)->ticks));
     if (fd >= 0) {
         creation created = creation_here(SITE_FD, (u32)(b->data >> NAME_SHIFT), traits, &f->from);
         const int *pair = shape == PAIR_FIRST    ? (int *)f->registers[0]
@@ -70,7 +71,7 @@ void descriptors_verify(void) {
         removed = false;
         FOR_EACH_RECORD(system_record, r, s) {
             if (system_kind(r) != SITE_FD || identity((int)system_number(r)) == r->extra) continue;
-            table_remove(s, SYSTEM, r);
+            system_end(r);
             removed = true;
             break;
         }

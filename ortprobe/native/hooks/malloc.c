@@ -1,19 +1,22 @@
 #include "hooks/malloc.h"
 
 #include "ledger/heap_table.h"
-#include "ledger/late.h"
+#include "ledger/series.h"
 #include "linker/got_patch.h"
+#include "ort/arena.h"
 #include "ort/handles.h"
 
 extern int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void *, size_t),
                                                      void (*)(const volatile void *)) __attribute__((weak));
 extern int __sanitizer_get_ownership(const volatile void *) __attribute__((weak));
 
-static bool sanitized;
+/* From this size on a block is counted at once, which costs little beside filling it. */
+enum { LARGE = 64 << 10 };
 
 typedef word (*heap_function)(word, word, word);
 
-/* A stub's data, from the top: the function's name, its family, and IMPORTER_OWNED. */
+/* A stub's data, from the top: the function's name, ALIGNED, its family, and IMPORTER_OWNED. */
+enum { ALIGNED = 8 };
 INLINE u32 name_of(const binding *b) { return (u32)(b->data >> 8); }
 INLINE u8 family_of(const binding *b) { return b->data >> 1 & 3; }
 
@@ -31,16 +34,23 @@ INLINE u64 pack(u32 site, u64 size, const binding *b) {
 
 static __attribute__((noinline)) void remember_any(word address, u64 size, const binding *b, const caller *from) {
     if (!address) return;
-    creation created = creation_here(SITE_HEAP, name_of(b), 0, from);
-    u64 packed = pack(created.site, size < BLOCK_LARGEST ? size : BLOCK_LARGEST, b);
-    if (created.site) blocks_insert(address, packed, LOAD(ledger->epoch), created.tick);
+    /* An arena takes its regions from ORT's aligned allocator, and its tables from plain `new`. */
+    u16 traits = !self.in_arena ? 0 : b->data & ALIGNED ? TRAIT_ARENA | TRAIT_REGION : TRAIT_ARENA;
+    creation created = creation_here(SITE_HEAP, name_of(b), traits, from);
+    if (!created.site) return;
+    u32 epoch = LOAD(ledger->epoch);
+    bool lasting = size >= LARGE || traits & TRAIT_REGION || series_is_eager(created.site, epoch);
+    blocks_insert(address, pack(created.site, size < BLOCK_LARGEST ? size : BLOCK_LARGEST, b), epoch, created.tick,
+                  lasting);
+    if (traits & TRAIT_REGION) arena_add_region(address, size, created);
 }
 
 /* The usual case calls nothing, and so has few registers to save. */
 INLINE void remember(word address, u64 size, const binding *b, const caller *from) {
     creation created = creation_from_cache(SITE_HEAP, name_of(b), from);
-    if (UNLIKELY(!created.site || !address || size >> 31 ||
-                 !blocks_try_insert(address, pack(created.site, size, b), LOAD(ledger->epoch), created.tick)))
+    u32 epoch = LOAD(ledger->epoch);
+    if (UNLIKELY(!created.site || !address || size >= LARGE || series_is_eager(created.site, epoch) ||
+                 !blocks_try_insert(address, pack(created.site, size, b), epoch, created.tick)))
         remember_any(address, size, b, from);
 }
 
@@ -51,7 +61,8 @@ static COLD void report_mismatch(u32 allocated_at, const binding *b, const calle
 INLINE void ended(word address, block_record record, const binding *b, const caller *from) {
     u8 family = block_family(record.packed);
     u32 wrong = UNLIKELY(family != family_of(b)) && family && family_of(b) ? block_site(record.packed) : 0;
-    late_note_block(block_site(record.packed), record.epoch, record.tick, block_size(record.packed));
+    if (UNLIKELY(key_of(block_site(record.packed))->traits & TRAIT_REGION))
+        arena_remove_region(address, block_size(record.packed));
     if (record.packed & BLOCK_IS_HANDLE && !(self.call && self.call->released == address)) {
         u32 handle_site = handles_abandon(address, from->pc, wrong);
         if (handle_site) wrong = handle_site;
@@ -104,7 +115,7 @@ static word on_realloc(word address, word size, word third, const binding *b) {
     /* The record goes first: once the block is free, another thread can be given its address. */
     block_record old = address ? blocks_extract(address) : (block_record){0};
     word result = allocate(b, address, size, third);
-    if (old.packed && !result && size) blocks_insert(address, old.packed, old.epoch, old.tick);
+    if (old.packed && !result && size) blocks_insert(address, old.packed, old.epoch, old.tick, true);
     else if (old.packed) ended(address, old, b, CALLER());
     if (wanted(b)) remember(result, size, b, CALLER());
     __asm__ volatile("" ::: "memory");
@@ -125,11 +136,10 @@ static __attribute__((noinline)) word record_free(word address, word second, wor
     return forward_free(address, second, third, b);
 }
 
-/* Whether there is nothing more to its end than that it is gone. */
+/* True if this free needs no further bookkeeping. */
 INLINE bool ends_plainly(word address, const block_record *record, const binding *b) {
     return block_family(record->packed) == family_of(b) &&
-           (!(record->packed & BLOCK_IS_HANDLE) || (self.call && self.call->released == address)) &&
-           is_prompt(site_at(block_site(record->packed)), record->epoch, record->tick);
+           (!(record->packed & BLOCK_IS_HANDLE) || (self.call && self.call->released == address));
 }
 
 /* The usual case calls nothing before it leaves by a jump, and so has no registers to save. */
@@ -149,45 +159,6 @@ static word on_free(word address, word second, word third, const binding *b) {
     return forget_and_free(address, second, third, b);
 }
 
-INLINE_AT_LINK bool heap_mark(word address, u64 largest, u64 *size) {
-    *size = 0;
-    if (UNLIKELY(sanitized)) return __sanitizer_get_ownership((void *)address);
-    shard *s = shard_for(ledger->blocks, address);
-    spin_lock(&s->lock);
-    block_record *slot = blocks_find(s, address);
-    bool fits = slot && block_size(slot->packed) <= largest;
-    if (fits) {
-        slot->packed |= BLOCK_IS_HANDLE;
-        *size = block_size(slot->packed);
-    }
-    spin_unlock(&s->lock);
-    return fits;
-}
-
-bool heap_is_non_handle_block(word address) {
-    block_record record;
-    return blocks_peek(address, &record) && !(record.packed & BLOCK_IS_HANDLE);
-}
-
-bool heap_made_in(call *c, word address) {
-    block_record record;
-    return blocks_peek(address, &record) && key_of(block_site(record.packed))->call == c->site &&
-           record.tick == c->tick;
-}
-
-bool heap_contains(word address) {
-    return sanitized ? __sanitizer_get_ownership((void *)address) : blocks_cover(address);
-}
-
-word heap_block_around(word address) {
-    block_record record;
-    for (word start = address & ~(word)7; start && address - start < 16384; start -= 8) {
-        if (sanitized ? __sanitizer_get_ownership((void *)start) : blocks_peek(start, &record))
-            return sanitized || address - start < block_size(record.packed) ? start : 0;
-    }
-    return 0;
-}
-
 static void sanitizer_allocated(UNUSED const volatile void *address, UNUSED size_t size) {}
 
 static void sanitizer_freed(const volatile void *address) {
@@ -195,16 +166,18 @@ static void sanitizer_freed(const volatile void *address) {
 }
 
 static void add(const char *symbol, const char *name, route how, word family, u32 flags) {
-    imports_add(symbol, how, (word)intern_text(name) << 8 | family << 1, flags | HOOK_TELLS_OWNER);
+    word aligned = strstr(symbol, "align") ? ALIGNED : 0;
+    imports_add(symbol, how, (word)intern_text(name) << 8 | aligned | family << 1, flags | HOOK_TELLS_OWNER);
 }
 
 void heap_start(void) {
     if (__sanitizer_install_malloc_and_free_hooks && __sanitizer_get_ownership) {
-        sanitized = true;
+        heap_sanitizer_owns = __sanitizer_get_ownership;
         storage_mark(STATUS_SANITIZER);
         __sanitizer_install_malloc_and_free_hooks(sanitizer_allocated, sanitizer_freed);
         return;
     }
+
 #define C_FUNCTION(name, handler, flags) add(name, name, DIRECT(handler), FAMILY_ANY, flags | HOOK_TELLS_OPERATORS)
     C_FUNCTION("malloc", on_malloc, HOOK_NOT_IN_PYTHON);
     C_FUNCTION("valloc", on_malloc, HOOK_NOT_IN_PYTHON);

@@ -3,8 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "ledger/os_table.h"
-#include "linker/got_patch.h"
+#include "hooks/os_resources.h"
 
 static u32 mmap_text;
 
@@ -27,8 +26,7 @@ static bool cut(word start, word length, system_record *met) {
         *met = *r;
         found = true;
         word first = system_number(r), last = first + r->size;
-        if (first >= start && last <= end) system_end(r);
-        else table_remove(s, SYSTEM, r);
+        system_end(r);
         system_record rest = *met;
         rest.size = start - first;
         if (first < start) system_store(system_key(SITE_MAPPING, first), &rest);

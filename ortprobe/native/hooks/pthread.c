@@ -2,8 +2,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "ledger/os_table.h"
-#include "linker/got_patch.h"
+#include "hooks/os_resources.h"
 
 enum { DETACHED = 1, ENDED = 2 };
 
@@ -18,7 +17,7 @@ typedef struct {
     spinlock lock;
 } launch;
 
-static u32 create_text;
+static u32 create_text, c11_create_text;
 
 static void arrive(launch *l, const pthread_t *thread) {
     spin_lock(&l->lock);
@@ -46,28 +45,38 @@ static void *start(void *context) {
     return run(argument);
 }
 
-static word on_create(frame *f, const binding *b) {
+/* NULL if the thread is not recorded. */
+static launch *prepare(frame *f, const binding *b, u32 function, word run, word argument, u64 flags) {
     u16 traits;
-    if (!system_wanted(b->data, false, &traits) || !system_recording()) return pass_through(f, b);
-    creation created = creation_here(SITE_THREAD, create_text, traits, &f->from);
+    if (!system_wanted(b->data, false, &traits) || !system_recording()) return NULL;
+    creation created = creation_here(SITE_THREAD, function, traits, &f->from);
     launch *l = created.site ? malloc(sizeof *l) : NULL;
+    if (l) *l = (launch){(void *(*)(void *))run, (void *)argument, created, flags, working_for_runtime(), 0, 0};
+    return l;
+}
+
+/* `index` is the argument that holds the thread's function, which its own argument follows. */
+static word launch_thread(frame *f, const binding *b, launch *l, int index) {
     if (!l) return pass_through(f, b);
-    int state = PTHREAD_CREATE_JOINABLE;
-    if (f->registers[1]) pthread_attr_getdetachstate((pthread_attr_t *)f->registers[1], &state);
-    *l = (launch){(void *(*)(void *))f->registers[2],
-                  (void *)f->registers[3],
-                  created,
-                  state == PTHREAD_CREATE_DETACHED ? DETACHED : 0,
-                  working_for_runtime(),
-                  0,
-                  0};
     pthread_t *thread = (pthread_t *)f->registers[0];
-    f->registers[2] = (word)start;
-    f->registers[3] = (word)l;
+    f->registers[index] = (word)start;
+    f->registers[index + 1] = (word)l;
     int error = (int)call_original(f, b);
     if (error) free(l);
     else arrive(l, thread);
     return (word)error;
+}
+
+static word on_create(frame *f, const binding *b) {
+    int state = PTHREAD_CREATE_JOINABLE;
+    if (f->registers[1]) pthread_attr_getdetachstate((pthread_attr_t *)f->registers[1], &state);
+    u64 flags = state == PTHREAD_CREATE_DETACHED ? DETACHED : 0;
+    return launch_thread(f, b, prepare(f, b, create_text, f->registers[2], f->registers[3], flags), 2);
+}
+
+/* A thrd_t is a pthread_t, and the thread's int comes back in the register of a pointer. */
+static word on_c11_create(frame *f, const binding *b) {
+    return launch_thread(f, b, prepare(f, b, c11_create_text, f->registers[1], f->registers[2], 0), 1);
 }
 
 static word on_join(frame *f, const binding *b) {
@@ -78,7 +87,7 @@ static word on_join(frame *f, const binding *b) {
     system_record *found = table_find(s, SYSTEM, key), record;
     if (found) {
         record = *found;
-        table_remove(s, SYSTEM, found);
+        system_end(found);
         system_store(aside, &record);
     }
     system_unlock();
@@ -87,7 +96,7 @@ static word on_join(frame *f, const binding *b) {
     if (!LOAD(gate.open)) return error;
     found = table_find(system_lock(), SYSTEM, aside);
     if (found && (int)error) {
-        table_remove(s, SYSTEM, found);
+        system_end(found);
         system_store(key, &record);
     } else if (found) system_end(found);
     system_unlock();
@@ -102,6 +111,12 @@ static word on_detach(frame *f, const binding *b) {
 void pthreads_start(void) {
     create_text = intern_text("pthread_create");
     imports_add("pthread_create", FRAMED(on_create), 0, HOOK_NOT_IN_ALLOCATORS | HOOK_NOT_IN_PYTHON | HOOK_TELLS_OWNER);
+    c11_create_text = intern_text("thrd_create");
+    imports_add("thrd_create", FRAMED(on_c11_create), 0,
+                HOOK_NOT_IN_ALLOCATORS | HOOK_NOT_IN_PYTHON | HOOK_TELLS_OWNER);
+    imports_add("thrd_join", FRAMED(on_join), 0, HOOK_NOT_IN_ALLOCATORS);
+    imports_add("thrd_detach", FRAMED(on_detach), 0, HOOK_NOT_IN_ALLOCATORS);
+    imports_add("pthread_clockjoin_np", FRAMED(on_join), 0, HOOK_NOT_IN_ALLOCATORS);
     imports_add("pthread_join", FRAMED(on_join), 0, HOOK_NOT_IN_ALLOCATORS);
     imports_add("pthread_tryjoin_np", FRAMED(on_join), 0, HOOK_NOT_IN_ALLOCATORS);
     imports_add("pthread_timedjoin_np", FRAMED(on_join), 0, HOOK_NOT_IN_ALLOCATORS);

@@ -3,12 +3,12 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "hooks/malloc.h"
 #include "hooks/vendor_capture.h"
 #include "hooks/vendor_contexts.h"
 #include "hooks/vendor_keys.h"
 #include "hooks/vendor_lookup.h"
 #include "hooks/vendor_sizes.h"
+#include "ledger/heap_table.h"
 #include "linker/got_patch.h"
 #include "ort/handles.h"
 #include "ort/refcounts.h"
@@ -84,7 +84,7 @@ static word on_create(frame *f, const binding *b) {
 static word on_destroy(frame *f, const binding *b) {
     const side *first = (const side *)b->data;
     if (!recording() || self.in_vendor_call) return pass_through(f, b);
-    ON_LEAVING(call_leave) call c = {.from = &f->from, .function = first->name};
+    ON_LEAVING(call_leave) call c = {.from = &f->from, .function = first->name, .releases = true};
     call_enter(&c, false);
     for (const side *s = first; s; s = OBSERVE(s->next)) {
         if (!s->type) continue;

@@ -1,12 +1,12 @@
-/* The ledger's format. ortprobe/tracer/layout.py mirrors it, and a test compares the two.
+/* The ledger's format, declared here alone: scripts/generate_layout.py writes Python's view of it.
  *
- * A header, then an append-only log of texts, modules and sites, then the tables' shards. Everything is
+ * A header, then an append-only log of texts, modules, sites and samples, then the tables' shards. Everything is
  * written so that a process killed at any instruction leaves a readable ledger. */
 #pragma once
 
-#include "ledger/spinlock.h"
+#include "base/base.h"
 
-#define LEDGER_MAGIC 0x316567646c74726fu /* "ortldge1" */
+#define LEDGER_MAGIC 0x326567646c74726f /* "ortldge2" */
 
 enum {
     SHARDS = 256,
@@ -20,7 +20,7 @@ enum {
     OFFSET_BITS = 40,  /* a frame is a module's id above an offset of this many bits */
 };
 
-enum { ENTRY_TEXT = 1, ENTRY_MODULE, ENTRY_SITE };
+enum { ENTRY_TEXT = 1, ENTRY_MODULE, ENTRY_SITE, ENTRY_SAMPLE };
 
 /* Followed by `state_size` bytes that may change, then `key_size` bytes that identify the entry. */
 typedef struct {
@@ -37,6 +37,7 @@ enum {
     MODULE_OWNED = 32,      /* ORT, or a library that ORT loads */
     MODULE_VENDOR = 64,     /* defines the create function of a pair */
     MODULE_PROGRAM = 128,
+    MODULE_OPERATORS = 256, /* a library of custom operators */
 };
 
 enum {
@@ -65,26 +66,13 @@ enum {
     TRAIT_HARMLESS = 16,       /* of a misuse */
     TRAIT_UNLESS_PYTHONS = 32, /* of a resource: not recorded if Python asked for it */
     TRAIT_DEFERRED = 64,       /* of compile options: `size` is where the output buffer will be written */
-    TRAIT_HAS_RUN = 128,       /* of a session */
+    TRAIT_PROFILED = 128,      /* of a session: its profiling was ended */
     TRAIT_ONCE = 256,          /* of a resource: made while a static was being initialised */
     TRAIT_LENT = 512,          /* of a misuse: the handle was borrowed */
+    TRAIT_ARENA = 1024,        /* of a heap block: an arena took it, as a region or for its own tables */
+    TRAIT_REGION = 2048,       /* of a heap block: an arena hands out buffers from it */
+    TRAIT_PYTHON = 4096,       /* of a call: a method of the Python package, whose handles are Python objects */
 };
-
-/* The latest batch of a site's resources to be given back after their call had been repeated. */
-typedef struct {
-    u64 bytes, earlier_bytes;
-    u64 births;        /* bit i: one was made in the i-th 64th of the calls so far */
-    u64 births_of_one; /* the same for the handles that `maker` made */
-    u32 at;            /* the clock when the batch went */
-    u32 count;
-    u32 count_before; /* of all earlier batches */
-    u32 freed_by;     /* a text */
-    u16 rises;        /* how many batches in a row were larger than the one before */
-    u16 batches;
-    u8 maker;    /* a thread's number */
-    u8 replaced; /* whether it went as a buffer does that is regrown */
-    u8 unused[2];
-} late_batch;
 
 /* A place that makes resources or misuses them. A call's `call` is the call that it is nested in.
  * A misuse's `call` is the offending site and its `subject` the other one. */
@@ -107,14 +95,32 @@ typedef struct {
     u32 clock;  /* the site whose ticks date this site's resources */
     u32 origin; /* of a call: the same function and stack, whatever the context */
     u32 last_handle_site;
-    u32 previous;       /* links the sites of handles and misuses */
-    u32 tickers;        /* how many thread slots have added to `ticks` */
-    u32 active_at;      /* the count of all calls when `ticks` last rose by about a 16th */
-    spinlock late_lock; /* one batch is several words */
-    late_batch late;
+    u32 previous; /* links the sites of handles and misuses */
+    u32 tickers;  /* how many thread slots have added to `ticks` */
+    u64 lock;     /* guards the rest, which is what series.h counts */
+    u64 live_bytes, peak_bytes, sampled_bytes, highest_sample;
+    u32 live_count, peak_count, sampled_count;
+    u32 next_changed; /* links the sites that changed since the last sample; 0 if this one did not */
+    u32 eager_until;  /* the epoch up to which new resources are counted at once */
+    u32 freed_by;     /* a text: the API function in progress at the latest free; or FREED_AT_EXIT */
+    u32 freed_with;   /* the site of the handle that was being released then */
+    u32 unused;
 } site; /* followed by its site_key */
 
-/* Tables hold keys inverted, so that neither a leak checker nor reach.c takes them for references. */
+enum { FREED_AT_EXIT = 1 };
+
+/* The live amounts of the sites that changed. A large sample takes several entries with the same `calls`. */
+typedef struct {
+    u64 calls;
+    u32 previous, unused;
+} sample_head; /* followed by rows */
+
+typedef struct {
+    u32 site, count;
+    u64 bytes;
+} sample_row;
+
+/* Tables hold keys inverted, so that no scan for pointers takes them for references. */
 enum { FAMILY_ANY, FAMILY_MALLOC, FAMILY_NEW, FAMILY_NEW_ARRAY };
 
 typedef struct {
@@ -124,51 +130,69 @@ typedef struct {
 } block_record;
 
 enum { BLOCK_FAMILY_SHIFT = 37, BLOCK_SITE_SHIFT = 40 };
-#define BLOCK_IS_HANDLE ((u64)1 << 39)
-#define BLOCK_LARGEST (((u64)1 << BLOCK_FAMILY_SHIFT) - 1)
+#define BLOCK_IS_HANDLE 0x8000000000
+#define BLOCK_LARGEST 0x1fffffffff
+
+/* A handle's key is its address, or one of these tags above a number. */
+#define KEY_VENDOR 0x4000000000000000u
+#define KEY_ORPHAN 0x8000000000000000u
+#define KEY_REFERENCE 0xc000000000000000u
 
 enum { HANDLE_LIVE = 1, HANDLE_SHARED, HANDLE_BORROWED, HANDLE_GIVEN, HANDLE_RELEASED };
 enum {
-    HANDLE_BACKED = 1,   /* it is a heap block whose end will be seen */
-    HANDLE_FREED = 2,    /* that end was seen */
-    HANDLE_RETURNED = 4, /* a callback returned it to ORT */
-    HANDLE_EXCUSED = 8,  /* it is left by a misuse that has been reported */
-    HANDLE_NEEDED = 16,  /* other handles depend on it */
-    HANDLE_STATIC = 32,  /* borrowed for the life of the process */
-    HANDLE_LENT = 64,    /* it was borrowed until its block ended */
+    HANDLE_BACKED = 1,    /* it is a heap block whose end will be seen */
+    HANDLE_FREED = 2,     /* that end was seen */
+    HANDLE_RETURNED = 4,  /* a callback returned it to ORT */
+    HANDLE_EXCUSED = 8,   /* it is left by a misuse that has been reported */
+    HANDLE_NEEDED = 16,   /* other handles depend on it */
+    HANDLE_STATIC = 32,   /* borrowed for the life of the process */
+    HANDLE_LENT = 64,     /* it was borrowed until its block ended */
+    HANDLE_COUNTED = 128, /* it is in its site's live amount */
 };
 
 typedef struct {
     u64 key;
-    u64 size : 48, traits : 16;
+    u64 size;
     u32 site, epoch, tick;
-    u32 ended_by : 24; /* a call */
-    u32 maker : 8;     /* the `number` of the thread that made it */
-    u32 serial;        /* names it in order.c and references.c; 0 until needed */
+    u32 ended_by; /* a call */
+    u32 serial;   /* names it in release_order.c and refcounts.c; 0 until needed */
+    u16 traits;
     u8 type, state, flags, needs;
+    u8 unused[6];
 } handle_record;
 
-/* An arena, mapping, descriptor, thread or library. The key is the site's kind above a number. */
+/* A mapping, descriptor, thread, library or arena region. The key is the site's kind above a number. */
 typedef struct {
     u64 key, size;
-    u64 extra; /* a descriptor's inode, a thread's flags, an arena's runtime */
-    u32 site, epoch, tick;
-    u32 step; /* by how much an arena rose last */
+    u64 extra; /* a descriptor's inode, a thread's flags */
+    u32 site, epoch, tick, unused;
     char path[472];
 } system_record;
+
+enum { SYSTEM_KIND_SHIFT = 56 };
+
+/* What the sessions from one stack have been asked to do. The key is the origin of the call that makes them. */
+typedef struct {
+    u64 key;
+    u64 largest_elements;                   /* in the inputs of one run */
+    u64 grown_for_input, grown_for_overlap; /* bytes of arena regions, by what the run that took them was like */
+    u32 largest_run;                        /* a call */
+    u32 distinct_shapes, most_runs;
+    u32 several_models;
+    char model[128];
+    char largest_input[336]; /* a line for each: the dimensions, a tab, the name */
+} session_record;
 
 typedef struct {
     u64 region; /* the slots' offset in the file in pages, above 32 bits of capacity: one atomic store */
     u64 weight; /* bytes, or live handles */
     void *slots;
     u32 capacity, count;
-    spinlock lock; /* guards the rest. Shards split by address, so threads rarely meet */
+    u64 lock;      /* guards the rest. Shards split by address, so threads rarely meet */
     u32 version;   /* changes whenever a handle does */
-    u8 padding[20];
+    u32 uncounted; /* not 0 if it may hold live handles that are not counted */
+    u8 padding[16];
 } shard;
-
-/* Added to a pending site, so that the thread's next tick is handed in at once. */
-enum { PENDING_DUE = 1 << 24 };
 
 typedef struct {
     u32 site, ticks;
@@ -176,9 +200,10 @@ typedef struct {
 
 typedef struct {
     u32 taken;
-    u32 function; /* a text: the outermost call in progress */
+    u32 function;   /* a text: the outermost call in progress */
+    u32 call, tick; /* the latest outermost call that made something */
     pending_ticks pending[16];
-    u8 padding[56];
+    u8 padding[48];
 } thread_slot;
 
 typedef struct {
@@ -191,17 +216,25 @@ typedef struct {
     u32 used;
 } runtime_entry;
 
+/* The process when its first session was ready. */
 typedef struct {
-    u64 calls, heap, recorded, resident;
-} process_sample;
+    u64 calls, resident, shared, malloc_free;
+} ready_sample;
+
+typedef struct {
+    block_record record;
+    u64 padding;
+} young_block;
 
 enum {
-    STATUS_FULL = 1,
+    STATUS_FULL = 1, /* new resources may go unrecorded; frees are still followed */
     STATUS_UNHOOKED = 2,
     STATUS_SANITIZER = 4,
     STATUS_EXITING = 8,
     STATUS_FINISHED = 16,
     STATUS_UNFOLLOWED = 32, /* an object's heap block was not found */
+    STATUS_STOPPED = 64,    /* frees are no longer followed either */
+    STATUS_NO_ARENA = 128,  /* a runtime's arena could not be hooked */
 };
 
 typedef struct {
@@ -209,23 +242,28 @@ typedef struct {
     u32 pid, status;
     u32 log_used; /* in LOG_UNITs */
     u32 epoch;
-    u32 any_call;   /* the site whose ticks count all outermost calls */
-    u32 unmodelled; /* a text: the latest function called that has no rules */
+    u32 any_call;    /* the site whose ticks count the outermost calls, but for releases: the clock of the samples */
+    u32 any_release; /* the same for releases */
+    u32 unmodelled;  /* a text: the latest function called that has no rules */
     u32 unmodelled_calls;
     u32 last_counted; /* the newest site of handles or of a misuse */
     u32 crash_signal, crash_call, crash_depth;
     u32 full_because; /* an errno, or 0 for a stated limit */
-    u32 unused[2];
+    u32 last_sample;
+    u32 keeper;                /* the process id of keeper.h's process */
+    u32 keeper_error;          /* an errno: why there is none */
+    u32 out_of_descriptors_at; /* the clock when a descriptor was first refused */
+    u32 unused;
+    u64 tables_offset; /* where the tables begin in the file */
+    u64 exit_stack;    /* the stack pointer of the thread that ended the process, if that was seen */
+    ready_sample ready;
     u64 crash_frames[MAX_FRAMES];
     char command[256];
-    process_sample samples[32];
+    u8 padding[16];
     runtime_entry runtimes[MAX_RUNTIMES];
     handle_type types[MAX_TYPES];
     /* A forked child starts with everything from here on cleared. */
-    shard blocks[SHARDS], handles[SHARDS], links[SHARDS], system;
+    shard blocks[SHARDS], handles[SHARDS], buffers[SHARDS], links[SHARDS], system[1], sessions[1];
     thread_slot threads[MAX_THREADS];
-    struct {
-        block_record record;
-        u64 padding;
-    } young[SHARDS * YOUNG_BLOCKS];
+    young_block young[SHARDS * YOUNG_BLOCKS];
 } ledger_header;

@@ -5,6 +5,7 @@
 
 #include <string.h>
 
+#include "ledger/spinlock.h"
 #include "ledger/storage.h"
 
 /* Neighbouring addresses share a shard: a thread's allocations stay in few shards and in its own cache. */

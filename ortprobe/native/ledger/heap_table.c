@@ -1,25 +1,46 @@
 #include "ledger/heap_table.h"
 
-enum { OVERHEAD = 32 };
+#include "ledger/series.h"
+
+int (*heap_sanitizer_owns)(const volatile void *address);
+
+static void uncount(shard *s, const block_record *record) {
+    STORE(s->weight, s->weight - block_size(record->packed));
+    series_remove(block_site(record->packed), block_size(record->packed));
+}
+
+void blocks_insert_old(shard *s, word address, block_record record) {
+    block_record *slot = table_prepare(s, BLOCK, address);
+    if (!slot) return;
+    /* A record that is still there belongs to a block whose end was not seen. */
+    if (slot->key) uncount(s, slot);
+    STORE(s->weight, s->weight + block_size(record.packed));
+    series_add(block_site(record.packed), block_size(record.packed));
+    slot->packed = record.packed;
+    slot->epoch = record.epoch;
+    slot->tick = record.tick;
+    table_commit(s, slot, address);
+}
 
 void blocks_age(shard *s, block_record *young) {
-    word address = ~young->key;
-    block_record *slot = table_prepare(s, BLOCK, address);
-    if (slot) {
-        /* A record that is still there belongs to a block whose end was not seen. */
-        STORE(s->weight, s->weight + block_size(young->packed) - (slot->key ? block_size(slot->packed) : 0));
-        slot->packed = young->packed;
-        slot->epoch = young->epoch;
-        slot->tick = young->tick;
-        table_commit(s, slot, address);
-    }
+    blocks_insert_old(s, ~young->key, *young);
     PUBLISH(young->key, 0);
+}
+
+void blocks_insert(word address, u64 packed, u32 epoch, u32 tick, bool lasting) {
+    shard *s = shard_for(ledger->blocks, address);
+    block_record *slot = young_slot(address);
+    spin_lock(&s->lock);
+    if (slot->key && slot->key != ~address) blocks_age(s, slot);
+    fill_young(slot, address, packed, epoch, tick);
+    if (lasting) blocks_age(s, slot);
+    spin_unlock(&s->lock);
 }
 
 block_record blocks_extract_old(shard *s, word address) {
     block_record *slot = table_find(s, BLOCK, address), record = slot ? *slot : (block_record){0};
     if (slot) {
-        STORE(s->weight, s->weight - block_size(record.packed));
+        uncount(s, slot);
         table_remove(s, BLOCK, slot);
     }
     return record;
@@ -42,7 +63,7 @@ static void lock_aged(shard *s) {
         if (ledger->young[i].record.key) blocks_age(s, &ledger->young[i].record);
 }
 
-bool blocks_cover(word address) {
+static bool blocks_cover(word address) {
     block_record record;
     bool found = blocks_peek(address, &record);
     for (shard *s = ledger->blocks; s < ledger->blocks + SHARDS && !found; s++) {
@@ -53,22 +74,52 @@ bool blocks_cover(word address) {
     return found;
 }
 
-static void age_all(void) {
+void blocks_age_all(void) {
     for (shard *s = ledger->blocks; s < ledger->blocks + SHARDS; s++) {
         lock_aged(s);
         spin_unlock(&s->lock);
     }
 }
 
-u64 blocks_footprint(void) {
-    age_all();
-    u64 total = 0;
-    for (shard *s = ledger->blocks; s < ledger->blocks + SHARDS; s++)
-        total += LOAD(s->weight) + OVERHEAD * (u64)LOAD(s->count);
-    return total;
+size_t blocks_copy(block_record *out, size_t room) {
+    blocks_age_all();
+    return table_copy(ledger->blocks, SHARDS, BLOCK, out, room);
 }
 
-size_t blocks_copy(block_record *out, size_t room) {
-    age_all();
-    return table_copy(ledger->blocks, SHARDS, BLOCK, out, room);
+INLINE_AT_LINK bool heap_mark(word address, u64 largest, u64 *size) {
+    *size = 0;
+    if (UNLIKELY(heap_sanitizer_owns)) return heap_sanitizer_owns((void *)address);
+    shard *s = shard_for(ledger->blocks, address);
+    spin_lock(&s->lock);
+    block_record *slot = blocks_find(s, address);
+    bool fits = slot && block_size(slot->packed) <= largest;
+    if (fits) {
+        slot->packed |= BLOCK_IS_HANDLE;
+        *size = block_size(slot->packed);
+    }
+    spin_unlock(&s->lock);
+    return fits;
+}
+
+bool heap_is_non_handle_block(word address) {
+    block_record record;
+    return blocks_peek(address, &record) && !(record.packed & BLOCK_IS_HANDLE);
+}
+
+bool heap_made_in(u32 call, u32 tick, word address) {
+    block_record record;
+    return blocks_peek(address, &record) && key_of(block_site(record.packed))->call == call && record.tick == tick;
+}
+
+bool heap_contains(word address) {
+    return heap_sanitizer_owns ? heap_sanitizer_owns((void *)address) : blocks_cover(address);
+}
+
+word heap_block_around(word address) {
+    block_record record;
+    for (word start = address & ~(word)7; start && address - start < 16384; start -= 8) {
+        if (heap_sanitizer_owns ? heap_sanitizer_owns((void *)start) : blocks_peek(start, &record))
+            return heap_sanitizer_owns || address - start < block_size(record.packed) ? start : 0;
+    }
+    return 0;
 }

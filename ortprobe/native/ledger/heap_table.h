@@ -1,7 +1,8 @@
 /* The table of heap blocks.
  *
  * Most blocks are freed within microseconds. So each shard keeps its newest in a few slots chosen by address
- * alone, and a block goes into the hash table only when another wants its slot. */
+ * alone, and a block goes into the hash table only when another wants its slot. Blocks in the hash table are
+ * counted in their site's series. */
 #pragma once
 
 #include "ledger/hash_table.h"
@@ -21,6 +22,8 @@ INLINE block_record *young_slot(word address) {
 /* With the shard's lock held. */
 void blocks_age(shard *s, block_record *young);
 block_record blocks_extract_old(shard *s, word address);
+/* The same for a record that has no young slot. These two also serve the table of arena buffers. */
+void blocks_insert_old(shard *s, word address, block_record record);
 
 INLINE void fill_young(block_record *slot, word address, u64 packed, u32 epoch, u32 tick) {
     slot->packed = packed;
@@ -40,14 +43,8 @@ INLINE bool blocks_try_insert(word address, u64 packed, u32 epoch, u32 tick) {
     return vacant;
 }
 
-INLINE void blocks_insert(word address, u64 packed, u32 epoch, u32 tick) {
-    shard *s = shard_for(ledger->blocks, address);
-    block_record *slot = young_slot(address);
-    spin_lock(&s->lock);
-    if (slot->key && slot->key != ~address) blocks_age(s, slot);
-    fill_young(slot, address, packed, epoch, tick);
-    spin_unlock(&s->lock);
-}
+/* `lasting`: count it at once. */
+void blocks_insert(word address, u64 packed, u32 epoch, u32 tick, bool lasting);
 
 /* `packed` is 0 if there was none. */
 INLINE block_record blocks_extract(word address) {
@@ -72,9 +69,27 @@ INLINE block_record *blocks_find(shard *s, word address) {
 }
 
 bool blocks_peek(word address, block_record *record);
-/* Reads every record. */
-bool blocks_cover(word address);
-/* Their bytes and the allocator's overhead, roughly. */
-u64 blocks_footprint(void);
+/* Moves every young block to the hash table. */
+void blocks_age_all(void);
+
 /* As table_copy(). */
 size_t blocks_copy(block_record *out, size_t room);
+
+/* In a program built with a sanitizer the heap is left to it. The functions below then answer from this one. */
+extern int (*heap_sanitizer_owns)(const volatile void *address);
+
+/* Marks the block at `address`, if one of at most `largest` bytes starts there, so that handles.c hears of
+ * its end. Stores its size. */
+bool heap_mark(word address, u64 largest, u64 *size);
+
+/* Whether a block starts at `address` that no known handle accounts for. */
+bool heap_is_non_handle_block(word address);
+
+/* Whether a block starts at `address` that this repetition of this call made. */
+bool heap_made_in(u32 call, u32 tick, word address);
+
+/* Whether `address` lies in any block. Slow: for suspected misuse only. */
+bool heap_contains(word address);
+
+/* The start of the block that holds `address` near its beginning, or 0. */
+word heap_block_around(word address);

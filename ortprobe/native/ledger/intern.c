@@ -50,22 +50,31 @@ static bool make_room(void) {
     return true;
 }
 
+static u32 append(u16 type, u16 state_size, const void *key, u32 key_size, void (*prepare)(u32, void *),
+                  void *context) {
+    u32 id = ledger->log_used, end = id + units(state_size, key_size);
+    if (!storage_reserve_log((size_t)end * LOG_UNIT)) return 0;
+    log_entry *entry = entry_at(id);
+    memset(entry, 0, (size_t)(end - id) * LOG_UNIT);
+    *entry = (log_entry){type, state_size, key_size};
+    memcpy((void *)key_bytes(entry), key, key_size);
+    if (prepare) prepare(id, context);
+    PUBLISH(ledger->log_used, end);
+    return id;
+}
+
 u32 intern_entry(u16 type, u16 state_size, const void *key, u32 key_size, void (*prepare)(u32, void *), void *context) {
     pthread_mutex_lock(&mutex);
-    u32 id = 0;
-    if (make_room()) {
-        u32 *slot = slot_for(type, key, key_size), end = ledger->log_used + units(state_size, key_size);
-        if (!*slot && storage_reserve_log((size_t)end * LOG_UNIT)) {
-            log_entry *entry = entry_at(*slot = ledger->log_used);
-            memset(entry, 0, (size_t)(end - *slot) * LOG_UNIT);
-            *entry = (log_entry){type, state_size, key_size};
-            memcpy((void *)key_bytes(entry), key, key_size);
-            if (prepare) prepare(*slot, context);
-            index_count++;
-            PUBLISH(ledger->log_used, end);
-        }
-        id = *slot;
-    }
+    u32 *slot = make_room() ? slot_for(type, key, key_size) : NULL;
+    if (slot && !*slot && (*slot = append(type, state_size, key, key_size, prepare, context))) index_count++;
+    u32 id = slot ? *slot : 0;
+    pthread_mutex_unlock(&mutex);
+    return id;
+}
+
+u32 intern_append(u16 type, const void *bytes, u32 size) {
+    pthread_mutex_lock(&mutex);
+    u32 id = append(type, 0, bytes, size, NULL, NULL);
     pthread_mutex_unlock(&mutex);
     return id;
 }
@@ -96,11 +105,10 @@ void intern_adopt(void) {
     index_capacity = index_count = ledger->last_counted = 0;
     for (u32 id = sizeof *ledger / LOG_UNIT; id < ledger->log_used && make_room(); index_count++) {
         log_entry *entry = entry_at(id);
-        *slot_for(entry->type, key_bytes(entry), entry->key_size) = id;
+        if (entry->type != ENTRY_SAMPLE) *slot_for(entry->type, key_bytes(entry), entry->key_size) = id;
         if (entry->type == ENTRY_SITE) {
             site *s = site_at(id);
-            s->late_lock = s->ticks = s->tickers = s->active_at = s->last_handle_site = 0;
-            s->late = (late_batch){0};
+            *s = (site){.entry = s->entry, .clock = s->clock, .origin = s->origin, .previous = s->previous};
             if (site_is_counted(key_of(id))) ledger->last_counted = id;
         }
         id += units(entry->state_size, entry->key_size);

@@ -7,6 +7,9 @@
 /* `prepare` fills in the state of a new entry before anyone else can see it. */
 u32 intern_entry(u16 type, u16 state_size, const void *key, u32 key_size, void (*prepare)(u32 id, void *context),
                  void *context);
+/* An entry that is never looked up by its bytes. */
+u32 intern_append(u16 type, const void *bytes, u32 size);
+
 u32 intern_text(const char *text);
 u32 intern_module(const char *path, u32 flags);
 

@@ -1,40 +1,37 @@
 #include "ledger/os_table.h"
 
+#include "ledger/series.h"
 #include <stdio.h>
 #include <unistd.h>
 
-#include "ledger/late.h"
-#include "linker/got_patch.h"
-
 bool system_recording(void) { return recording() && !self.allocating && (u32)getpid() == ledger->pid; }
-
-bool system_wanted(word importer, bool is_file, u16 *traits) {
-    bool anyones = watching && is_file;
-    *traits = anyones ? 0 : TRAIT_UNLESS_PYTHONS;
-    return anyones || working_for_runtime() || importer & IMPORTER_OWNED;
-}
 
 shard *system_lock(void) {
     self.busy++;
-    spin_lock(&ledger->system.lock);
-    return &ledger->system;
+    spin_lock(&ledger->system->lock);
+    return ledger->system;
 }
 
 void system_unlock(void) {
-    spin_unlock(&ledger->system.lock);
+    spin_unlock(&ledger->system->lock);
     self.busy--;
 }
 
+/* A region is counted as the heap block that it is. */
+static bool is_counted(const system_record *record) { return system_kind(record) != SITE_ARENA; }
+
 void system_store(u64 key, const system_record *record) {
-    system_record *slot = table_prepare(&ledger->system, SYSTEM, key);
+    system_record *slot = table_prepare(ledger->system, SYSTEM, key);
     if (!slot) return;
+    if (slot->key && is_counted(slot)) series_remove(slot->site, slot->size);
     memcpy(&slot->size, &record->size, SYSTEM - sizeof slot->key);
-    table_commit(&ledger->system, slot, key);
+    table_commit(ledger->system, slot, key);
+    if (is_counted(slot)) series_add(slot->site, slot->size);
 }
 
 void system_end(system_record *record) {
-    late_note(record->site, record->epoch, record->tick, record->size, 0);
-    table_remove(&ledger->system, SYSTEM, record);
+    if (is_counted(record)) series_remove(record->site, record->size);
+    table_remove(ledger->system, SYSTEM, record);
 }
 
 void system_add(u8 kind, word number, system_record *record, creation created) {

@@ -15,7 +15,7 @@ COLD void spin_wait(spinlock *lock) {
     for (unsigned tries = 0; LOAD(*lock) || !spin_try(lock); tries++) {
         /* A signal handler has interrupted this very thread here, most likely to call exit(). */
         if (LOAD(*lock) == arch_thread_pointer()) {
-            storage_give_up(EDEADLK);
+            storage_stop(EDEADLK);
             break;
         }
         /* Yielding does not let a holder of lower priority run. The bare call is no cancellation point. */

@@ -9,26 +9,35 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
 enum { LOG_STEP = 256 << 10, PAGE = 4096 };
+/* The file is sparse, and offsets are never used twice. */
+#define LARGEST_FILE ((u64)8 << 40)
+#define POPULATE_WRITE 23 /* MADV_POPULATE_WRITE, from Linux 5.14 */
 #define DEFAULT_LIMIT ((u64)16 << 30)
 
 ledger_header *ledger;
 union gate gate __attribute__((aligned(PAGE)));
 
 static char folder[PATH_MAX - 64];
-/* The file is opened anew for each growth: programs close descriptors that they do not know. */
-static char path[PATH_MAX];
 static size_t log_reserved;
+/* One mapped page of the file, at `next_offset`. Stretching it maps more of the file without a descriptor. */
+static char *cursor;
+static u64 next_offset, file_size;
+/* Guards the cursor. */
+static pthread_mutex_t mutex;
 /* Atomic, because shards grow independently. */
-static u64 next_offset, bytes_used;
+static u64 bytes_used;
 static u64 limit;
 static bool closes_at_fork;
 
 bool storage_is_file(void) { return folder[0]; }
 
+const char *storage_folder(void) { return folder; }
 void storage_mark(u32 status) { __atomic_fetch_or(&ledger->status, status, __ATOMIC_RELAXED); }
 
 bool storage_closes_at_fork(void) { return closes_at_fork; }
@@ -46,8 +55,13 @@ void restore_errno_and_cancel_state(const errno_and_cancel_state *saved) {
 }
 
 void storage_give_up(int error) {
-    STORE(ledger->full_because, (u32)error);
+    if (!storage_is_full()) STORE(ledger->full_because, (u32)error);
     storage_mark(STATUS_FULL);
+}
+
+void storage_stop(int error) {
+    storage_give_up(error);
+    storage_mark(STATUS_STOPPED);
     STORE(gate.open, false);
 }
 
@@ -56,47 +70,50 @@ void *storage_private(size_t bytes) {
     return memory == MAP_FAILED ? NULL : memory;
 }
 
-/* Claims the disk space now: a write to a hole on a full disk would kill the program with SIGBUS. */
-static bool claim(int fd, u64 offset, u64 bytes) {
-    struct rlimit size;
-    if (getrlimit(RLIMIT_FSIZE, &size) == 0 && offset + bytes > size.rlim_cur) return errno = EFBIG, false;
-    int error;
-    do error = posix_fallocate(fd, (off_t)offset, (off_t)bytes);
-    while (error == EINTR);
-    return (errno = error) == 0;
+/* Takes disk space for pages that hold nothing yet. The program's own write to a hole on a full disk would kill it
+ * with SIGBUS, so the kernel writes first. */
+static bool claim(char *start, size_t bytes) {
+    if (madvise(start, bytes, POPULATE_WRITE) == 0) return true;
+    if (errno != EINVAL) return errno = ENOSPC, false;
+    for (char *page = start; page < start + bytes; page += PAGE) {
+        if (syscall(SYS_getcpu, page, NULL, NULL) != 0) return errno = ENOSPC, false;
+        *(u32 *)page = 0;
+    }
+    return true;
 }
 
 static bool within_limit(u64 bytes) { return ADD(bytes_used, bytes) <= limit; }
 
 bool storage_reserve_log(size_t end) {
     if (end <= log_reserved) return true;
+    if (storage_is_full()) return false;
     KEEP_ERRNO_AND_DEFER_CANCEL;
     size_t more = (end - log_reserved + LOG_STEP - 1) / LOG_STEP * LOG_STEP;
     bool ok = log_reserved + more <= LOG_END && within_limit(more);
-    if (ok && storage_is_file()) {
-        int fd = open(path, O_RDWR | O_CLOEXEC);
-        ok = fd >= 0 && claim(fd, log_reserved, more);
-        if (fd >= 0) close(fd);
-    }
+    if (ok && log_reserved + more > ledger->tables_offset) ok = false, errno = EFBIG;
+    if (ok && storage_is_file()) ok = claim((char *)ledger + log_reserved, more);
     if (ok) log_reserved += more;
     else storage_give_up(errno);
     return ok;
 }
 
 static void *map_from_file(size_t bytes, u32 *page) {
-    u64 alignment = (u64)sysconf(_SC_PAGESIZE), room = (bytes + alignment - 1) / alignment * alignment;
-    u64 offset = ADD(next_offset, room) - room;
-    int fd = open(path, O_RDWR | O_CLOEXEC);
-    if (fd < 0) return NULL;
-    void *memory = MAP_FAILED;
-    if (offset / PAGE <= UINT32_MAX && claim(fd, offset, bytes))
-        memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd, (off_t)offset);
-    close(fd);
-    *page = (u32)(offset / PAGE);
-    return memory == MAP_FAILED ? NULL : memory;
+    size_t step = (size_t)getpagesize(), room = (bytes + step - 1) / step * step;
+    char *memory = MAP_FAILED;
+    pthread_mutex_lock(&mutex);
+    if (next_offset + room + step > file_size) errno = EFBIG;
+    else memory = mremap(cursor, step, room + step, MREMAP_MAYMOVE);
+    if (memory != MAP_FAILED) {
+        *page = (u32)(next_offset / PAGE);
+        next_offset += room;
+        cursor = memory + room;
+    }
+    pthread_mutex_unlock(&mutex);
+    return memory != MAP_FAILED && claim(memory, bytes) ? memory : NULL;
 }
 
 void *storage_map(size_t bytes, u32 *page) {
+    if (storage_is_full()) return NULL;
     KEEP_ERRNO_AND_DEFER_CANCEL;
     void *memory = NULL;
     *page = 0;
@@ -113,31 +130,53 @@ void storage_unmap(void *memory, size_t bytes, u32 page) {
     ADD(bytes_used, -(u64)bytes);
 }
 
-/* Writes the private header and log to a new file and maps that in their place. A file that could not be
- * filled is left empty, which tells the reader that this process went unrecorded. */
+/* Makes the file as long as the limit on file sizes and the file system allow. The log gets up to half of it. */
+static bool set_length(int fd) {
+    struct rlimit most = {LARGEST_FILE, LARGEST_FILE};
+    getrlimit(RLIMIT_FSIZE, &most);
+    file_size = most.rlim_cur < LARGEST_FILE ? most.rlim_cur : LARGEST_FILE;
+    while (file_size && ftruncate(fd, (off_t)file_size) != 0) file_size /= 2;
+    next_offset = ledger->tables_offset = file_size / 2 < LOG_END ? file_size / 2 / LOG_STEP * LOG_STEP : LOG_END;
+    return log_reserved <= next_offset;
+}
+
+static bool fill_and_map(int fd) {
+    size_t used = (size_t)ledger->log_used * LOG_UNIT, step = (size_t)getpagesize();
+    int error = set_length(fd) ? EINTR : EFBIG;
+    while (error == EINTR) error = posix_fallocate(fd, 0, (off_t)log_reserved);
+    if (error) return errno = error, false;
+    cursor = mmap(NULL, step, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)next_offset);
+    return cursor != MAP_FAILED && madvise(cursor, step, MADV_DONTFORK) == 0 &&
+           pwrite(fd, ledger, used, 0) == (ssize_t)used &&
+           mmap(ledger, LOG_END, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) != MAP_FAILED;
+}
+
+/* Writes the private header and log to a new file and maps that in their place. A file that could not be filled is
+ * left empty, with the errno in its name, which tells the reader that this process went unrecorded. */
 static bool move_to_file(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    char draft[sizeof path + 8];
-    snprintf(path, sizeof path, "%s/%012lld%09ld-%u.ledger", folder, (long long)now.tv_sec, now.tv_nsec, ledger->pid);
-    snprintf(draft, sizeof draft, "%s.draft", path);
+    char draft[PATH_MAX], path[PATH_MAX + 32];
+    snprintf(draft, sizeof draft, "%s/%012lld%09ld-%u", folder, (long long)now.tv_sec, now.tv_nsec, ledger->pid);
     int fd = open(draft, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    if (fd < 0) return false;
-    size_t used = (size_t)ledger->log_used * LOG_UNIT;
-    bool ok = claim(fd, 0, log_reserved) && pwrite(fd, ledger, used, 0) == (ssize_t)used &&
-              mmap(ledger, LOG_END, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) != MAP_FAILED;
-    if (!ok && ftruncate(fd, 0) != 0) unlink(draft);
-    close(fd);
-    return rename(draft, path) == 0 && ok;
+    bool ok = fd >= 0 && fill_and_map(fd);
+    int error = errno;
+    if (fd >= 0) close(fd);
+    if (ok) return snprintf(path, sizeof path, "%s.ledger", draft), rename(draft, path) == 0;
+    unlink(draft);
+    snprintf(path, sizeof path, "%s.errno%d.ledger", draft, error);
+    mknod(path, S_IFREG | 0600, 0);
+    return false;
 }
 
 static bool begin(void) {
     KEEP_ERRNO_AND_DEFER_CANCEL;
+    mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     ledger->pid = (u32)getpid();
-    next_offset = LOG_END;
+    ledger->tables_offset = LOG_END;
     bytes_used = log_reserved;
     if (storage_is_file() && !move_to_file()) return false;
-    STORE(gate.open, !(ledger->status & STATUS_FULL));
+    STORE(gate.open, !(ledger->status & STATUS_STOPPED));
     return true;
 }
 
@@ -169,12 +208,15 @@ bool storage_detach(void) {
     /* The parent may be appending meanwhile; whatever `log_used` covers is complete. */
     memcpy(copy, ledger, offsetof(ledger_header, blocks));
     copy->log_used = OBSERVE(ledger->log_used);
-    if ((size_t)copy->log_used * LOG_UNIT > log_reserved) log_reserved = (size_t)copy->log_used * LOG_UNIT;
+    if ((size_t)copy->log_used * LOG_UNIT > log_reserved)
+        log_reserved = ((size_t)copy->log_used * LOG_UNIT / LOG_STEP + 1) * LOG_STEP;
     memcpy(copy + 1, ledger + 1, (size_t)copy->log_used * LOG_UNIT - sizeof *copy);
     if (mremap(copy, LOG_END, LOG_END, MREMAP_MAYMOVE | MREMAP_FIXED, ledger) == MAP_FAILED) return false;
-    ledger->status &= STATUS_FULL | STATUS_UNHOOKED | STATUS_SANITIZER;
+    ledger->status &= STATUS_FULL | STATUS_STOPPED | STATUS_UNHOOKED | STATUS_SANITIZER | STATUS_NO_ARENA;
     ledger->unmodelled_calls = ledger->crash_signal = 0;
-    memset(ledger->samples, 0, sizeof ledger->samples);
+    ledger->exit_stack = ledger->last_sample = ledger->keeper = ledger->keeper_error = ledger->out_of_descriptors_at =
+        0;
+    ledger->ready = (ready_sample){0};
     for (int i = 0; i < MAX_RUNTIMES; i++) ledger->runtimes[i].used = 0;
     return true;
 }

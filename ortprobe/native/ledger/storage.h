@@ -1,5 +1,6 @@
 /* The ledger's memory: a file that outlives the process, or private pages.
- * When it cannot grow, the ledger is marked full, recording stops and the program goes on. */
+ * When it cannot grow, the ledger is marked full and the program goes on. Growing needs no descriptor and no
+ * permission, since programs run out of the one and drop the other. */
 #pragma once
 
 #include "ledger/format.h"
@@ -19,6 +20,10 @@ bool storage_is_file(void);
 bool storage_closes_at_fork(void);
 /* `error` is an errno, or 0 for a stated limit. */
 void storage_give_up(int error);
+/* The same where the tables can no longer be trusted: all recording ends. */
+void storage_stop(int error);
+INLINE bool storage_is_full(void) { return LOAD(ledger->status) & STATUS_FULL; }
+const char *storage_folder(void);
 void storage_mark(u32 status);
 
 /* Makes the log usable up to `end` bytes from the header. Callers take turns. */

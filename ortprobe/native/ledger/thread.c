@@ -4,6 +4,8 @@
 
 __thread thread_state self __attribute__((tls_model("initial-exec")));
 
+__thread word arch_saved_registers[SAVED_REGISTERS] __attribute__((tls_model("initial-exec"), used));
+
 static pthread_key_t departure;
 /* A slot's scratch passes to the next thread that takes the slot. */
 static thread_scratch *scratches[MAX_THREADS];
@@ -12,6 +14,7 @@ static void depart(UNUSED void *unused) {
     thread_slot *slot = self.slot;
     self.slot = NULL;
     self.scratch = NULL;
+    arch_forget_registers();
     if (slot && LOAD(gate.open)) PUBLISH(slot->taken, 0);
 }
 
@@ -27,7 +30,7 @@ void thread_enrol(void) {
         if (!scratches[i]) scratches[i] = storage_private(sizeof(thread_scratch));
         self.slot = &ledger->threads[i];
         self.scratch = scratches[i];
-        self.number = (u8)(1 + i % UINT8_MAX);
+        self.slot->call = 0;
         pthread_setspecific(departure, &self);
         return;
     }

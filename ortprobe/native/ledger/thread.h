@@ -6,11 +6,10 @@
 
 struct call;
 
-/* Resources given back so soon that they are not late by themselves: see late.c. */
+/* When and where a resource was made. */
 typedef struct {
-    u32 site, at, count;
-    u64 bytes;
-} prompt_batch;
+    u32 site, tick;
+} creation;
 
 /* A handle that was found in order, good for as long as its shard has not changed. */
 typedef struct {
@@ -36,7 +35,7 @@ typedef struct {
 /* Caches that belong to one thread at a time, and so need no lock. */
 typedef struct {
     known_stack stacks[1 << STACK_BITS][2];
-    prompt_batch prompt[64];
+
     checked_handle checked[16];
     u64 ticked[512]; /* a bit for each site whose ticks it has added to */
     u8 turn;         /* which of a pair of stacks to replace */
@@ -46,14 +45,17 @@ typedef struct {
     struct call *call; /* the innermost API call in progress */
     thread_slot *slot; /* NULL before the first API call, and beyond MAX_THREADS */
     thread_scratch *scratch;
-    word freeing;    /* the block that `operator delete` is passing on to `free` */
-    u8 busy;         /* inside the tracer: hooks pass through */
-    u8 initialising; /* how many statics it is initialising */
-    u8 number;       /* tells it from most other running threads; 0 before it has had a slot */
-    bool allocating; /* inside `operator new`, whose `malloc` is the same block */
-    bool pooled;     /* started by ORT */
+    word freeing;     /* the block that `operator delete` is passing on to `free` */
+    u64 arena_growth; /* bytes of regions that arenas have taken on this thread */
+    u32 releasing;    /* the site of the handle that the outermost call is releasing */
+    u8 busy;          /* inside the tracer: hooks pass through */
+    u8 initialising;  /* how many statics it is initialising */
+    bool in_arena;    /* inside an arena's Alloc or Free */
+    bool allocating;  /* inside `operator new`, whose `malloc` is the same block */
+    bool pooled;      /* started by ORT */
     bool in_vendor_call;
-    bool loaded; /* has called dlopen since its last scan */
+    bool loaded;  /* has called dlopen since its last scan */
+    u8 unloading; /* how many calls of dlclose it is in */
     bool enrolled;
 } thread_state;
 

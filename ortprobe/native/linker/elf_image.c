@@ -93,6 +93,21 @@ u32 image_access(word address) {
     return access;
 }
 
+/* A vtable is a zero, a pointer to the type's information, then functions. That information's second word is the name.
+ */
+word *image_vtable(const module *m, const char *type_name) {
+    for (const Elf64_Phdr *s = m->segments; s < m->segments + m->segment_count; s++) {
+        word *start = (word *)((m->base + s->p_vaddr + 7) & ~(word)7), *end = start + s->p_memsz / sizeof *start - 1;
+        for (word *at = start; s->p_type == PT_GNU_RELRO && at + 2 < end; at++) {
+            const word *type = (const word *)at[1];
+            if (at[0] || type < start || type + 1 >= end || at[1] % sizeof(word)) continue;
+            if (image_access(at[2]) & PF_X && image_access(type[1]) && !strcmp((const char *)type[1], type_name))
+                return at + 2;
+        }
+    }
+    return NULL;
+}
+
 bool image_write(word *where, word value) {
     u32 access = image_access((word)where);
     if (!access || access & PF_W) {

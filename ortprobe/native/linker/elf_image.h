@@ -14,6 +14,9 @@ bool image_imports(const module *m, const char *prefix);
 /* The segment's PF_ flags at `address` as they stand after relocation; 0 outside every library. */
 u32 image_access(word address);
 
+/* The first virtual function's slot in the class with this mangled name, or NULL. */
+word *image_vtable(const module *m, const char *type_name);
+
 /* Stores one word, in read-only pages too. */
 bool image_write(word *where, word value);
 /* In a forked child. */

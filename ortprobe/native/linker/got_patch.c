@@ -4,6 +4,7 @@
 
 #include "ledger/storage.h"
 #include "linker/elf_image.h"
+#include "linker/module_roles.h"
 
 typedef struct {
     const char *name;

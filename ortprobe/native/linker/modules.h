@@ -54,11 +54,3 @@ INLINE u32 module_flags_at(word address) {
 INLINE bool module_ends_stacks(const module *m) {
     return !m || m->is_tracer || m->flags & (MODULE_INTERPRETER | MODULE_FFI);
 }
-
-/* These change the list, and are for scan.c alone. */
-module *module_known(const struct dl_phdr_info *info);
-module *module_add(const struct dl_phdr_info *info, bool loaded_by_runtime);
-void module_remove(module *m);
-
-void module_add_flags(module *m, u32 flags);
-void module_path(const module *m, char *out, size_t room);

@@ -1,15 +1,11 @@
 #include "ort/allocators.h"
 
-#include "hooks/malloc.h"
+#include "ledger/heap_table.h"
 #include "linker/elf_image.h"
 #include "linker/stubs.h"
+#include "ort/allocator_struct.h"
 #include "ort/handles.h"
 #include "ort/rules.h"
-
-typedef struct {
-    u32 version;
-    word alloc, free;
-} ort_allocator;
 
 typedef word (*allocator_function)(word allocator, word size_or_block);
 
@@ -46,7 +42,7 @@ static word on_alloc(word allocator, word size, UNUSED word unused, const bindin
 
 static __attribute__((noinline)) void free_for_program(word allocator, word block, const binding *b,
                                                        const caller *from) {
-    ON_LEAVING(call_leave) call c = {.from = from, .function = free_text, .runtime = (u32)b->data};
+    ON_LEAVING(call_leave) call c = {.from = from, .function = free_text, .releases = true, .runtime = (u32)b->data};
     call_enter(&c, false);
     if (handles_release(&c, TYPE_ALLOCATOR_BLOCK, block, b->data)) ((allocator_function)b->original)(allocator, block);
 }
@@ -87,8 +83,4 @@ allocator_kind allocators_hook(word allocator) {
 bool allocators_will_see_end(allocator_kind kind, word block) {
     u64 size;
     return kind == ALLOCATOR_FOLLOWED || (kind == ALLOCATOR_PROGRAMS && heap_mark(block, UINT64_MAX, &size));
-}
-
-bool allocators_is_runtimes(word allocator) {
-    return allocator && module_flags_at(unstubbed(((ort_allocator *)allocator)->free)) & MODULE_RUNTIME;
 }

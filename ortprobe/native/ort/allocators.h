@@ -15,6 +15,3 @@ allocator_kind allocators_hook(word allocator);
 
 /* Whether a block from such an allocator can be called a leak if its end is not seen. */
 bool allocators_will_see_end(allocator_kind kind, word block);
-
-/* Whether ORT implements it. Only then have all of its blocks been seen. */
-bool allocators_is_runtimes(word allocator);

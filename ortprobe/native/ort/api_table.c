@@ -6,7 +6,9 @@
 
 #include "ledger/intern.h"
 #include "linker/elf_image.h"
+#include "ort/arena.h"
 #include "ort/dispatch.h"
+#include "ort/originals.h"
 
 /* The first API version had 102 functions. A newer table is followed this far past the known slots. */
 enum { SHORTEST_TABLE = 100, MOST_UNKNOWN_SLOTS = 256, NEARBY = 64 << 10 };
@@ -15,11 +17,6 @@ typedef struct {
     word *(*get_api)(u32 version);
     const char *(*get_version)(void);
 } api_base;
-
-static struct {
-    word *table;
-    size_t length;
-} hooked[MAX_RUNTIMES];
 
 static bool is_code(word address) { return image_access(address) & PF_X; }
 
@@ -113,6 +110,7 @@ static const char *hook(const api_base *base, int minor, int runtime) {
         if (lengths[t]) tables[t] = ((word * (*)(void)) unstubbed(tables[0][table_rules[t].getter]))();
         if (tables[t]) lengths[t] = code_run(tables[t], lengths[t]);
     }
+    originals_set(runtime, tables[0]);
     bool ok = patch_known(tables, lengths, runtime);
     for (int t = 0; t < TABLE_COUNT && ok; t++) {
         bool length_is_certain = t == 0 ? minor <= NEWEST_VERSION : minor <= HEADER_VERSION;
@@ -120,8 +118,7 @@ static const char *hook(const api_base *base, int minor, int runtime) {
         ok = patch_unknown(tables[t], lengths[t] + (length_is_certain ? 0 : count_newer(tables[t], lengths[t], base)),
                            table_rules[t].name);
     }
-    hooked[runtime].table = tables[0];
-    hooked[runtime].length = lengths[0];
+
     return ok ? NULL : "its function table could not be written to";
 }
 
@@ -145,13 +142,5 @@ void runtimes_attach(module *m) {
                           : minor < 1 ? "its version is not of the form 1.N"
                                       : hook(base, minor, runtime);
     entry->refusal = refusal ? intern_text(refusal) : 0;
-}
-
-void runtimes_forget(const module *m) {
-    for (int i = 0; i < MAX_RUNTIMES; i++)
-        if (ledger->runtimes[i].module == m->id) hooked[i].length = 0;
-}
-
-word runtimes_function(int runtime, int slot) {
-    return (size_t)slot < hooked[runtime].length ? unstubbed(hooked[runtime].table[slot]) : 0;
+    if (!refusal) arena_hook(m);
 }

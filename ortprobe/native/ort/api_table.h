@@ -8,7 +8,3 @@ bool runtimes_recognise(module *m);
 
 /* Hooks a module that was recognised, or notes in the ledger why it cannot. Ignores other modules. */
 void runtimes_attach(module *m);
-void runtimes_forget(const module *m);
-
-/* A function of the main table as it was before the hook, or 0 if this runtime lacks it. */
-word runtimes_function(int runtime, int slot);

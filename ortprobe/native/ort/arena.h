@@ -1,15 +1,14 @@
-/* The bytes in use inside each session's CPU arena, which no heap hook can see. Needs API version 23. */
+/* ORT's arenas: the regions that they take from the heap, and the buffers that they hand out, which no heap hook sees.
+ *
+ * No public API shows these, so the virtual Alloc and Free of ORT's class BFCArena are hooked. They are found by the
+ * class's type information, which survives stripping. A build in which they are not found is marked in the ledger. */
 #pragma once
 
 #include "calls/call_context.h"
+#include "linker/modules.h"
 
-/* Only a session that has run is measured: one that is not ready has no allocator to ask. */
-void arena_after_first_run(call *c, word session, int runtime);
-void arena_before_run(call *c, word session, int runtime);
-/* Before the session is released. */
-void arena_forget(word session);
-/* Measures every session that has run. */
-void arena_measure_all(void);
+void arena_hook(const module *runtime);
 
-/* In a forked child. */
-void arena_restart(void);
+/* From the heap hooks. */
+void arena_add_region(word address, u64 size, creation created);
+void arena_remove_region(word address, u64 size);

@@ -3,13 +3,13 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "hooks/malloc.h"
+#include "ledger/heap_table.h"
 #include "linker/got_patch.h"
+#include "ort/allocator_struct.h"
 #include "ort/allocators.h"
-#include "ort/api_table.h"
-#include "ort/arena.h"
 #include "ort/callbacks.h"
 #include "ort/handles.h"
+#include "ort/originals.h"
 #include "ort/refcounts.h"
 #include "ort/release_order.h"
 
@@ -19,7 +19,7 @@ typedef struct {
     frame *frame;
     int runtime;
     word result;
-    bool has_run;
+    session_run run;
     allocator_kind allocator;
     u32 may_be_needed; /* a bit for each argument */
     word *remembered;  /* an array's elements on entry, inverted */
@@ -85,8 +85,8 @@ INLINE bool before(visit *v, const step *s) {
         if (known && known->may_be_needed) v->may_be_needed |= 1u << s->argument;
         if (known && s->action == STEP_USE_SUBJECT) {
             c->subject = known->origin;
-            c->traits |= (known->traits & (TRAIT_PROFILING | TRAIT_NO_MEM_PATTERN)) | (s->other ? TRAIT_MUTATES : 0);
-            v->has_run = known->traits & TRAIT_HAS_RUN;
+            c->traits |= (known->traits & (TRAIT_PROFILING | TRAIT_PROFILED | TRAIT_NO_MEM_PATTERN)) |
+                         (s->other ? TRAIT_MUTATES : 0);
         }
         break;
     }
@@ -104,12 +104,18 @@ INLINE bool before(visit *v, const step *s) {
         v->async = callbacks_wrap_run(c, elements, count(v, s), argument(v->frame, s->argument + 1),
                                       argument(v->frame, s->argument + 2));
         break;
-    case STEP_RUN:
-        if (v->has_run) arena_before_run(c, value, v->runtime);
-        break;
+    case STEP_RUN: sessions_begin_run(&v->run, value); break;
     }
     return true;
 }
+
+/* Run's third to fifth arguments are the inputs' names, the inputs, and their number. */
+static void describe_inputs(run_inputs *inputs, void *context) {
+    const visit *v = context;
+    originals_describe(v->runtime, inputs, (const char *const *)arg(v, 2), (const word *)arg(v, 3), arg(v, 4));
+}
+
+static void describe_nothing(UNUSED run_inputs *inputs, UNUSED void *context) {}
 
 INLINE void after(visit *v, const step *s) {
     call *c = &v->call;
@@ -122,7 +128,7 @@ INLINE void after(visit *v, const step *s) {
             if (~v->remembered[i] && !elements[i]) handles_give(c, ~v->remembered[i]);
         break;
     case STEP_OWN_IF_NEW:
-        if (v->result && heap_made_in(c, *elements)) own(v, s->type, *elements, 0);
+        if (v->result && heap_made_in(c->site, c->tick, *elements)) own(v, s->type, *elements, 0);
         break;
     case STEP_UNMODELLED:
         if (s->argument == NO_ARGUMENT || !v->result) calls_note_unmodelled(c->function);
@@ -161,8 +167,10 @@ INLINE void after(visit *v, const step *s) {
     case STEP_SET_TRAIT: change_traits(value, s->other, 0, 0); break;
     case STEP_CLEAR_TRAIT: change_traits(value, 0, s->other, 0); break;
     case STEP_DEFER_BLOCK: change_traits(arg(v, 0), TRAIT_DEFERRED, 0, value); break;
-    case STEP_RAN:
-        if (!v->has_run) arena_after_first_run(c, value, v->runtime);
+    case STEP_RAN: sessions_note_run(c, &v->run, s->other ? describe_inputs : describe_nothing, v); break;
+    case STEP_MADE_SESSION:
+        sessions_note_model(c, s->other ? (const char *)arg(v, s->other) : NULL);
+        sampler_note_ready();
         break;
     case STEP_HOOK_NEW_ALLOCATOR:
         if (*elements) allocators_hook(*elements);
@@ -172,6 +180,7 @@ INLINE void after(visit *v, const step *s) {
 
 INLINE void finish(visit *v) {
     if (UNLIKELY(v->remembered && v->remembered != v->few)) free(v->remembered);
+    sessions_end_run(&v->run);
     call_leave(&v->call);
 }
 
@@ -189,9 +198,11 @@ word api_dispatch(frame *f, const binding *b) {
     ON_LEAVING(finish) visit v;
     v.call = (call){.from = &f->from, .function = names[b->data >> 8], .runtime = note_use(b)};
     v.call.shares = rule->shares;
+    v.call.releases = rule->releases;
     v.frame = f;
     v.runtime = b->data & 0xff;
-    v.result = v.may_be_needed = v.has_run = 0;
+    v.result = v.may_be_needed = 0;
+    v.run.overlapping = NULL;
     v.allocator = ALLOCATOR_FOLLOWED;
     v.remembered = NULL;
     v.async = NULL;
@@ -217,9 +228,9 @@ word api_release(word address, UNUSED word second, UNUSED word third, const bind
     void (*original)(word) = (void (*)(word))b->original;
     if (!address || !recording()) return original(address), 0;
     u8 type = function_rules[b->data >> 8].steps->type;
-    ON_LEAVING(call_leave) call c = {.from = CALLER(), .function = names[b->data >> 8], .runtime = note_use(b)};
+    ON_LEAVING(call_leave)
+    call c = {.from = CALLER(), .function = names[b->data >> 8], .runtime = note_use(b), .releases = true};
     call_enter(&c, false);
-    if (type == TYPE_SESSION) arena_forget(address);
     if (handles_release(&c, type, address, true)) original(address);
     return 0;
 }

@@ -1,15 +1,12 @@
 #include "ort/handles.h"
 
-#include "hooks/malloc.h"
-#include "ledger/late.h"
+#include "ledger/heap_table.h"
 #include "linker/modules.h"
-#include "ort/allocators.h"
+#include "ort/allocator_struct.h"
 #include "ort/refcounts.h"
 #include "ort/release_order.h"
 #include "ort/rules.h"
 
-/* A shard keeps about this many records of ended handles before it drops them rather than grow. */
-enum { ENDED_PER_SHARD = 512 };
 /* A heap block this much larger than the request is an arena's region, not the block itself. */
 enum { PADDING = 4096, LONGEST_NAME = 65536 };
 
@@ -21,72 +18,9 @@ INLINE bool mark(u8 type, word address, u64 largest, u64 *size) {
            (type == TYPE_ALLOCATOR && heap_mark(address - ALLOCATOR_OFFSET, largest, size));
 }
 
-u32 handles_serial(handle_record *record) {
-    static u32 last;
-    while (!record->serial) record->serial = ADD(last, 1) & ((1 << 30) - 1);
-    return record->serial;
-}
-
-static COLD u32 learn_site(u32 of_call, u8 type) {
-    u32 id = site_for(&(site_key){.kind = SITE_HANDLE, .type = type, .call = of_call}, NULL);
-    PUBLISH(site_at(of_call)->last_handle_site, id);
-    return id;
-}
-
-creation handles_creation(creation of_call, u8 type) {
-    if (!of_call.site) return of_call;
-    u32 id = OBSERVE(site_at(of_call.site)->last_handle_site);
-    if (UNLIKELY(!id || key_of(id)->type != type)) id = learn_site(of_call.site, type);
-    return (creation){id, of_call.tick};
-}
-
-static bool worth_keeping(const void *record) {
-    const handle_record *r = record;
-    return handle_is_held(r) || r->flags & HANDLE_STATIC || (r->flags & HANDLE_NEEDED && !(r->flags & HANDLE_FREED));
-}
-
-/* As table_prepare(). */
-INLINE handle_record *slot_for(shard *s, u64 key) {
-    if (UNLIKELY(table_is_crowded(s) && s->count > 2 * s->weight + ENDED_PER_SHARD))
-        table_resize(s, HANDLE, worth_keeping);
-    return table_prepare(s, HANDLE, key);
-}
-
-INLINE void fill(shard *s, handle_record *slot, u64 key, handle_record record, bool counts_as_created) {
-    STORE(s->weight, s->weight + (record.state == HANDLE_LIVE) - (slot->key && slot->state == HANDLE_LIVE));
-    if (counts_as_created) calls_tick(record.site);
-    /* Member by member: a copy of the whole would have to wait for the narrow stores that built it. */
-    slot->size = record.size;
-    slot->traits = record.traits;
-    slot->site = record.site;
-    slot->epoch = record.epoch;
-    slot->tick = record.tick;
-    slot->ended_by = record.ended_by;
-    slot->maker = record.maker;
-    slot->serial = record.serial;
-    slot->type = record.type;
-    slot->state = record.state;
-    slot->flags = record.flags;
-    slot->needs = record.needs;
-    table_commit(s, slot, key);
-}
-
-void handles_store(u64 key, handle_record record, bool counts_as_created) {
-    shard *s = shard_for(ledger->handles, key);
-    handle_record *slot = slot_for(s, key);
-    if (slot) fill(s, slot, key, record, counts_as_created);
-}
-
-void handles_erase(u64 key, handle_record *record) {
-    shard *s = shard_for(ledger->handles, key);
-    STORE(s->weight, s->weight - (record->state == HANDLE_LIVE));
-    table_remove(s, HANDLE, record);
-}
-
 /* With the lock held: the caller no longer has to release it. */
 INLINE void retire(word address, handle_record *record, u8 state, u32 by) {
-    shard *s = shard_for(ledger->handles, address);
-    STORE(s->weight, s->weight - 1);
+    handles_uncount(shard_for(ledger->handles, address), record);
     record->ended_by = by;
     record->state = state;
     record->needs = 0;
@@ -94,7 +28,7 @@ INLINE void retire(word address, handle_record *record, u8 state, u32 by) {
 
 /* After the lock is dropped, with the record as it was. */
 INLINE void note_end(const handle_record *was) {
-    late_note(was->site, was->epoch, was->tick, was->traits & TRAIT_DEFERRED ? 0 : was->size, was->maker);
+
     if (UNLIKELY(was->needs)) order_drop(was);
 }
 
@@ -103,7 +37,7 @@ static COLD void keep_as_orphan(handle_record record) {
     static u64 last;
     u64 key = KEY_ORPHAN | ADD(last, 1);
     handles_lock(key);
-    handles_store(key, record, false);
+    handles_store(key, record);
     handles_unlock(key, true);
 }
 
@@ -115,22 +49,22 @@ void handles_create(creation of_call, u8 type, u64 key, u64 size, bool maybe_see
     bool backed = key < KEY_VENDOR && mark(type, key, largest, &block_size);
     shard *s = shard_for(ledger->handles, key);
     spin_lock(&s->lock);
-    handle_record *found = slot_for(s, key), old;
+    handle_record *found = handles_prepare(s, key), old;
     bool taken = found && found->key && found->state == HANDLE_LIVE;
     if (UNLIKELY(taken)) old = *found;
     /* A nested call made it and this one passes it on: one handle, and now this caller's. */
     bool same = taken && maybe_seen && old.type == type;
+    if (LIKELY(found && !same)) calls_tick(created.site);
     if (LIKELY(found))
-        fill(s, found, key,
-             (handle_record){.size = is_block && !size ? block_size : size,
-                             .site = created.site,
-                             .epoch = LOAD(ledger->epoch),
-                             .tick = created.tick,
-                             .maker = self.number,
-                             .type = type,
-                             .state = HANDLE_LIVE,
-                             .flags = backed ? HANDLE_BACKED : 0},
-             !same);
+        handles_fill(s, found, key,
+                     (handle_record){.size = is_block && !size ? block_size : size,
+                                     .site = created.site,
+                                     .epoch = LOAD(ledger->epoch),
+                                     .tick = created.tick,
+
+                                     .type = type,
+                                     .state = HANDLE_LIVE,
+                                     .flags = backed ? HANDLE_BACKED : 0});
     handles_unlock(key, true);
     if (LIKELY(!taken || same)) return;
     if (old.type == TYPE_ALLOCATOR_BLOCK && !(old.flags & HANDLE_BACKED)) keep_as_orphan(old);
@@ -146,8 +80,7 @@ void handles_borrow(call *c, u8 type, word address, bool is_static) {
                 !(found && found->state == HANDLE_BORROWED && found->site == created.site && found->flags == flags);
     if (news)
         handles_store(address,
-                      (handle_record){.site = created.site, .type = type, .state = HANDLE_BORROWED, .flags = flags},
-                      false);
+                      (handle_record){.site = created.site, .type = type, .state = HANDLE_BORROWED, .flags = flags});
     handles_unlock(address, news);
 }
 
@@ -182,7 +115,7 @@ void handles_end(u64 key) {
 
 /* Its block was freed, and nothing lives there now. If something does, the record has no more to say. */
 static bool certainly_gone(word address, const handle_record *r) {
-    if (r->state != HANDLE_RELEASED || !(r->flags & HANDLE_FREED)) return false;
+    if (r->state != HANDLE_RELEASED || !(r->flags & HANDLE_FREED) || storage_is_full()) return false;
     if (!heap_contains(address) && !(r->type == TYPE_ALLOCATOR && heap_contains(address - ALLOCATOR_OFFSET)))
         return true;
     handle_record *found = handles_lock(address);
@@ -208,7 +141,7 @@ static COLD bool judge_release(call *c, u8 type, word address, const handle_reco
         kind = r->flags & HANDLE_LENT ? SITE_BORROWED_RELEASE : SITE_DOUBLE_RELEASE;
         other = r->flags & HANDLE_LENT ? r->site : r->ended_by;
     }
-    if (!kind) return true;
+    if (!kind || storage_is_full()) return true;
     site_misuse(kind, r->type, r->site, call_site(c), other, 0);
     handle_record *found = handles_lock(address);
     if (found && kind == SITE_WRONG_RELEASE) found->flags |= HANDLE_EXCUSED;
@@ -225,6 +158,7 @@ INLINE_AT_LINK bool handles_release(call *c, u8 type, word address, bool may_acc
     }
     handle_record was = *found;
     bool fits = was.type == type && was.state == HANDLE_LIVE;
+    if (LIKELY(fits && c && !c->outer)) self.releasing = was.site;
     if (LIKELY(fits)) retire(address, found, HANDLE_RELEASED, by);
     /* Saves a second look-up when the block goes. Should it stay, certainly_gone() will still find it. */
     if (fits && c && (was.flags & (HANDLE_BACKED | HANDLE_NEEDED)) == HANDLE_BACKED) {

@@ -1,21 +1,11 @@
 /* Handles: who made each, whether it is still the caller's, and whether a call on it is certainly wrong.
  *
- * A record stays after its handle is released, to recognise a second release. It accuses only if the heap
+ * The record of a released handle accuses only if the heap
  * hooks saw the block end and no block has taken its place. An unknown pointer is never an error. */
 #pragma once
 
 #include "calls/call_context.h"
-#include "ledger/hash_table.h"
-
-#define HANDLE sizeof(handle_record)
-
-/* A key is an address, or one of these tags above a number. */
-#define KEY_VENDOR ((u64)1 << 62)
-#define KEY_ORPHAN ((u64)2 << 62)
-#define KEY_REFERENCE ((u64)3 << 62)
-
-/* The site of the handles of one type that a call makes. */
-creation handles_creation(creation of_call, u8 type);
+#include "ledger/handle_table.h"
 
 /* `size` is a block's requested size, or 0 if that is not known. `maybe_seen`: a nested call made handles. */
 void handles_create(creation of_call, u8 type, u64 key, u64 size, bool maybe_seen);
@@ -40,25 +30,3 @@ u32 handles_abandon(word address, word pc, bool mismatched);
 
 /* From the heap hooks; `pc` is the freeing code, 0 if unknown. */
 void handles_block_freed(word address, word pc);
-
-/* Locks the handle's shard and finds its record, which may be NULL. handles_unlock() must follow. */
-INLINE handle_record *handles_lock(u64 key) {
-    shard *s = shard_for(ledger->handles, key);
-    spin_lock(&s->lock);
-    return table_find(s, HANDLE, key);
-}
-
-INLINE void handles_unlock(u64 key, bool changed) {
-    shard *s = shard_for(ledger->handles, key);
-    if (changed) STORE(s->version, s->version + 1);
-    spin_unlock(&s->lock);
-}
-
-INLINE bool handle_is_held(const handle_record *r) {
-    return r && (r->state == HANDLE_LIVE || r->state == HANDLE_SHARED);
-}
-
-/* With the lock held. Writes a record over whatever the key had, and keeps the shard's totals. */
-void handles_store(u64 key, handle_record record, bool counts_as_created);
-void handles_erase(u64 key, handle_record *record);
-u32 handles_serial(handle_record *record);

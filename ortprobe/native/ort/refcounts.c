@@ -1,10 +1,8 @@
 #include "ort/refcounts.h"
 
+#include "ledger/handle_table.h"
+#include "ledger/heap_table.h"
 #include <pthread.h>
-
-#include "hooks/malloc.h"
-#include "ledger/late.h"
-#include "ort/handles.h"
 
 /* How many of the newest references a release is compared with, besides the oldest. */
 enum { CANDIDATES = 16 };
@@ -16,9 +14,9 @@ void references_restart(void) { mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZ
 
 static u64 reference_key(u32 serial, u64 number) { return KEY_REFERENCE | (u64)serial << 32 | number; }
 
-static void put(u64 key, handle_record record, bool is_new) {
+static void put(u64 key, handle_record record) {
     handles_lock(key);
-    handles_store(key, record, is_new);
+    handles_store(key, record);
     handles_unlock(key, true);
 }
 
@@ -43,9 +41,10 @@ void references_add(call *c, u8 type, u64 key) {
     shared.state = HANDLE_SHARED;
     shared.flags |= backed ? HANDLE_BACKED : 0;
     u64 slot = reference_key(handles_serial(&shared), shared.size++);
-    handles_store(key, shared, false);
+    handles_store(key, shared);
     handles_unlock(key, true);
-    put(slot, reference, true);
+    calls_tick(created.site);
+    put(slot, reference);
     pthread_mutex_unlock(&mutex);
 }
 
@@ -54,15 +53,15 @@ void references_add(call *c, u8 type, u64 key) {
 static u64 likeness(const handle_record *reference, const site_key *release) {
     if (!reference->site) return 0;
     const site_key *creation = key_of(key_of(reference->site)->call);
-    return (u64) !((creation->traits ^ release->traits) & TRAIT_HELPER) << 40 | (u64)reference->epoch << 1 |
-           (creation->depth == release->depth);
+    return (u64) !((creation->traits ^ release->traits) & TRAIT_HELPER) << 40 |
+           (u64)(watching ? 0 : reference->epoch) << 1 | (creation->depth == release->depth);
 }
 
 void references_drop(call *c, u64 key) {
     u32 by = call_site(c);
     if (!by) return;
     pthread_mutex_lock(&mutex);
-    handle_record *shared = handles_lock(key), ended = {0};
+    handle_record *shared = handles_lock(key);
     bool held = shared && shared->state == HANDLE_SHARED;
     u32 serial = held ? shared->serial : 0;
     u64 last = held ? --shared->size : 0;
@@ -79,9 +78,9 @@ void references_drop(call *c, u64 key) {
             best = likeness(&candidate, key_of(by));
             chosen = i;
         }
-        ended = get(reference_key(serial, chosen), true);
-        if (chosen != last) put(reference_key(serial, chosen), get(reference_key(serial, last), true), false);
+        handle_record ended = get(reference_key(serial, chosen), true);
+        if (!c->outer) self.releasing = ended.site;
+        if (chosen != last) put(reference_key(serial, chosen), get(reference_key(serial, last), true));
     }
     pthread_mutex_unlock(&mutex);
-    if (ended.site) late_note(ended.site, ended.epoch, ended.tick, 0, 0);
 }

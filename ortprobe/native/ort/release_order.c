@@ -1,6 +1,6 @@
 #include "ort/release_order.h"
 
-#include "ort/handles.h"
+#include "ledger/handle_table.h"
 #include "ort/rules.h"
 
 /* Two kinds of record share the table. A link is keyed by the dependent's serial and a number, and holds the

@@ -39,7 +39,8 @@ enum {
     STEP_CLEAR_TRAIT,
     STEP_DEFER_BLOCK,
     STEP_HOOK_NEW_ALLOCATOR,
-    STEP_RAN,
+    STEP_RAN,          /* `other` is 1 if the inputs are arguments */
+    STEP_MADE_SESSION, /* `other` is the model's path, or 0 */
 };
 
 enum { NO_ARGUMENT = 255 };
@@ -56,7 +57,7 @@ typedef struct {
     u16 slot;
     u8 table, argument_count;
     u8 before, always, total; /* where each group of steps ends */
-    bool returns_status, shares;
+    bool returns_status, shares, releases;
 } function_rule;
 
 typedef struct {

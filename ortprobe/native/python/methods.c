@@ -5,6 +5,8 @@
 
 #include "calls/call_context.h"
 #include "linker/got_patch.h"
+#include "python/objects.h"
+#include "python/stack.h"
 
 /* PyMethodDef, which is part of Python's stable ABI. */
 typedef struct {
@@ -15,30 +17,80 @@ typedef struct {
 } method_definition;
 
 /* pybind11 begins a method's text with its signature, "run(self: package.Class, ...", once it has defined it. */
-static u32 qualified_name(const method_definition *method) {
+static void qualified_name(const method_definition *method, char *out, size_t room) {
     const char *type = method->doc ? strstr(method->doc, "(self: ") : NULL;
-    if (!type) return intern_text(method->name);
-    const char *end = type + strcspn(type, ",)"), *start = end;
-    while (start[-1] != '.' && start[-1] != ' ') start--;
+    const char *end = type ? type + strcspn(type, ",)") : "", *start = end;
+    while (type && start[-1] != '.' && start[-1] != ' ') start--;
+    snprintf(out, room, "%.*s%s%s", (int)(end - start), start, type ? "." : "", method->name);
+}
+
+typedef enum { OTHER, CONSTRUCTOR, SESSION_CONSTRUCTOR, SESSION_SETUP, RUN } method_role;
+enum { FAST_CALL = 0x80 }; /* METH_FASTCALL: the arguments come as an array, and not as a tuple */
+
+/* What a stub's data says of its method, once it has been called. Until then the data is the definition. */
+enum { KNOWN = 1, IS_FAST = 2, ROLE_SHIFT = 2, NAME_SHIFT = 8 };
+
+static word describe(const method_definition *method) {
     char name[160];
-    snprintf(name, sizeof name, "%.*s.%s", (int)(end - start), start, method->name);
-    return intern_text(name);
+    qualified_name(method, name, sizeof name);
+    method_role role = !strcmp(name, "InferenceSession.__init__")                              ? SESSION_CONSTRUCTOR
+                       : !strcmp(method->name, "__init__")                                     ? CONSTRUCTOR
+                       : !strcmp(method->name, "initialize_session")                           ? SESSION_SETUP
+                       : !strncmp(method->name, "run", 3) && strcmp(method->name, "run_async") ? RUN
+                                                                                               : OTHER;
+    return (word)intern_text(name) << NAME_SHIFT | role << ROLE_SHIFT | (method->flags & FAST_CALL ? IS_FAST : 0) |
+           KNOWN;
+}
+
+/* A positional argument, or NULL. The first is `self`. */
+static object *positional(const frame *f, word data, long index) {
+    if (data & IS_FAST) return index < (long)f->registers[2] ? ((object **)f->registers[1])[index] : NULL;
+    object *arguments = (object *)f->registers[1];
+    return index < py.PyTuple_Size(arguments) ? py.PyTuple_GetItem(arguments, index) : NULL;
+}
+
+/* The constructor's arguments are the options, the model, and whether that is a path. */
+static void note_model(call *c, object *model) {
+    char path[4096];
+    python_text(model, path, sizeof path);
+    sessions_note_model(c, path);
+}
+
+static u32 note_use(const binding *b) {
+    const module *home = module_at(b->original);
+    for (runtime_entry *r = ledger->runtimes; home && r < ledger->runtimes + MAX_RUNTIMES && r->module; r++)
+        if (r->module == home->id && !LOAD(r->used)) STORE(r->used, 1);
+    return home ? home->id : 0;
 }
 
 static word on_method(frame *f, const binding *b) {
     if (!recording()) return pass_through(f, b);
-    /* The data is the definition until the first call, and from then on the name with the low bit set. */
-    word *data = (word *)&b->data;
-    if (!(LOAD(*data) & 1)) STORE(*data, (word)qualified_name((const method_definition *)LOAD(*data)) << 1 | 1);
-    const module *home = module_at(b->original);
-    for (runtime_entry *r = ledger->runtimes; home && r < ledger->runtimes + MAX_RUNTIMES && r->module; r++)
-        if (r->module == home->id && !LOAD(r->used)) STORE(r->used, 1);
+    word data = LOAD(b->data);
+    if (!(data & KNOWN)) STORE(*(word *)&b->data, data = describe((const method_definition *)data));
+    method_role role = data >> ROLE_SHIFT & 7;
+    bool readable = python_find();
+    object *instance = readable ? positional(f, data, 0) : NULL;
+
     ON_LEAVING(call_leave)
-    call c = {.from = &f->from, .function = (u32)(LOAD(*data) >> 1), .runtime = home ? home->id : 0};
-    c.shares = true;
+    call c = {.from = &f->from,
+              .function = (u32)(data >> NAME_SHIFT),
+              .runtime = note_use(b),
+              .traits = TRAIT_PYTHON,
+              .shares = true};
+    word session = instance && role != SESSION_CONSTRUCTOR ? objects_use_session(&c, instance) : 0;
     call_enter(&c, true);
     call_share(&c);
-    return call_original(f, b);
+    ON_LEAVING(sessions_end_run) session_run run = {0};
+    if (session && role == RUN) sessions_begin_run(&run, session);
+    object *result = (object *)call_original(f, b);
+    if (!result || !readable || !LOAD(gate.open)) return (word)result;
+
+    objects_adopt(&c, instance && (role == CONSTRUCTOR || role == SESSION_CONSTRUCTOR) ? instance : result);
+    if (role == SESSION_CONSTRUCTOR) note_model(&c, positional(f, data, 2));
+    if (role == SESSION_SETUP) sampler_note_ready();
+    /* PyDict_Next finds nothing in what is not a dict. */
+    if (run.overlapping) sessions_note_run(&c, &run, objects_describe, positional(f, data, 2));
+    return (word)result;
 }
 
 void python_hook_method(word definition) {
@@ -55,6 +107,8 @@ static word on_new_function(frame *f, const binding *b) {
 }
 
 void python_start(void) {
+    objects_start();
+    if (watching && python_find()) STORE(find_python_stack, python_stack);
     imports_add("PyCMethod_New", FRAMED(on_new_function), 0, HOOK_ONLY_IN_RUNTIMES);
     imports_add("PyCFunction_NewEx", FRAMED(on_new_function), 0, HOOK_ONLY_IN_RUNTIMES);
 }

@@ -105,6 +105,7 @@ class Pool:
         try:
             directory.mkdir()
             temporary.mkdir()
+            self._folders.share_lock(directory)
             tasks.save(directory / tasks.TASK_FILE, task)
         except OSError as error:
             raise UsageError(

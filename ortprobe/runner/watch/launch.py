@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ortprobe.contract.types import Pair
+from ortprobe.measure.other_process import STOP_SIGNALS
 from ortprobe.model.report import Result
 from ortprobe.runner import linux
 from ortprobe.runner.watch import executables
@@ -44,6 +45,7 @@ def watch(
     executable = executables.find(command[0])
     with workspace() as folders:
         directory = _ledger_directory(folders)
+        folders.share_lock(directory)
         environment = _given_environment()
         if not executable.foreign:
             environment = preload_environment(directory, options.pairs, environment)
@@ -139,7 +141,7 @@ def _account_for_command(
     if any(result.pid == pid and (result.exit_code, result.signal) != (None, None) for result in results):
         return results
     ended = linux.describe_exit(returncode)
-    if results and returncode == 0:
+    if results and (returncode == 0 or -returncode in STOP_SIGNALS):
         if executable.obstacle is None:
             return results
         note = f"only the command's children were watched: {executable.obstacle}"

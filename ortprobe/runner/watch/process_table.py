@@ -11,10 +11,12 @@ from pathlib import Path
 
 import psutil
 
-from ortprobe.measure import Ending, judge_watched
+from ortprobe.measure import Ending, judge_running, judge_watched
 from ortprobe.model.report import Phase, Point, Result
 from ortprobe.runner.watch.timeline import Timeline
 from ortprobe.tracer import LedgerFile, ledger_files
+from ortprobe.tracer.memory.keeper import Keeper
+from ortprobe.tracer.memory.scan import ScanError
 from ortprobe.util.errors import UsageError
 
 
@@ -24,6 +26,7 @@ class _Image:
 
     order: int
     ledger: LedgerFile
+    keeper: Keeper
     process: psutil.Process | None
     first_seen: float
     timeline: Timeline = field(default_factory=Timeline)
@@ -46,7 +49,7 @@ class ProcessTable:
         newest = {image.ledger.pid: image for image in self._live.values()}
         for path, image in list(self._live.items()):
             pid = image.ledger.pid
-            if newest[pid] is not image:
+            if newest[pid] is not image or (pid not in returncodes and image.keeper.has_outlived(pid)):
                 self._close(path, None)
             elif pid in returncodes:
                 code = returncodes[pid]
@@ -67,7 +70,8 @@ class ProcessTable:
             if _is_defunct(image.process):
                 self._close(path, None)
             elif image.ledger.used:
-                self._results[image.order] = self._judge(image, None, running=True)
+                result = self._judge(image, None, running=True)
+                self._results[image.order] = dataclasses.replace(result, error="the process is still running")
         unreadable = [Result(path.name, error=problem) for path, problem in self._unreadable.items()]
         return [result for _, result in sorted(self._results.items())] + unreadable
 
@@ -85,7 +89,7 @@ class ProcessTable:
                 process = psutil.Process(ledger.pid)
             except psutil.Error:
                 process = None
-            self._live[path] = _Image(self.seen, ledger, process, self._now())
+            self._live[path] = _Image(self.seen, ledger, Keeper(ledger), process, self._now())
             self.seen += 1
 
     def _now(self) -> float:
@@ -96,6 +100,10 @@ class ProcessTable:
         if phase == "run" and image.process is not None:
             with suppress(psutil.Error):
                 rss = image.process.memory_info().rss or None
+            with suppress(
+                ScanError
+            ):  # opened early, since a program that drops privileges becomes unreadable
+                image.keeper.memory()
         with suppress(UsageError):  # judging will report a damaged ledger
             handles, size = image.ledger.totals()
             image.timeline.add(Point(self._now(), phase, handles, size, rss))
@@ -105,11 +113,14 @@ class ProcessTable:
         if image.ledger.used:
             self._sample(image, "exit")
             self._results[image.order] = self._judge(image, ending, running=False)
+        image.keeper.close()
         path.unlink(missing_ok=True)
 
     def _judge(self, image: _Image, ending: Ending | None, *, running: bool) -> Result:
         try:
-            result = judge_watched(image.ledger, ending, running=running)
+            result = (
+                judge_running(image.ledger) if running else judge_watched(image.ledger, image.keeper, ending)
+            )
         except Exception as error:  # a ledger that the program has scribbled on must not end the program
             problem = (
                 error.problem if isinstance(error, UsageError) else f"cannot judge the ledger: {error!r}"

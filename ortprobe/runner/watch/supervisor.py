@@ -16,6 +16,7 @@ from ortprobe.model.report import Result
 from ortprobe.runner.watch.process_table import ProcessTable
 from ortprobe.runner.watch.signals import Received, Signals
 from ortprobe.runner.workspace import Workspace
+from ortprobe.tracer.memory.keeper import is_keeper
 
 # Short programs get a timeline too, and a server is sampled at a cost that does not show.
 _FASTEST_SAMPLE, _SLOWEST_SAMPLE = 0.01, 0.25
@@ -83,7 +84,9 @@ class Supervisor:
     def _descendants(self) -> list[psutil.Process]:
         helpers = (self._folders.cleaner, self._signals.detector)
         return [
-            process for process in psutil.Process().children(recursive=True) if process.pid not in helpers
+            process
+            for process in psutil.Process().children(recursive=True)
+            if process.pid not in helpers and not is_keeper(process)
         ]
 
     def _foreground(self) -> list[psutil.Process]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import re
 import shlex
 import struct
 from collections.abc import Iterator
@@ -17,10 +18,14 @@ from numpy.typing import NDArray
 from ortprobe.tracer.ledger import layout
 from ortprobe.tracer.ledger.reader import Ledger
 from ortprobe.tracer.ledger.sites import DamagedError
+from ortprobe.tracer.ledger.tables import TABLES
 from ortprobe.util.errors import UsageError
 
 # Records are handed on in parts of about this many bytes, so that reading needs little memory.
 _PART = 16 << 20
+# The unit of a shard's offset.
+_PAGE = 4096
+_MAGIC = layout.LEDGER_MAGIC.to_bytes(8, "little")
 
 
 def ledger_files(directory: Path) -> list[Path]:
@@ -33,18 +38,18 @@ class LedgerFile(Ledger):
 
     def __init__(self, path: Path) -> None:
         self.path = Path(path)
+        if failure := re.search(r"\.errno(\d+)\.ledger$", self.path.name):
+            raise UsageError(
+                f"a process went unrecorded, since its ledger could not be made ({os.strerror(int(failure[1]))}); "
+                "make room in the temporary folder, and raise `ulimit -f` and `ulimit -n` if they are low"
+            )
         with self.reading(), open(self.path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
-            if size < layout.HEADER.itemsize or file.read(len(layout.MAGIC)) != layout.MAGIC:
+            if size < layout.LEDGER_HEADER.itemsize or file.read(len(_MAGIC)) != _MAGIC:
                 raise DamagedError("it has no header")
             super().__init__(mmap.mmap(file.fileno(), min(size, layout.LOG_END), access=mmap.ACCESS_READ))
-        self._size = size
-        self.pid = int(self.header["pid"])
 
-    def reopened(self) -> LedgerFile:
-        """This ledger with all that has been appended to it."""
-        with self.reading():
-            return self if self._size >= layout.LOG_END else LedgerFile(self.path)
+        self.pid = int(self.header["pid"])
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -64,14 +69,14 @@ class LedgerFile(Ledger):
 
     def call_in_progress(self) -> str | None:
         with self.reading():
-            return Ledger.call_in_progress(self.reopened())
+            return super().call_in_progress()
 
     def _slots(self, fd: int, table: str, index: int) -> bytes:
         regions = self.header[table]["region"]
         while region := int(regions[index]):
             page, capacity = divmod(region, 1 << 32)
-            start, size = page * layout.PAGE, capacity * layout.TABLES[table].itemsize
-            if start < layout.LOG_END or start + size > os.fstat(fd).st_size:
+            start, size = page * _PAGE, capacity * TABLES[table].itemsize
+            if start < self.header["tables_offset"] or start + size > os.fstat(fd).st_size:
                 raise DamagedError("a table is cut short")
             slots = os.pread(fd, size, start)
             # A live process may have moved the shard meanwhile.
@@ -84,10 +89,10 @@ class LedgerFile(Ledger):
         with open(self.path, "rb") as file:
             for index in range(shards):
                 if table == "blocks":
-                    part += self.header["young"]["record"][index].tobytes()
+                    part += self.header["young"]["record"].reshape(shards, -1)[index].tobytes()
                 part += self._slots(file.fileno(), table, index)
                 if len(part) > _PART or index == shards - 1:
-                    slots = np.frombuffer(part, layout.TABLES[table])
+                    slots = np.frombuffer(part, TABLES[table])
                     taken = np.flatnonzero(slots["key"])
                     # A record that was being moved is there twice.
                     yield slots[taken[np.unique(slots["key"][taken], return_index=True)[1]]]

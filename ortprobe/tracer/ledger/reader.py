@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortprobe.model.report import RuntimeInfo
-from ortprobe.model.snapshot import Call, Group, Key, Misuse, Site
+from ortprobe.model.snapshot import Amount, Call, Group, Key, Misuse, SessionUse, Site, Traits
 from ortprobe.tracer.ledger import layout
 from ortprobe.tracer.ledger.sites import Log
 from ortprobe.tracer.ledger.tables import EXCUSED, RETURNED, SITE_MASK, Tables
@@ -20,7 +21,7 @@ class Ledger:
     """`memory` holds the header and the log. Subclasses fetch the tables."""
 
     def __init__(self, memory: Any) -> None:
-        self.header = np.frombuffer(memory, layout.HEADER, 1)[0]
+        self.header = np.frombuffer(memory, layout.LEDGER_HEADER, 1)[0]
         self.log = Log(memory, self.header["types"])
         self._counted: list[int] = []
 
@@ -48,7 +49,7 @@ class Ledger:
     @property
     def used(self) -> bool:
         """Whether any ORT was called, or could not be watched."""
-        return bool(self.header["runtimes"][:, 2:].any())
+        return bool(self.header["runtimes"]["used"].any() or self.header["runtimes"]["refusal"].any())
 
     def runtimes(self) -> list[tuple[RuntimeInfo, bool, str | None]]:
         """Each runtime, whether it was called, and why it is not hooked."""
@@ -62,13 +63,14 @@ class Ledger:
     def totals(self) -> tuple[int, int]:
         """Live handles and heap bytes, without reading the tables."""
         young = self.header["young"]["record"]
-        sizes = young["packed"][young["key"] != 0] & np.uint64((1 << layout.BLOCK_SIZE_BITS) - 1)
+        sizes = young["packed"][young["key"] != 0] & np.uint64(layout.BLOCK_LARGEST)
         handles, older = (int(self.header[table]["weight"].sum()) for table in ("handles", "blocks"))
         return handles, older + int(sizes.sum())
 
     def call_in_progress(self) -> str | None:
-        crashed = self.crashed_in()
-        if crashed or (self.header["crash_signal"] and not self.header["threads"]["function"].any()):
+        """After a crash that was seen, the call of the thread that crashed. Otherwise any thread's."""
+        if self.header["crash_signal"]:
+            crashed = self.crashed_in()
             return crashed.outermost.function if crashed else None
         functions = Counter(self.header["threads"]["function"].tolist())
         del functions[0]
@@ -83,24 +85,24 @@ class Ledger:
         return Site("heap", None, call=self.crashed_in(), native=self.log.frames(frames))
 
     def ticks(self, sites: list[int]) -> list[int]:
-        """Each site's count, with what threads have yet to hand in."""
+        """Each site's count, with what threads have yet to flush."""
         counts = self.log.column("ticks", np.array(sites, np.int64))
         pending = self.header["threads"]["pending"]
-        owed: Counter[int] = Counter()
-        for site, ticks in pending[pending[..., 1] != 0].tolist():
-            owed[site & ~layout.PENDING_DUE] += ticks
-        return [count + owed[site] for site, count in zip(sites, counts.tolist(), strict=True)]
+        unflushed: Counter[int] = Counter()
+        for site, ticks in pending[pending["ticks"] != 0].tolist():
+            unflushed[site] += ticks
+        return [count + unflushed[site] for site, count in zip(sites, counts.tolist(), strict=True)]
 
     def calls(self) -> int:
         """How many outermost API calls were made."""
-        return self.ticks([int(self.header["any_call"])])[0]
+        return sum(self.ticks([int(self.header["any_call"]), int(self.header["any_release"])]))
 
     def counters(self) -> dict[int, int]:
         """How many handles each site has made, and how often each misuse has happened."""
         newer, at = [], int(self.header["last_counted"])
         while at > (self._counted[-1] if self._counted else 0):
             newer.append(at)
-            at = min(self.log.state(at).previous, at - 1)
+            at = min(int(self.log.state(at)["previous"]), at - 1)
         self._counted = self._counted + newer[::-1]
         counted = self._counted
         return dict(zip(counted, self.ticks(counted), strict=True))
@@ -117,31 +119,72 @@ class Ledger:
         return made, misuses
 
     def group(self, key: Key) -> Group:
-        site, excused = key & SITE_MASK, bool(key & EXCUSED)
-        clock = self.log.state(self.log.state(site).clock)
+        id_ = key & SITE_MASK
+        site, state = self.log.site(id_), self.log.state(id_)
+        clock, freed_by = self.log.state(int(state["clock"])), int(state["freed_by"])
+        live, peak = int(state["live_count"]), Amount(int(state["peak_count"]), int(state["peak_bytes"]))
         return Group(
-            self.log.site(site),
-            bool(key & RETURNED),
-            clock.ticks,
-            None if excused else self.log.batch(site),
-            excused,
-            max(clock.tickers, 1),
-            clock.active_at,
+            site,
+            returned=bool(key & RETURNED),
+            excused=bool(key & EXCUSED),
+            calls=int(clock["ticks"]),
+            threads=max(int(clock["tickers"]), 1),
+            peak=peak,
+            freed_by="exit" if freed_by == layout.FREED_AT_EXIT else self.log.text(freed_by),
+            freed_with=int(state["freed_with"]) or None,
+            frees=bool(freed_by) or live < max(peak.number, int(state["ticks"])),
         )
 
-    def exact_calls(self, keys: list[Key]) -> dict[Key, int]:
-        """Each group's clock with the calls that threads have yet to hand in, which date no resource."""
-        clocks = [self.log.state(key & SITE_MASK).clock for key in keys]
-        return {key: max(calls, 1) for key, calls in zip(keys, self.ticks(clocks), strict=True)}
+    def exact_calls(self, key: Key) -> int:
+        """How often the group's outermost call was made, with the calls that threads have yet to flush."""
+        return self.ticks([int(self.log.state(key & SITE_MASK)["clock"])])[0]
 
-    def keys_with_batches(self) -> list[Key]:
-        """The groups whose late batch was made over several calls, or was one of ever larger ones."""
-        return [site for site, s in self.log.states() if s.late_births.bit_count() > 1 or s.late_rises > 0]
+    def column(self, field: str, keys: NDArray[np.int64]) -> NDArray[np.int64]:
+        """One member of the sites of many groups."""
+        return self.log.column(field, keys & SITE_MASK)
 
-    def calls_by_origin(self) -> Counter[int]:
-        """How many outermost calls made something, for each function and stack, whatever they worked on."""
-        calls: Counter[int] = Counter()
-        for site, state in self.log.states():
-            if state.clock == site:
-                calls[state.origin] += state.ticks
-        return calls
+    def traits(self, keys: NDArray[np.int64]) -> Traits:
+        kinds, traits, *rest = (
+            self.column(name, keys)
+            for name in ("kind", "traits", "call", "owner", "freed_with", "peak_bytes")
+        )
+        return Traits(
+            kinds == layout.SITE_HANDLE,
+            kinds == layout.SITE_HEAP,
+            kinds == layout.SITE_ARENA,
+            kinds == layout.SITE_MAPPING,
+            traits & layout.TRAIT_ONCE != 0,
+            traits & layout.TRAIT_ARENA != 0,
+            *rest,
+        )
+
+    def call(self, id_: int) -> Call | None:
+        return self.log.call(id_)
+
+    def sites(self) -> NDArray[np.int64]:
+        return self.log.site_ids(int(self.header["log_used"]))
+
+    def sessions(self) -> dict[int, SessionUse]:
+        """By the origin of the call that made them."""
+        found = {}
+        for record in (record for part in self.records("sessions") for record in part):
+            made_by = self.log.call(int(~record["key"]))
+            assert made_by is not None
+            inputs = [
+                line.partition("\t") for line in _text(record["largest_input"]).split("\n") if "\t" in line
+            ]
+            found[made_by.origin] = SessionUse(
+                made_by,
+                None if record["several_models"] else _text(record["model"]) or None,
+                {name: [int(size) for size in sizes.split()] for sizes, _, name in inputs},
+                self.log.call(int(record["largest_run"])),
+                *(
+                    int(record[name])
+                    for name in ("distinct_shapes", "most_runs", "grown_for_input", "grown_for_overlap")
+                ),
+            )
+        return found
+
+
+def _text(field: bytes) -> str:
+    return os.fsdecode(field.partition(b"\0")[0])

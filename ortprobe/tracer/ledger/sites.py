@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import struct
 from collections.abc import Iterable, Iterator
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortprobe.model.report import Frame, Kind
-from ortprobe.model.snapshot import Amount, Batch, Call, Misuse, Module, Site
+from ortprobe.model.snapshot import Call, Misuse, Module, Site
 from ortprobe.tracer.ledger import layout
 
 _MEMORY = {
@@ -38,6 +37,7 @@ _UNDONE_BY = {
     "fopen": "fclose",
     "tmpfile": "fclose",
     "opendir": "closedir",
+    "thrd_create": "thrd_join",
 }
 _USUALLY_UNDONE_BY = {
     "heap": "free",
@@ -53,25 +53,22 @@ class DamagedError(ValueError):
     """The ledger contradicts itself."""
 
 
-class State(NamedTuple):
-    ticks: int
-    clock: int
-    origin: int
-    previous: int
-    tickers: int
-    active_at: int
-    late_bytes: int
-    late_births: int
-    late_births_of_one: int
-    late_at: int
-    late_count: int
-    late_count_before: int
-    late_freed_by: int
-    late_rises: int
-    late_batches: int
+# A site's entry with its key, so that one record has all but the frames.
+_FIELDS = [(layout.SITE, 0), (layout.SITE_KEY, layout.SITE.itemsize)]
+_SITE = np.dtype(
+    {
+        "names": [name for part, _ in _FIELDS for name in part.names or ()],
+        "formats": [field[0] for part, _ in _FIELDS for field in (part.fields or {}).values()],
+        "offsets": [start + field[1] for part, start in _FIELDS for field in (part.fields or {}).values()],
+        "itemsize": layout.SITE.itemsize + layout.SITE_KEY.itemsize,
+    }
+)
+_ENTRY = struct.Struct("<HHI")  # layout.LOG_ENTRY, which is read too often to go through numpy
 
 
-class Identity(NamedTuple):
+class _Identity(NamedTuple):
+    """The members of `site_key`, in their order."""
+
     kind: int
     depth: int
     traits: int
@@ -81,6 +78,7 @@ class Identity(NamedTuple):
     call: int
     subject: int
     place: int
+    owner: int
 
 
 class Log:
@@ -90,19 +88,22 @@ class Log:
         self._memory = memory
         self._types = types
         # Records that overlap, so that a site's id is its index.
-        units = (len(memory) - layout.SITE_COLUMNS.itemsize) // layout.LOG_UNIT + 1
-        self._columns: NDArray[Any] = np.ndarray(units, layout.SITE_COLUMNS, memory, 0, (layout.LOG_UNIT,))
+        units = (len(memory) - _SITE.itemsize) // layout.LOG_UNIT + 1
+        self._columns: NDArray[Any] = np.ndarray(units, _SITE, memory, 0, (layout.LOG_UNIT,))
+        self._listed = np.zeros(0, np.int64)
+        self._listed_to = layout.LEDGER_HEADER.itemsize // layout.LOG_UNIT
         self._modules: dict[int, Module] = {}
         self._calls: dict[int, Call] = {}
         self._sites: dict[int, Site] = {}
-        self._by_origin: dict[int, set[int]] = {}
-        self._indexed = 0
+        self._keys: NDArray[Any] = np.ndarray(
+            units, layout.SITE_KEY, memory, layout.SITE.itemsize, (layout.LOG_UNIT,)
+        )
 
     def _entry(self, id_: int, wanted: int) -> tuple[int, int, int]:
         """Where an entry's state starts, where its key starts, and where it ends."""
-        start = int(id_) * layout.LOG_UNIT + layout.ENTRY.size
-        if layout.HEADER.itemsize < start <= len(self._memory):
-            kind, state_size, key_size = layout.ENTRY.unpack_from(self._memory, start - layout.ENTRY.size)
+        start = int(id_) * layout.LOG_UNIT + _ENTRY.size
+        if layout.LEDGER_HEADER.itemsize < start <= len(self._memory):
+            kind, state_size, key_size = _ENTRY.unpack_from(self._memory, start - _ENTRY.size)
             if kind == wanted and start + state_size + key_size <= len(self._memory):
                 return start, start + state_size, start + state_size + key_size
         raise DamagedError(f"entry {id_} is missing")
@@ -122,6 +123,8 @@ class Log:
                 system=bool(flags & layout.MODULE_SYSTEM),
                 runtime=bool(flags & layout.MODULE_RUNTIME),
                 owned=bool(flags & layout.MODULE_OWNED),
+                operators=bool(flags & layout.MODULE_OPERATORS),
+                vendor=bool(flags & layout.MODULE_VENDOR),
                 program=bool(flags & layout.MODULE_PROGRAM),
                 calls_for_python=bool(flags & layout.MODULE_FFI),
                 python=bool(flags & _PYTHON and not flags & layout.MODULE_OWNED),
@@ -132,34 +135,29 @@ class Log:
         pairs = (divmod(frame, 1 << layout.OFFSET_BITS) for frame in packed)
         return tuple((self.module(module), offset) for module, offset in pairs if module)
 
-    def state(self, id_: int) -> State:
-        return State(*layout.SITE_STATE.unpack_from(self._memory, self._entry(id_, layout.ENTRY_SITE)[0]))
+    def state(self, id_: int) -> Any:
+        """The site's record, whose counters may be changing."""
+        self._entry(id_, layout.ENTRY_SITE)
+        return self._columns[id_]
 
     def column(self, field: str, ids: NDArray[np.int64]) -> NDArray[np.int64]:
-        """One of `layout.SITE_COLUMNS`, for many sites."""
+        """One member of a site or of its key, for many sites."""
         return np.asarray(self._columns[field][ids], np.int64)
 
-    def identity(self, id_: int) -> Identity:
-        found = Identity(*layout.SITE_KEY.unpack_from(self._memory, self._entry(id_, layout.ENTRY_SITE)[1]))
+    def identity(self, id_: int) -> _Identity:
+        self._entry(id_, layout.ENTRY_SITE)
+        found = _Identity(*self._keys[id_].item())
         if found.call >= id_:
             raise DamagedError(f"site {id_} refers to a later one")
         return found
 
     def _native(self, id_: int, depth: int) -> tuple[tuple[Module, int], ...]:
-        start = self._entry(id_, layout.ENTRY_SITE)[1] + layout.SITE_KEY.size
+        start = self._entry(id_, layout.ENTRY_SITE)[1] + layout.SITE_KEY.itemsize
         return self.frames(struct.unpack_from(f"<{depth}Q", self._memory, start))
 
     def _python(self, id_: int) -> tuple[Frame, ...]:
-        places = json.loads(self.text(id_) or "[]")
-        return tuple(Frame(os.path.basename(file), str(name), file, int(line)) for file, name, line in places)
-
-    def _subjects(self, origin: int) -> frozenset[int]:
-        """What the calls of that origin worked on. Reads only what the log has gained since last time."""
-        for id_, state in self.states(self._indexed):
-            self._indexed = id_
-            if state.origin:
-                self._by_origin.setdefault(state.origin, set()).add(self.identity(id_).subject)
-        return frozenset(self._by_origin.get(origin, ()))
+        frames = [frame.split("\x1f", 2) for frame in (self.text(id_) or "").split("\x1e")[:-1]]
+        return tuple(Frame(os.path.basename(file), name, file, int(line)) for line, name, file in frames)
 
     def call(self, id_: int) -> Call | None:
         if id_ and id_ not in self._calls:
@@ -167,7 +165,7 @@ class Log:
             function = self.text(key.function) or ""
             self._calls[id_] = Call(
                 function,
-                self.state(id_).origin,
+                int(self.state(id_)["origin"]),
                 self._native(id_, key.depth),
                 self._python(key.place),
                 self.module(key.runtime) if key.runtime else None,
@@ -175,9 +173,11 @@ class Log:
                 key.subject or None,
                 mutates=bool(key.traits & layout.TRAIT_MUTATES),
                 by_helper=bool(key.traits & layout.TRAIT_HELPER),
-                profiling=bool(key.traits & layout.TRAIT_PROFILING),
+                profiling=key.traits & (layout.TRAIT_PROFILING | layout.TRAIT_PROFILED)
+                == layout.TRAIT_PROFILING,
                 mem_pattern=not key.traits & layout.TRAIT_NO_MEM_PATTERN,
-                bound_to=self._subjects(key.subject) if function == "GetBoundOutputValues" else frozenset(),
+                profiled=bool(key.traits & layout.TRAIT_PROFILED),
+                is_method=bool(key.traits & layout.TRAIT_PYTHON),
             )
         return self._calls.get(id_)
 
@@ -193,27 +193,21 @@ class Log:
                 resource, function = _MEMORY[key.kind], self.text(key.function)
                 undo = _UNDONE_BY.get(function or "") or _USUALLY_UNDONE_BY.get(resource)
                 native, once = self._native(id_, key.depth), bool(key.traits & layout.TRAIT_ONCE)
-                self._sites[id_] = Site(resource, function, undo, self.call(key.call), native, once)
+                self._sites[id_] = Site(
+                    resource,
+                    function,
+                    undo,
+                    self.call(key.call),
+                    native,
+                    once,
+                    bool(key.traits & layout.TRAIT_ARENA),
+                )
             else:
                 call = self.call(id_ if key.kind == layout.SITE_CALL else key.call)
                 resource, undo = self._type(key.type)
+                undo = None if call and call.is_method else undo
                 self._sites[id_] = Site(resource, call.function if call else None, undo, call)
         return self._sites[id_]
-
-    def batch(self, id_: int) -> Batch | None:
-        state = self.state(id_)
-        if not state.late_count:
-            return None
-        return Batch(
-            Amount(state.late_count, state.late_bytes),
-            state.late_at,
-            state.late_births,
-            self.text(state.late_freed_by),
-            rises=state.late_rises,
-            batches=state.late_batches,
-            births_of_one=state.late_births_of_one,
-            number_before=state.late_count_before,
-        )
 
     def misuse(self, id_: int, count: int) -> Misuse | None:
         """None for a site that is no misuse, or whose offender a full ledger had no room for."""
@@ -230,13 +224,24 @@ class Log:
         kind, offender = _MISUSES[key.kind], self.site(key.call)
         return Misuse(kind, resource, count, offender, other, created_by, release_with, harmless, borrowed)
 
-    def states(self, first: int = 0) -> Iterator[tuple[int, State]]:
-        """Every site with its state, from the site `first` on. Walks all that part of the log."""
-        at = max(first * layout.LOG_UNIT, layout.HEADER.itemsize)
-        while at + layout.ENTRY.size <= len(self._memory):
-            kind, state_size, key_size = layout.ENTRY.unpack_from(self._memory, at)
-            if not kind:
-                break
+    def samples(self, newest: int) -> Iterator[tuple[int, NDArray[Any]]]:
+        """Each part of a sample, newest first: the number of calls, and its rows."""
+        while newest:
+            _, start, end = self._entry(newest, layout.ENTRY_SAMPLE)
+            data = bytes(self._memory[start:end])
+            calls, previous = np.frombuffer(data, layout.SAMPLE_HEAD, 1)[0].item()
+            yield calls, np.frombuffer(data, layout.SAMPLE_ROW, offset=layout.SAMPLE_HEAD.itemsize)
+            if previous >= newest:
+                raise DamagedError(f"sample {newest} refers to a later one")
+            newest = previous
+
+    def site_ids(self, end: int) -> NDArray[np.int64]:
+        """Every site before the entry `end`. Reads only what the log has gained since last time."""
+        found = []
+        while self._listed_to < end:
+            kind, state_size, key_size = _ENTRY.unpack_from(self._memory, self._listed_to * layout.LOG_UNIT)
             if kind == layout.ENTRY_SITE:
-                yield at // layout.LOG_UNIT, self.state(at // layout.LOG_UNIT)
-            at += -(-(layout.ENTRY.size + state_size + key_size) // layout.LOG_UNIT) * layout.LOG_UNIT
+                found.append(self._listed_to)
+            self._listed_to += -(-(_ENTRY.size + state_size + key_size) // layout.LOG_UNIT)
+        self._listed = np.concatenate([self._listed, np.array(found, np.int64)])
+        return self._listed

@@ -65,6 +65,15 @@ FUNCTION(enter_with_frame)
     cbnz x16, 1f
     .cfi_remember_state
     close_frame
+    mrs x16, tpidr_el0
+    adrp x17, :gottprel:arch_saved_registers
+    ldr x17, [x17, :gottprel_lo12:arch_saved_registers]
+    add x16, x16, x17
+    stp x19, x20, [x16, 0]
+    stp x21, x22, [x16, 16]
+    stp x23, x24, [x16, 32]
+    stp x25, x26, [x16, 48]
+    stp x27, x28, [x16, 64]
     ret
 1:  .cfi_restore_state
     transfer ldp, ldr, sp

@@ -73,6 +73,13 @@ FUNCTION(enter_with_frame)
     .cfi_remember_state
     leave
     .cfi_def_cfa %rsp, 8
+    .cfi_restore %rbp
+    mov arch_saved_registers@gottpoff(%rip), %r11
+    .set offset, 0
+    .irp register, rbx, rbp, r12, r13, r14, r15
+    mov %\register, %fs:offset(%r11)
+    .set offset, offset + 8
+    .endr
     ret
 1:  .cfi_restore_state
     restore %rsp

@@ -1,0 +1,159 @@
+"""The verdict on each group of resources: lost, rising, outstanding, or nothing. Every mode comes here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from ortprobe.analysis import growth
+from ortprobe.analysis.reachability import Loss, Reach
+from ortprobe.model.report import Evidence
+from ortprobe.model.snapshot import Amount, Group, Groups, Key, Module, Series, Site, Snapshot
+
+Shape = Literal["more", "larger"]
+"""How a group rises: in number, or as a buffer that is regrown."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What is known of one process, probe or window.
+
+    `paths` are those of files that are no longer open.
+    `watched`: the series count API calls, and were sampled with work in flight. Otherwise they count iterations.
+    `closed`: every handle should have been released by now. `exited`: the exit handlers have run as well.
+    `python_survived`: Python has exited without destroying a session, as it may.
+    """
+
+    groups: Groups
+    live: Snapshot
+    series: Mapping[Key, Series] = field(default_factory=dict)
+    reach: Reach = field(default_factory=Reach)
+    paths: Mapping[Key, str] = field(default_factory=dict)
+    watched: bool = False
+    closed: bool = False
+    exited: bool = False
+    python_survived: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class SiteVerdict:
+    """`given_back`: this is the part of the group that piled up and has been freed since."""
+
+    key: Key
+    group: Group
+    kind: Literal["leak", "growth", "retained"]
+    evidence: Evidence | None
+    amount: Amount
+    shape: Shape | None = None
+    given_back: bool = False
+    held_until: str | None = None
+
+    @property
+    def site(self) -> Site:
+        return self.group.site
+
+    @property
+    def owner(self) -> Module | None:
+        if self.group.returned:
+            return next((call.runtime for call in self.site.chain if call.runtime), None)
+        return self.site.owner
+
+
+def _is_one_time_loss(site: Site, loss: Loss) -> bool:
+    """ORT and vendors' libraries lose a few blocks as they start. Nobody else can mend that, and it stays small."""
+    owner = site.owner
+    theirs = (
+        not owner
+        or owner.runtime
+        or (not owner.program and (owner.vendor or (owner.owned and not owner.operators)))
+    )
+    return theirs and site.resource in ("heap", "arena") and not loss.repeated
+
+
+def _lost(group: Group, live: Amount, loss: Loss, *, final: bool) -> Amount:
+    """The scan proves that a group leaks, but stale pointers hide some of it. So the ledger does the counting."""
+    same_fate = 2 * loss.held <= loss.live and (final or not group.frees)
+    if same_fate or (final and group.site.is_handle):
+        return live
+    number = max(round(live.number * (1 - loss.held / loss.live)), 1)
+    return Amount(number, live.bytes * number // live.number)
+
+
+def _may_stay(site: Site, seen: Observation) -> bool:
+    """Whether something that is still alive would have released it."""
+    if call := site.outermost:
+        return seen.python_survived and call.is_method
+    return seen.python_survived and site.by_runtime
+
+
+def _is_another_frameworks(site: Site) -> bool:
+    """A vendor's handle that some other library in the process keeps for itself."""
+    owner = site.owner
+    outside = bool(site.call and not site.call.runtime and not site.call.outer)
+    return outside and bool(owner and not (owner.owned or owner.program or owner.python))
+
+
+def _peak(key: Key, shape: Shape, seen: Observation) -> Amount:
+    """A buffer that is regrown is there twice for a moment, which the samples do not see."""
+    series = seen.series[key]
+    return (
+        seen.groups.group(key).peak
+        if shape == "more"
+        else Amount(int(series.numbers.max()), int(series.sizes.max()))
+    )
+
+
+def judge(key: Key, shape: Shape | None, seen: Observation) -> Iterator[SiteVerdict]:
+    """The verdict on what a group has given back late, and on what it still has."""
+    group, live, loss = seen.groups.group(key), seen.live.amount(key), seen.reach.losses.get(key)
+    site = group.site
+    final = seen.closed and not _may_stay(site, seen) and not site.is_python_object
+    found = SiteVerdict(key, group, "retained", None, live, shape)
+
+    if shape and (not seen.closed or seen.exited) and 2 * sum(live) < sum(peak := _peak(key, shape, seen)):
+        gone = Amount(max(peak.number - live.number, 1), max(peak.bytes - live.bytes, 0))
+        until = group.freed_by or "teardown"
+        yield replace(found, kind="growth", evidence="rising", amount=gone, given_back=True, held_until=until)
+        found, shape = replace(found, shape=None), None
+    if not live.number:
+        return
+    if loss and not site.is_python_object and not _is_one_time_loss(site, loss):
+        yield replace(found, kind="leak", evidence="lost", amount=_lost(group, live, loss, final=final))
+    elif shape:
+        never_freed = final and (
+            site.is_handle or (seen.exited and shape == "more" and site.resource != "arena")
+        )
+        held = "exit" if seen.exited and not never_freed else None
+        yield replace(found, kind="leak" if never_freed else "growth", evidence="rising", held_until=held)
+    elif site.is_handle and not site.is_python_object:
+        due = final and not (seen.watched and _is_another_frameworks(site))
+        yield replace(found, kind="leak" if due else "retained", evidence="outstanding")
+    else:
+        yield found
+
+
+# A thread has at most this many of one kind in flight: a request's inputs, or a small batch.
+IN_FLIGHT = 7
+
+
+def _only_its_session_frees(group: Group, seen: Observation) -> bool:
+    """What runs add, and only the end of each of several sessions gives back, has no bound of its own."""
+    call = group.site.outermost
+    several = bool(call and call.is_run and call.subject and seen.groups.exact_calls(call.subject) > 1)
+    return several and group.freed_by == "ReleaseSession"
+
+
+def shape_of(series: Series, groups: list[Group], seen: Observation) -> Shape | None:
+    """Whether these groups, whose amounts `series` adds up, are rising."""
+    series = growth.before_teardown(series)
+    in_flight = IN_FLIGHT * max(group.threads for group in groups) if seen.watched else 0
+    calls = sum({group.site.outermost: group.calls for group in groups}.values())
+    bounded = not any(_only_its_session_frees(group, seen) for group in groups)
+    if calls > in_flight and growth.more_and_more(series, in_flight=in_flight, bounded_by_falls=bounded):
+        return "more"
+    # A handle that is replaced by a larger one is no buffer, and nor is its memory.
+    replaced = any(
+        group.site.is_handle or (group.freed_with and group.freed_by != "ReleaseSession") for group in groups
+    )
+    return "larger" if not replaced and growth.larger_and_larger(series) else None

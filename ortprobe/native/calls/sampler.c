@@ -1,0 +1,79 @@
+#include "calls/sampler.h"
+
+#include <fcntl.h>
+#include <malloc.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "ledger/handle_table.h"
+#include "ledger/heap_table.h"
+#include "ledger/thread.h"
+
+enum { STEP_DIVISOR = 48, LONGEST_STEP = 1 << 30 };
+
+u32 sampler_due;
+static bool enabled;
+/* One thread takes a sample, and the others go on. */
+static pthread_mutex_t mutex;
+static u64 calls_so_far;
+
+void sampler_start(bool sampled) {
+    mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    enabled = sampled;
+    calls_so_far = sampler_due = 0;
+}
+
+void sampler_count_all(void) {
+    blocks_age_all();
+    handles_count_all();
+}
+
+static void sample(u32 calls) {
+    if ((int32_t)(calls - (u32)calls_so_far) > 0) calls_so_far += calls - (u32)calls_so_far;
+    u64 step = enabled ? calls_so_far / STEP_DIVISOR + 1 : LONGEST_STEP;
+    STORE(sampler_due, (u32)(calls_so_far + (step < LONGEST_STEP ? step : LONGEST_STEP)));
+    if (!enabled || storage_is_full()) return;
+    sampler_count_all();
+    series_sample(calls_so_far);
+}
+
+COLD void sampler_sample(u32 calls) {
+    INSIDE_TRACER;
+    if (pthread_mutex_trylock(&mutex)) return;
+    sample(calls);
+    pthread_mutex_unlock(&mutex);
+}
+
+static u64 freed_and_kept(void) {
+#if __GLIBC_PREREQ(2, 33)
+    return mallinfo2().fordblks;
+#else
+    return (unsigned)mallinfo().fordblks;
+#endif
+}
+
+static void read_resident(ready_sample *ready) {
+    char text[128] = "";
+    unsigned long resident = 0, shared = 0;
+    int fd = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return;
+    if (read(fd, text, sizeof text - 1) > 0) sscanf(text, "%*u %lu %lu", &resident, &shared);
+    close(fd);
+    ready->shared = shared * (u64)getpagesize();
+    PUBLISH(ready->resident, resident * (u64)getpagesize());
+}
+
+void sampler_note_ready(void) {
+    if (!enabled || LOAD(ledger->ready.calls)) return;
+    INSIDE_TRACER;
+    KEEP_ERRNO_AND_DEFER_CANCEL;
+    pthread_mutex_lock(&mutex);
+    if (!ledger->ready.calls) {
+        sample(LOAD(site_at(ledger->any_call)->ticks));
+        STORE(ledger->ready.calls, calls_so_far);
+        ledger->ready.malloc_free = freed_and_kept();
+        read_resident(&ledger->ready);
+    }
+    pthread_mutex_unlock(&mutex);
+}

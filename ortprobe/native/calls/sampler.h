@@ -1,0 +1,22 @@
+/* Decides when the sites' live amounts are sampled: each time that the number of calls has grown by a 48th.
+ * A run of any length then has the same resolution, at a cost that grows with its logarithm. */
+#pragma once
+
+#include "ledger/storage.h"
+
+/* Also in a forked child. Probes take samples of their own, so only a watched program is `sampled`. */
+void sampler_start(bool sampled);
+
+extern u32 sampler_due;
+void sampler_sample(u32 calls);
+
+/* The difference is signed because the count wraps around. */
+INLINE void sampler_check(u32 calls) {
+    if (UNLIKELY((int32_t)(calls - LOAD(sampler_due)) >= 0)) sampler_sample(calls);
+}
+
+/* Puts every live resource in its site's series. */
+void sampler_count_all(void);
+
+/* A session is ready. The first time, this notes the process's memory, from which growth is measured. */
+void sampler_note_ready(void);

@@ -1,0 +1,1 @@
+"""Reads a process's memory: its pages, its malloc, its threads, and the pointers in it."""

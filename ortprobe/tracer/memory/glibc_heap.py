@@ -1,0 +1,111 @@
+"""The memory that glibc's malloc holds free, read from its own lists.
+
+The lists are private to glibc, so each link is checked. Where they look different, nothing is known.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from ortprobe.tracer.memory.process import Mapping, ProcessMemory
+
+# Where `malloc_state` has its members, in words. It has been like this since glibc 2.27.
+_FASTBINS, _TOP, _BINS, _NEXT, _STATE_WORDS = 2, 12, 14, 270, 275
+_BIN_COUNT = 127
+# A chunk has two words of header. The first belongs to the block before it while that is in use.
+_HEADER = 16
+_FLAGS = 7
+# Far more than malloc makes, which is 8 for each core.
+_MOST_ARENAS = 1 << 14
+_OTHER_MALLOCS = re.compile(r"lib(jemalloc|tcmalloc|mimalloc)")
+
+Range = tuple[int, int]
+
+
+def other_malloc(mappings: list[Mapping]) -> str | None:
+    """The name of a loaded allocator that takes the place of glibc's."""
+    return next(
+        (found[1] for m in mappings if (found := _OTHER_MALLOCS.match(os.path.basename(m.path)))), None
+    )
+
+
+class GlibcHeap:
+    def __init__(self, memory: ProcessMemory) -> None:
+        self._memory = memory
+        self._main = self._find_main_arena()
+
+    @property
+    def known(self) -> bool:
+        return bool(self._main)
+
+    def _find_main_arena(self) -> int:
+        """Its last bin is never used, so both of that bin's links lead back to the bin itself."""
+        for mapping in self._memory.mappings():
+            if mapping.access == "rw-p" and re.match(r"libc[.-]", os.path.basename(mapping.path)):
+                with suppress(OSError):
+                    words = np.frombuffer(
+                        self._memory.read(mapping.start, mapping.end - mapping.start), np.int64
+                    )
+                    bins = mapping.start + 8 * np.arange(len(words)) - _HEADER
+                    for index in np.flatnonzero((words[:-1] == bins[:-1]) & (words[1:] == bins[:-1]))[
+                        ::-1
+                    ].tolist():
+                        arena: int = mapping.start + 8 * (index - _BINS - 2 * (_BIN_COUNT - 1))
+                        if self._arenas(arena):
+                            return arena
+        return 0
+
+    def _arenas(self, main: int) -> list[int]:
+        """They form a ring. Empty if they do not."""
+        arenas = [main]
+        with suppress(OSError):
+            while len(arenas) < _MOST_ARENAS:
+                (following,) = self._memory.words(arenas[-1] + 8 * _NEXT, 1)
+                if following == main:
+                    return arenas
+                arenas.append(following)
+        return []
+
+    def states(self) -> list[Range]:
+        """Where malloc keeps the heads of its lists."""
+        return [(arena, arena + 8 * _STATE_WORDS) for arena in self._arenas(self._main)]
+
+    def free_ranges(self) -> list[Range]:
+        """Leaves out each thread's small cache, and the rest of a list that is being changed."""
+        found: dict[int, int] = {}
+        for arena in self._arenas(self._main):
+            with suppress(OSError):
+                state = self._memory.words(arena, _STATE_WORDS)
+                found[state[_TOP]] = self._memory.words(state[_TOP] + 8, 1)[0] & ~_FLAGS
+                for index in range(_BINS, _BINS + 2 * _BIN_COUNT, 2):
+                    found.update(self._bin(arena + 8 * index - _HEADER, state[index]))
+                for index, first in enumerate(state[_FASTBINS:_TOP]):
+                    found.update(self._fastbin(first, 32 + 16 * index))
+        return [(chunk + _HEADER, chunk + size) for chunk, size in found.items() if size > _HEADER]
+
+    def _bin(self, head: int, chunk: int) -> Iterator[Range]:
+        previous, seen = head, {head}
+        while chunk not in seen:
+            size, following, back = self._memory.words(chunk + 8, 3)
+            if back != previous:
+                return
+            yield chunk, size & ~_FLAGS
+            seen.add(chunk)
+            previous, chunk = chunk, following
+
+    def _fastbin(self, chunk: int, size: int) -> Iterator[Range]:
+        seen = {0}
+        with suppress(OSError):
+            while chunk not in seen and chunk % 16 == 0:
+                stored, link = self._memory.words(chunk + 8, 2)
+                if stored & ~_FLAGS != size:
+                    return
+                yield chunk, size
+                seen.add(chunk)
+                # From glibc 2.32 a link is mixed with its own address. Before that, this ends the walk.
+                chunk = link ^ (chunk + _HEADER) >> 12
