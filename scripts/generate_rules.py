@@ -164,10 +164,6 @@ def rule_steps(function: Function, rule: Rule) -> Iterator[Step]:
             yield Step("UNMODELLED", index)
 
 
-def makes_session(function: Function) -> bool:
-    return any(rule.ownership == "owned" and rule.resource == "OrtSession" for rule in function.rules)
-
-
 def steps(function: Function) -> list[Step]:
     found = [s for i, p in enumerate(function.parameters) for s in parameter_steps(function, i, p)]
     found += [s for rule in function.rules for s in rule_steps(function, rule)]
@@ -177,7 +173,7 @@ def steps(function: Function) -> list[Step]:
         found.append(Step(action, index, 0, other))
     if function.name in RUNS and all(rule.ownership != "owned-async" for rule in function.rules):
         found += [Step("RUN", 0), Step("RAN", 0, 0, int(function.name == "Run"))]
-    if makes_session(function):
+    if function.name in contract.session_makers():
         paths = [index for index, p in enumerate(function.parameters) if p.name == "model_path"]
         found.append(Step("MADE_SESSION", 0, 0, paths[0] if paths else 0))
     order = {action: rank for rank, action in enumerate(BEFORE + ALWAYS)}
@@ -190,7 +186,9 @@ def function_row(function: Function, table: int) -> str:
     always = before + sum(step.action in ALWAYS for step in found)
     cells = ", ".join("{STEP_" + ", ".join(map(str, step)) + "}" for step in found) or "{0}"
     releases = any(step.action == "RELEASE" for step in found)
-    shares = function.name in RUNS or makes_session(function) or function.name == "CompileModel"
+    shares = (
+        function.name in RUNS or function.name in contract.session_makers() or function.name == "CompileModel"
+    )
     return (
         f'    {{"{function.name}", (const step[]){{{cells}}}, {function.slot}, {table}, '
         f"{len(function.parameters)}, {before}, {always}, {len(found)}, "

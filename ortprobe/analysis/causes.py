@@ -61,14 +61,24 @@ def _owners(keys: list[Key], handles: list[Cause], seen: Observation) -> dict[Ke
     ):
         owners = [live.get(reach.owners.get(key, 0)), gone.get(freed_with)]
         unknown = not (key in reach.searched and maker in reach.searched) if number else not freed_with
-        if not any(owners) and unknown and maker and not once and not _is_kernels_own(key, call, maker, seen):
-            owners = [live.get(maker) if number else gone.get(maker) or live.get(maker)]
+        made_it = (live.get(maker) if number else None) or gone.get(maker) or live.get(maker)
+        # What only a session's threads point to, for one, is not reached from the session.
+        in_step = bool(made_it and made_it.head.shape and key in seen.series and not freed_with)
+        in_step = in_step and key not in reach.losses and key not in reach.owners
+        if (
+            made_it
+            and not any(owners)
+            and (unknown or in_step)
+            and not once
+            and not _is_kernels_own(key, call, maker, seen)
+        ):
+            owners = [made_it]
         found[key] = [owner for owner in owners if owner]
     return found
 
 
 def _is_kernels_own(key: Key, call: int, maker: Key, seen: Observation) -> bool:
-    """A run does far more than make its outputs: what a kernel takes in it goes with no handle of the caller's."""
+    """A run does far more than make its outputs: what a kernel takes in it is the kernel's own."""
     made_in = seen.groups.call(call)
     if not (made_in and made_in.outermost.is_run) or len(seen.groups.group(maker).site.chain) > 1:
         return False
@@ -100,8 +110,8 @@ def _describes(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
         return head.evidence == part.evidence
     first, second = head.site.outermost, part.site.outermost
     if head.site.is_python_object and part.site.by_runtime and not part.site.in_run:
-        # Python's own heap is not in the graph, and that is where an object has its options and its wrapper.
-        return head.evidence == part.evidence and (not second or second.is_method)
+        # An object keeps its options and its wrapper through Python's own heap, which is not in the graph.
+        return bool(head.shape) and part.evidence == "rising" and (not second or second.is_method)
     if not (first and second and first.origin == second.origin) or (head.owner, head.kind) != (
         part.owner,
         part.kind,

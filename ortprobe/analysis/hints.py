@@ -30,7 +30,7 @@ _PYTHON_OBJECTS = {
     "InferenceSession": "whole sessions pile up: drop the references to each, or reuse one",
     "IOBinding": "each binding keeps its inputs and outputs: drop the references to it, or reuse one",
     "OrtValue": "drop the references to each value once it is no longer needed",
-    "output-array": "each array, and any view of it, keeps ORT's buffer: drop it, or keep a copy of the part you need",
+    "output-array": "an array or any view of it keeps ORT's whole buffer: drop it, or copy what you need",
 }
 RETAINED = "made once and kept, as caches and statics are; it does not grow"
 
@@ -68,14 +68,17 @@ def _for_handle(head: SiteVerdict) -> str | None:
 def _for_runtimes_growth(head: SiteVerdict, sessions: Mapping[int, SessionUse]) -> str | None:
     call = head.site.outermost
     if call and call.origin in sessions and head.held_until == "ReleaseSession":
-        return "released sessions leave this behind until the last session goes; let them all go from time to time"
+        return (
+            "released sessions leave this behind until the last session goes; "
+            "let them all go from time to time"
+        )
     if not call or not call.is_run:
         return None
     if call.profiling:
         end = "end_profiling()" if call.is_method else "SessionEndProfiling"
         return f"profiling is on, and keeps events from every run; call {end}, or leave it off"
     if call.profiled:
-        return "ORT goes on recording after a session's profiling has ended; make a new session without profiling"
+        return "ORT goes on recording after profiling has ended; make a new session without profiling"
     use = sessions.get(call.subject or 0)
     # A cache of shapes grows only in the runs that bring a new one.
     if not use or use.distinct_shapes < growth.RISES:
@@ -101,7 +104,7 @@ def hint(head: SiteVerdict, sessions: Mapping[int, SessionUse]) -> str | None:
             "link it dynamically, or keep it loaded"
         )
     if site.resource == "arena" and head.kind == "growth":
-        return "these buffers stay in use inside a session's arena: something keeps the values that they belong to"
+        return "these buffers stay in use in a session's arena: something keeps their values"
     if head.kind == "growth":
         return _for_runtimes_growth(head, sessions) if site.by_runtime else None
     if site.by_runtime:

@@ -17,7 +17,7 @@ _STATIC = -1
 
 
 class Loss(NamedTuple):
-    """Of a group's `live` members, nothing points to `lost`, and the program points to the first byte of `held`.
+    """Of a group's `live` members, nothing points to `lost`, and something to the first byte of `held`.
 
     The rest are hit in the middle, most often by stale pointers. `repeated`: more than one call lost some.
     """

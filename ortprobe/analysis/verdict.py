@@ -11,6 +11,7 @@ from ortprobe.analysis.reachability import Loss, Reach
 from ortprobe.model.report import Evidence
 from ortprobe.model.snapshot import Amount, Group, Groups, Key, Module, Series, Site, Snapshot
 
+Kind = Literal["leak", "growth", "retained"]
 Shape = Literal["more", "larger"]
 """How a group rises: in number, or as a buffer that is regrown."""
 
@@ -20,7 +21,8 @@ class Observation:
     """What is known of one process, probe or window.
 
     `paths` are those of files that are no longer open.
-    `watched`: the series count API calls, and were sampled with work in flight. Otherwise they count iterations.
+    `watched`: the series count API calls, and were sampled with work in flight.
+    Otherwise they count iterations.
     `closed`: every handle should have been released by now. `exited`: the exit handlers have run as well.
     `python_survived`: Python has exited without destroying a session, as it may.
     """
@@ -42,7 +44,7 @@ class SiteVerdict:
 
     key: Key
     group: Group
-    kind: Literal["leak", "growth", "retained"]
+    kind: Kind
     evidence: Evidence | None
     amount: Amount
     shape: Shape | None = None
@@ -61,7 +63,7 @@ class SiteVerdict:
 
 
 def _is_one_time_loss(site: Site, loss: Loss) -> bool:
-    """ORT and vendors' libraries lose a few blocks as they start. Nobody else can mend that, and it stays small."""
+    """ORT and vendors' libraries lose a few blocks as they start, which no user can mend."""
     owner = site.owner
     theirs = (
         not owner
@@ -72,7 +74,7 @@ def _is_one_time_loss(site: Site, loss: Loss) -> bool:
 
 
 def _lost(group: Group, live: Amount, loss: Loss, *, final: bool) -> Amount:
-    """The scan proves that a group leaks, but stale pointers hide some of it. So the ledger does the counting."""
+    """The scan proves that a group leaks, but stale pointers hide some of it. So the ledger counts."""
     same_fate = 2 * loss.held <= loss.live and (final or not group.frees)
     if same_fate or (final and group.site.is_handle):
         return live
@@ -114,7 +116,10 @@ def judge(key: Key, shape: Shape | None, seen: Observation) -> Iterator[SiteVerd
     if shape and (not seen.closed or seen.exited) and 2 * sum(live) < sum(peak := _peak(key, shape, seen)):
         gone = Amount(max(peak.number - live.number, 1), max(peak.bytes - live.bytes, 0))
         until = group.freed_by or "teardown"
-        yield replace(found, kind="growth", evidence="rising", amount=gone, given_back=True, held_until=until)
+        # Python drops its objects as it goes. Only those that it had until the work ended have piled up.
+        dropped = site.is_python_object and 2 * seen.series[key].numbers[-2] < peak.number
+        kind: Kind = "retained" if dropped else "growth"
+        yield SiteVerdict(key, group, kind, None if dropped else "rising", gone, shape, True, until)
         found, shape = replace(found, shape=None), None
     if not live.number:
         return
@@ -153,7 +158,10 @@ def shape_of(series: Series, groups: list[Group], seen: Observation) -> Shape | 
     if calls > in_flight and growth.more_and_more(series, in_flight=in_flight, bounded_by_falls=bounded):
         return "more"
     # A handle that is replaced by a larger one is no buffer, and nor is its memory.
-    replaced = any(
-        group.site.is_handle or (group.freed_with and group.freed_by != "ReleaseSession") for group in groups
-    )
+    handles = [
+        group if group.site.is_handle else seen.groups.group(group.freed_with)
+        for group in groups
+        if group.site.is_handle or group.freed_with
+    ]
+    replaced = any(not handle.site.is_session for handle in handles)
     return "larger" if not replaced and growth.larger_and_larger(series) else None

@@ -1,6 +1,6 @@
 """Reads cdefs/: the functions of the C API, their parameters, and who owns and keeps what."""
 
-from ortprobe.contract.c_api import functions, release_functions, tables
+from ortprobe.contract.c_api import functions, release_functions, session_makers, tables
 from ortprobe.contract.cdefs import cdefs_directory, declarations
 from ortprobe.contract.pairs import device_resources, read_pairs, vendor_pairs
 
@@ -11,6 +11,7 @@ __all__ = [
     "functions",
     "read_pairs",
     "release_functions",
+    "session_makers",
     "tables",
     "vendor_pairs",
 ]

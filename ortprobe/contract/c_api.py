@@ -109,3 +109,13 @@ def _rule(parameter: Parameter, row: dict[str, str]) -> Rule:
         holder=row.get("holder"),
         even_on_failure=row.get("even_on_failure") == "yes",
     )
+
+
+@functools.cache
+def session_makers() -> frozenset[str]:
+    """The functions that create a session."""
+    return frozenset(
+        function.name
+        for function in functions().values()
+        if any(rule.ownership == "owned" and rule.resource == "OrtSession" for rule in function.rules)
+    )

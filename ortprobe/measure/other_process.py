@@ -12,6 +12,7 @@ from ortprobe.analysis.verdict import Observation
 from ortprobe.measure.probing import too_few_iterations
 from ortprobe.measure.scanning import Scanned, scan_ended, scan_running
 from ortprobe.measure.scope import Scope, name_addresses
+from ortprobe.model.reading import Readings
 from ortprobe.model.report import Finding, Point, Result
 from ortprobe.model.snapshot import Recording, Snapshot
 from ortprobe.tracer import LedgerFile
@@ -105,6 +106,7 @@ def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, endi
             iterations=recording.iterations,
             notes=notes,
             timeline=[*recording.timeline, last],
+            **scope.memory(recording.memory, seen),
             **outcome,
         )
 
@@ -124,8 +126,10 @@ def _observe(ledger: LedgerFile, left: Snapshot, scanned: Scanned, *, exited: bo
     )
 
 
-def judge_watched(ledger: LedgerFile, keeper: Keeper, ending: Ending | None) -> Result:
-    """For a watched process that has ended. `ending` is None if it was not ours to wait for, or has called exec."""
+def judge_watched(
+    ledger: LedgerFile, keeper: Keeper, ending: Ending | None, readings: Readings | None = None
+) -> Result:
+    """For a watched process that has ended. `ending` is None if it was not our child, or called exec."""
     with ledger.reading():
         fault = int(ledger.header["crash_signal"])
         ending = ending or Ending(signal=fault or (signal.SIGKILL if keeper.saw_sigkill() else None))
@@ -151,15 +155,17 @@ def judge_watched(ledger: LedgerFile, keeper: Keeper, ending: Ending | None) -> 
             exit_code=ending.exit_code,
             signal=ending.signal,
             pid=ledger.pid,
+            **scope.memory(readings, seen),
         )
 
 
-def judge_running(ledger: LedgerFile) -> Result:
+def judge_running(ledger: LedgerFile, readings: Readings | None = None) -> Result:
     """For a watched process as it is now. It is stopped while its memory is read."""
     with ledger.reading():
         scanned, live = scan_running(ledger, ledger.pid)
         scope = Scope(ledger, from_start=True)
-        findings = scope.findings(_observe(ledger, live, scanned, exited=False))
+        seen = _observe(ledger, live, scanned, exited=False)
+        findings = scope.findings(seen)
         paused = (
             [] if scanned.paused is None else [f"the process was paused for {scanned.paused * 1000:,.0f} ms"]
         )
@@ -171,4 +177,5 @@ def judge_running(ledger: LedgerFile) -> Result:
             error=error,
             notes=[*scanned.notes, *paused],
             pid=ledger.pid,
+            **scope.memory(readings, seen),
         )

@@ -19,12 +19,14 @@ from ortprobe.analysis.causes import find_causes
 from ortprobe.analysis.patience import QUIET
 from ortprobe.analysis.rss_notes import process_notes
 from ortprobe.analysis.verdict import Observation
+from ortprobe.measure.memory_log import MemoryLog
 from ortprobe.measure.scanning import Scanned, scan_self
 from ortprobe.measure.scope import Policy, Scope, name_addresses
 from ortprobe.measure.steps import Step, checked
 from ortprobe.model.report import Phase, Point, Report
 from ortprobe.model.snapshot import Key, Recording, Series, Snapshot, Totals
 from ortprobe.tracer import Ledger, attach
+from ortprobe.tracer.memory.process import ProcessMemory
 from ortprobe.util.errors import UsageError
 
 # The first run of a session plans its memory, and the second allocates by that plan.
@@ -40,8 +42,9 @@ _MOST_GROWTH = 2 << 30
 
 
 class _Sampler:
-    def __init__(self) -> None:
+    def __init__(self, memory: ProcessMemory | None) -> None:
         self.tracer = attach()
+        self.memory = MemoryLog(self.tracer, memory) if memory else None
         self.steps = 0
         self.timeline: list[Point] = []
         self.totals: list[Totals] = []
@@ -71,7 +74,14 @@ class _Sampler:
         self.totals.append(totals)
         self.timeline.append(Point(self.steps, phase, snapshot.handles, snapshot.bytes, totals.rss))
         self.tracer.next_epoch()
+        if self.memory and phase == "run":
+            self.memory.read_if_due(self.steps)
         return snapshot
+
+    def read_memory(self, *, is_start: bool = False) -> None:
+        if self.memory:
+            self.tracer.refresh()
+            self.memory.read(self.steps, is_start=is_start)
 
     def begin_series(self, snapshot: Snapshot) -> None:
         self._latest, self._times = snapshot, [self.steps]
@@ -157,15 +167,20 @@ def _check_number(name: str, value: object, least: int) -> None:
 
 
 def record(
-    probe: AbstractContextManager[Step], iterations: int | None = None, warmup: int | None = None
+    probe: AbstractContextManager[Step],
+    iterations: int | None = None,
+    warmup: int | None = None,
+    memory: ProcessMemory | None = None,
 ) -> Recording:
-    """Entering `probe` sets up and gives the step; leaving it tears down."""
+    """Entering `probe` sets up and gives the step; leaving it tears down. `memory` is this process's."""
     _check_number("iterations", iterations, 1)
     _check_number("warmup", warmup, 0)
-    sampler = _Sampler()
+    sampler = _Sampler(memory)
     sampler.mark("set-up")
     with probe as step, _old_objects_set_aside():
         sampler.mark("set-up")
+        sampler.read_memory()
+        session_is_ready = bool(sampler.memory and sampler.memory.has_session)
         for _ in range(_WARMUP if warmup is None else warmup):
             if sampler.steps:
                 sampler.mark("warm-up")
@@ -173,15 +188,27 @@ def record(
             sampler.steps += 1
         first, warmed = sampler.look("warm-up"), sampler.steps
         sampler.begin_series(first)
+        sampler.read_memory(is_start=not session_is_ready)
         epoch = sampler.tracer.next_epoch()
         last = (
             _until_exact(sampler, step, first) if iterations is None else _exactly(sampler, step, iterations)
         )
         done = sampler.steps - warmed
+        sampler.read_memory()
         del step
     sampler.steps += 1
     torn_down = sampler.look("teardown")
-    return Recording(done, epoch, sampler.series(), first, last, torn_down, sampler.totals, sampler.timeline)
+    return Recording(
+        done,
+        epoch,
+        sampler.series(),
+        first,
+        last,
+        torn_down,
+        sampler.totals,
+        sampler.timeline,
+        sampler.memory.readings() if sampler.memory else None,
+    )
 
 
 def too_few_iterations(recording: Recording) -> str | None:

@@ -59,7 +59,7 @@ def scan_ended(ledger: Ledger, keeper: Keeper, live: Snapshot) -> Scanned:
 
 
 def scan_self(ledger: Ledger) -> Scanned:
-    """Other threads go on meanwhile, so one that moves the only pointer to a block can make that seem lost."""
+    """Other threads go on meanwhile, and one that moves the only pointer to a block can hide it."""
     if obstacle := _obstacle(ledger):
         return Scanned(refusal=obstacle)
     try:

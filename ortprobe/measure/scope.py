@@ -12,9 +12,11 @@ from typing import Any
 
 from ortprobe.analysis.causes import Cause, find_causes
 from ortprobe.analysis.findings import misuse_findings, resource_findings, retained_findings
+from ortprobe.analysis.memory_cause import explain
 from ortprobe.analysis.policy.fail_on import check_fail_on, judge
 from ortprobe.analysis.policy.suppressions import load_suppressions, project_suppressions
 from ortprobe.analysis.verdict import Observation
+from ortprobe.model.reading import Readings
 from ortprobe.model.report import Counts, Finding, Frame, Report, Result
 from ortprobe.model.snapshot import Address, Misuse, Site, Snapshot
 from ortprobe.tracer import Ledger
@@ -35,16 +37,14 @@ def _why_stopped(error: int) -> str:
     if error == errno.EDEADLK:
         return "recording stopped, because a signal handler that uses ORT or the heap interrupted the tracer"
     if error:
-        return f"the ledger is full, so later resources went unrecorded: it could not grow ({os.strerror(error)})"
-    return (
-        "the ledger is full, so later resources went unrecorded; raise ORTPROBE_LEDGER_MB (16384 by default)"
-    )
+        return f"the ledger is full, so later resources went unrecorded ({os.strerror(error)})"
+    return "the ledger is full, so later resources went unrecorded; raise ORTPROBE_LEDGER_MB"
 
 
 class Scope:
     """From now on, or with `from_start` the ledger's whole life. `runtime` leaves out the others.
 
-    Python's objects are counted only in a whole life: they are never outstanding, so a window leaves them out.
+    Python's objects are never outstanding, so a window does not count them.
     """
 
     def __init__(self, ledger: Ledger, runtime: Path | None = None, *, from_start: bool = False) -> None:
@@ -113,6 +113,17 @@ class Scope:
         return found + (
             retained_findings(causes, replace(seen, live=retained), name_addresses) if retained else []
         )
+
+    def memory(self, readings: Readings | None, seen: Observation) -> dict[str, Any]:
+        """A result's fields on its memory and its model. Call `findings` first."""
+        uses = self.ledger.sessions().values()
+        models = {use.model for use in uses}
+        only = next(iter(uses)) if len(uses) == 1 else None
+        return {
+            "memory": readings and explain(readings, self.causes, seen, name_addresses),
+            "model": models.pop() if len(models) == 1 else None,
+            "input_shapes": (only and only.largest_input) or None,
+        }
 
     def left_out(self) -> list[str]:
         """A note, if `findings` met a fault in another runtime."""

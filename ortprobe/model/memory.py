@@ -53,6 +53,15 @@ class SessionMemory:
 
 
 @dataclass(frozen=True)
+class DeviceMemory:
+    """Bytes taken on a GPU, which are no part of RSS. `arena_used` is what ORT's arenas have handed out of `end`."""
+
+    peak: int
+    end: int
+    arena_used: int = 0
+
+
+@dataclass(frozen=True)
 class Memory:
     """`start` is when the first session was ready. `cause` is None if memory hardly grew since then.
 
@@ -68,6 +77,7 @@ class Memory:
     sessions: list[SessionMemory] = field(default_factory=list)
     timeline: list[Usage] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    device: DeviceMemory | None = None
 
     @property
     def grown_to(self) -> Usage:

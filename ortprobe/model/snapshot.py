@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ortprobe.model.memory import Memory
+from ortprobe.model.reading import Readings
 from ortprobe.model.report import Frame, Kind, Point
 
 MEMORY = frozenset({"heap", "arena", "mapping", "fd", "thread", "library"})
@@ -223,7 +223,7 @@ class Group:
     `calls`: how often its outermost call was made, and `threads` by how many. A thread that follows one that
     has ended counts as the same.
     `freed_by`: the API function that freed the latest to go, or "exit". `freed_with`: the group of the
-    handle which that function released. `frees`: any has been seen to go.
+    handles whose release has freed most. `frees`: any has been seen to go.
     """
 
     site: Site
@@ -320,4 +320,4 @@ class Recording:
     torn_down: Snapshot
     totals: list[Totals]
     timeline: list[Point]
-    memory: Memory | None = None
+    memory: Readings | None = None

@@ -46,7 +46,7 @@ class Workspace:
     cleaner: int
 
     def share_lock(self, directory: Path) -> None:
-        """Lets the processes whose ledgers are in `directory` have a keeper, for as long as this workspace lasts."""
+        """Lets the processes with a ledger in `directory` have a keeper, while this workspace lasts."""
         os.link(self.ledgers / _LOCK, directory / "lock")
 
 

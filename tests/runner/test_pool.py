@@ -14,6 +14,7 @@ from support.cli import run_ortprobe
 from support.processes import Background, wait_until, write_script
 
 from ortprobe.runner.workspace import workspace
+from ortprobe.tracer.memory.keeper import is_keeper
 
 TIMEOUTS = (2, 10, 50)  # a busy machine needs a longer one to reach the hang
 
@@ -84,7 +85,7 @@ def test_the_loss_of_the_launcher_is_inconclusive_and_ends_its_children(tmp_path
     with Background(tmp_path, "run", messy, "--only", "hangs") as run:
         wait_until((tmp_path / "hanging").exists)
         (launcher,) = [child for child in psutil.Process(run.pid).children() if child.children()]
-        (probe,) = launcher.children()
+        (probe,) = [child for child in launcher.children() if not is_keeper(child)]
         launcher.kill()
         assert run.finish() == 3
         assert run.stderr == "inconclusive: the process that starts the probes was killed by SIGKILL\n"

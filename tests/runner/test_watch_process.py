@@ -144,7 +144,7 @@ def test_ledgers_of_ended_processes_are_deleted_while_the_program_runs(tmp_path,
         tmp_path, "watch", "--", "sh", "-c", command, "sh", "workers", 40, "ready", "read"
     ) as run:
         run.expect("ready")
-        wait_until(lambda: sum(len(files) for _, _, files in os.walk(run.temporary)) <= 3)
+        wait_until(lambda: len(list(run.temporary.rglob("*.ledger"))) <= 2)
         assert run.finish() == 0
         assert len(run.results) == 4 and run.leftovers() == []
 
@@ -232,8 +232,8 @@ def test_ctrl_c_reports_on_a_program_that_dies_of_it(tmp_path, program):
     with Background(tmp_path, "watch", "--", *program, "use", "ready", "sleep", 600_000) as run:
         run.expect("ready")
         os.killpg(run.pid, INT)
-        assert run.finish() == 3
-        assert summary(run.results) == [("inconclusive", None, INT)] and "Traceback" not in run.stderr
+        assert run.finish() == 0
+        assert summary(run.results) == [("clean", None, INT)] and "Traceback" not in run.stderr
         assert run.leftovers() == []
 
 

@@ -1,6 +1,7 @@
 """The ledger's format, its limits, and its reader on damaged files."""
 
 import os
+import runpy
 import subprocess
 
 import pytest
@@ -12,39 +13,12 @@ from ortprobe import UsageError
 from ortprobe.measure import Ending, judge_watched
 from ortprobe.tracer import LedgerFile, ledger_files, preload_environment
 from ortprobe.tracer.ledger import layout
+from ortprobe.tracer.memory.keeper import Keeper
 
-SOURCE = build.ROOT / "ortprobe" / "native"
 
-
-def test_python_and_c_agree_on_the_format(tmp_path):
-    prefixes = ("ENTRY_", "MODULE_", "SITE_", "TRAIT_", "HANDLE_", "STATUS_", "LOG_", "OFFSET_", "PENDING_")
-    expected = {
-        name: value
-        for name, value in vars(layout).items()
-        if name.startswith(prefixes) and isinstance(value, int) and name != "HANDLE_SIZE_BITS"
-    }
-    expected |= {f"offsetof(ledger_header, {name})": at for name, (_, at) in layout.HEADER.fields.items()}
-    for record, dtype in (("block", layout.BLOCK), ("handle", layout.HANDLE), ("system", layout.SYSTEM)):
-        expected[f"sizeof({record}_record)"] = dtype.itemsize
-        fields = {name: at for name, (_, at) in dtype.fields.items() if not name.startswith("packed")}
-        expected |= {f"offsetof({record}_record, {name})": at for name, at in fields.items()}
-    for name, (_, at) in layout.SITE_COLUMNS.fields.items():
-        in_state = name in ("ticks", "clock")
-        expected[f"offsetof(site, {name})" if in_state else f"sizeof(site) + offsetof(site_key, {name})"] = at
-    expected |= {
-        "sizeof(ledger_header)": layout.HEADER.itemsize,
-        "sizeof(site)": layout.ENTRY.size + layout.SITE_STATE.size,
-        "sizeof(site_key)": layout.SITE_KEY.size,
-        "BLOCK_FAMILY_SHIFT": layout.BLOCK_SIZE_BITS,
-        "BLOCK_SITE_SHIFT": layout.BLOCK_SITE_SHIFT,
-    }
-    checks = "".join(f'_Static_assert({name} == {value}, "{name}");\n' for name, value in expected.items())
-    (tmp_path / "format.c").write_text(f'#include "{SOURCE}/ledger/format.h"\n{checks}')
-    done = subprocess.run(
-        ["cc", "-fsyntax-only", "-iquote", SOURCE, tmp_path / "format.c"], capture_output=True, text=True
-    )
-    assert len(expected) > 80
-    assert done.returncode == 0, done.stderr
+def test_the_generated_layout_is_up_to_date():
+    generator = runpy.run_path(str(build.ROOT / "scripts" / "generate_layout.py"))
+    assert generator["text"]() == generator["OUTPUT"].read_text(), "run scripts/generate_layout.py"
 
 
 def pile(count, *options, env=None, prefix=()):
@@ -58,13 +32,24 @@ def test_a_ledger_that_grows_loses_nothing():
 
 @pytest.mark.parametrize(
     "shortage",
-    [{"env": {"ORTPROBE_LEDGER_MB": "8"}}, {"prefix": ("prlimit", f"--fsize={layout.LOG_END + 2**20}")}],
+    [{"env": {"ORTPROBE_LEDGER_MB": "8"}}, {"prefix": ("prlimit", f"--fsize={16 << 20}")}],
     ids=["stated limit", "no room"],
 )
 def test_a_full_ledger_is_inconclusive_and_the_program_goes_on(shortage):
     done = pile(300_000, "release", **shortage)
     assert (done.returncode, done.stdout, done.failing) == (3, "done\n", [])
     assert "ledger is full" in done.results[0]["error"]
+
+
+def test_what_was_lost_before_the_ledger_filled_is_still_found():
+    done = pile(300_000, env={"ORTPROBE_LEDGER_MB": "8"})
+    leak = watching.only_fault(done, kind="leak", evidence="lost", resource="OrtMemoryInfo")
+    assert 1000 < leak["count"] < 300_000 and "ledger is full" in done.results[0]["error"]
+
+
+def test_a_ledger_that_cannot_be_made_is_named_as_the_cause():
+    done = pile(1, prefix=("prlimit", "--fsize=100000"))
+    assert done.returncode == 3 and "File too large" in done.output and "never used" not in done.output
 
 
 @pytest.fixture(scope="module")
@@ -78,11 +63,13 @@ def ledger(tmp_path_factory):
 
 def copy(ledger, target):
     subprocess.run(["cp", "--sparse=always", ledger, target], check=True)
+    os.truncate(target, layout.LOG_END + 2**24)
     return target
 
 
 def judged(path):
-    return judge_watched(LedgerFile(path), Ending(exit_code=0))
+    ledger = LedgerFile(path)
+    return judge_watched(ledger, Keeper(ledger), Ending(exit_code=0))
 
 
 def test_an_undamaged_ledger_is_read(ledger):
@@ -90,7 +77,7 @@ def test_an_undamaged_ledger_is_read(ledger):
 
 
 @pytest.mark.parametrize(
-    "size", [0, 4, 5000, layout.HEADER.itemsize + 100, layout.LOG_END, layout.LOG_END + 10]
+    "size", [0, 4, 5000, layout.LEDGER_HEADER.itemsize + 100, layout.LOG_END, layout.LOG_END + 10]
 )
 def test_a_truncated_ledger_is_a_clear_error(ledger, tmp_path, size):
     path = copy(ledger, tmp_path / "cut.ledger")
@@ -104,8 +91,8 @@ def test_a_truncated_ledger_is_a_clear_error(ledger, tmp_path, size):
 def test_a_corrupt_ledger_gives_a_result_or_a_clear_error(ledger, tmp_path, data):
     path = copy(ledger, tmp_path / "bad.ledger")
     log_end = int(LedgerFile(ledger).header["log_used"]) * layout.LOG_UNIT
-    regions = [(8, 64), (64, layout.HEADER.fields["threads"][1]), (log_end - 2000, log_end)]
-    start, end = data.draw(st.sampled_from([*regions, (layout.LOG_END, path.stat().st_size)]))
+    regions = [(8, 64), (64, layout.LEDGER_HEADER.fields["threads"][1]), (log_end - 2000, log_end)]
+    start, end = data.draw(st.sampled_from([*regions, (layout.LOG_END, layout.LOG_END + 2**20)]))
     with open(path, "r+b") as file:
         for _ in range(data.draw(st.integers(1, 20))):
             file.seek(data.draw(st.integers(start, end - 1)))

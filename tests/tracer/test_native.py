@@ -1,14 +1,19 @@
 """The tracer's own C tests, plain and under each sanitizer."""
 
 import functools
+import graphlib
 import hashlib
 import os
 import platform
+import re
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 from support import build, cache
+
+from ortprobe.tracer.python_frames import PACKAGE_ROLES
 
 SOURCE = build.ROOT / "ortprobe" / "native"
 CASES = ["blocks", "texts", "handles", "stacks", "stubs", "full"]
@@ -73,3 +78,18 @@ def test_part_on_emulated_aarch64(case, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "aarch64-linux-gnu-gcc")
     program = build.compile_program(sources("aarch64"), flags=flags())
     run("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program, case=case, folder=tmp_path)
+
+
+def test_no_module_includes_itself_by_way_of_others():
+    """A module is a header and its source file. The generated rule_numbers.h includes nothing."""
+    includes = defaultdict(set)
+    for path in SOURCE.rglob("*.[ch]"):
+        module = str(path.relative_to(SOURCE).with_suffix(""))
+        includes[module] |= set(re.findall(r'#include "(.*)\.h"', path.read_text())) - {module}
+    assert len(list(graphlib.TopologicalSorter(includes).static_order())) > 30
+    for module in (module for module in includes if module.startswith("ledger/")):
+        assert {name.partition("/")[0] for name in includes[module]} <= {"base", "arch", "ledger"}, module
+
+
+def test_every_prefix_that_hides_python_frames_exists():
+    assert [prefix for prefix in PACKAGE_ROLES if not (build.ROOT / "ortprobe" / prefix).exists()] == []

@@ -32,8 +32,8 @@ def test_a_kernels_own_leak_is_a_second_finding_beside_leaked_outputs():
     assert_is_the_kernels(heap)
 
 
-def test_a_kernels_own_leak_is_growth_beside_a_leaked_session_that_might_have_freed_it():
-    session, heap = exactly(play("kernel-and-session"), ("leak", "OrtSession"), ("growth", "heap"))
+def test_a_kernels_own_leak_is_a_second_finding_beside_a_leaked_session():
+    session, heap = exactly(play("kernel-and-session"), ("leak", "OrtSession"), ("leak", "heap"))
     assert session["count"] == 1
     assert_is_the_kernels(heap)
 
@@ -90,8 +90,7 @@ def test_python_sessions_that_a_daemon_thread_keeps_alive_are_no_leak(sessions):
 def test_what_grows_in_such_a_session_is_held_until_exit():
     done = watch(sys.executable, FIXTURES / "daemon_app.py", "profiled", 1)
     only_fault(done, kind="growth", held_until="exit", fails=False)
-    assert done.returncode == 3
-    assert "the memory that kept growing; delete every session" in done.results[0]["error"]
+    assert done.returncode == 0
 
 
 def test_many_such_sessions_are_no_reason_to_withhold_a_verdict():
@@ -105,13 +104,11 @@ def beside_a_daemon(ending, *, sessions=1, runs=1, **env):
 
 
 @pytest.mark.parametrize("when", ["at once", "lazily"])
-def test_handles_that_such_a_session_may_hold_get_a_verdict_once_it_is_deleted(when):
+def test_handles_that_such_a_session_holds_are_a_leak_only_once_it_is_deleted(when):
     fixed = {"PLUGIN_KERNEL_HOLDS": when}
     faulty = fixed | {"PLUGIN_FAULTY": 1}
     for twin in (fixed, faulty):
-        done = beside_a_daemon("keep", **twin)
-        assert (done.returncode, faults(done)) == (3, [])
-        assert "1 OrtMemoryInfo; delete every session" in done.results[0]["error"]
+        assert_clean(beside_a_daemon("keep", **twin))
     assert_clean(beside_a_daemon("delete", **fixed))
     only_fault(beside_a_daemon("delete", **faulty), kind="leak", resource="OrtMemoryInfo", count=1)
 
@@ -124,10 +121,13 @@ def test_handles_that_such_a_session_may_hold_get_a_verdict_once_it_is_deleted(w
         ("heap", {"runs": 20, "PLUGIN_ACT": "heap"}),
     ],
 )
-def test_a_leak_that_such_a_session_makes_look_like_growth_is_never_clean(resource, work):
-    done = beside_a_daemon("keep", PLUGIN_FAULTY=1, **work)
-    only_fault(done, kind="growth", resource=resource, count=20)
-    assert done.returncode == 3
+def test_such_a_session_does_not_hide_what_is_lost(resource, work):
+    lost = only_fault(
+        beside_a_daemon("keep", PLUGIN_FAULTY=1, **work), kind="leak", evidence="lost", resource=resource
+    )
+    # The surviving kernel still holds its own.
+    assert lost["count"] in (19, 20)
+    assert_clean(beside_a_daemon("keep", **work))
     only_fault(beside_a_daemon("delete", PLUGIN_FAULTY=1, **work), kind="leak", resource=resource, count=20)
     assert_clean(beside_a_daemon("delete", **work))
 

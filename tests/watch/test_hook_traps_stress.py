@@ -1,5 +1,8 @@
 """Counts stay exact, and nothing hangs, while threads, forks and the loader race against the tracer."""
 
+import platform
+import re
+
 import pytest
 from support import build
 from support.watching import assert_clean, faults, linked, only_fault, watch
@@ -37,4 +40,6 @@ def test_children_killed_in_the_middle_of_an_update_are_read_and_not_accused():
     parent, *children = done.results
     assert parent["pid"] == int(done.stdout.split()[0])
     assert [(finding["resource"], finding["count"]) for finding in done.failing] == [("OrtRunOptions", 1)]
-    assert [child["verdict"] for child in children] == ["inconclusive"] * 12
+    # Only from Linux 6.15 can ortprobe learn that another process's child died of SIGKILL.
+    told = tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (6, 15)
+    assert [child["verdict"] for child in children] == ["inconclusive" if told else "clean"] * 12

@@ -36,9 +36,9 @@ def test_track_sees_a_plug_ins_handles(how):
 
 
 @pytest.mark.parametrize(
-    ("act", "kind", "resource"), [("handle", "leak", "OrtMemoryInfo"), ("heap", "growth", "heap")]
+    ("act", "kind", "resource"), [("handle", "leak", "OrtMemoryInfo"), ("heap", "leak", "heap")]
 )
-def test_probe_sees_handles_and_native_growth(act, kind, resource):
+def test_probe_sees_lost_handles_and_lost_heap(act, kind, resource):
     assert measure("probe", act)["verdict"] == "clean"
     (finding,) = faults(measure("probe", act, faulty=True))
     assert (finding["kind"], finding["resource"], finding["per_iteration"]["count"]) == (kind, resource, 1)
@@ -47,10 +47,13 @@ def test_probe_sees_handles_and_native_growth(act, kind, resource):
 
 def test_sessions_that_python_keeps_are_growth_at_the_line_that_made_them():
     result = measure("kept-sessions")
-    assert {finding["kind"] for finding in faults(result)} == {"growth"}
-    largest = max(faults(result), key=lambda finding: finding["bytes"] or 0)
-    assert largest["during"].startswith("InferenceSession")
-    assert marked(SCRIPT, "session") in [place([frame]) for frame in largest["stack"]]
+    (finding,) = faults(result)
+    assert (finding["kind"], finding["evidence"], finding["resource"]) == (
+        "growth",
+        "rising",
+        "InferenceSession",
+    )
+    assert marked(SCRIPT, "session") == place(finding["stack"])
 
 
 @pytest.mark.parametrize("how", ["dropped-sessions", "reference-cycles", "python-garbage"])

@@ -1,4 +1,4 @@
-"""What piles up is growth. What threads merely have in hand is not, however they are scheduled."""
+"""What piles up is growth. What threads merely have in flight is not, however they are scheduled."""
 
 import pytest
 from support.watching import assert_clean, faults, linked, only_fault, watch
@@ -78,7 +78,8 @@ def test_two_piles_of_one_call_that_go_newest_first_are_both_counted_whole(round
 
 def test_ever_larger_values_that_are_released_in_turn_are_no_growing_buffer():
     assert_clean(play("larger-each-time", "fixed", rounds=200))
-    only_fault(play("larger-each-time", "faulty", rounds=200), kind="growth", resource="OrtValue", count=20)
+    # At its peak the pile has the value in flight too.
+    only_fault(play("larger-each-time", "faulty", rounds=200), kind="growth", resource="OrtValue", count=21)
 
 
 def test_a_buffer_that_two_kinds_of_run_regrow_in_turn_is_growth():
@@ -86,8 +87,7 @@ def test_a_buffer_that_two_kinds_of_run_regrow_in_turn_is_growth():
     only_fault(play("two-ways-to-run", "faulty", rounds=2000), kind="growth", resource="heap")
 
 
-def test_a_rise_that_threads_might_have_in_hand_is_not_clean_without_the_exit_handlers():
+def test_what_is_lost_is_a_leak_however_few_calls_each_thread_makes():
     assert_clean(play("no-exit-handlers", "fixed", threads=16, rounds=7))
     done = play("no-exit-handlers", "faulty", threads=16, rounds=7)
-    assert (done.returncode, faults(done)) == (3, [])
-    assert "without running its exit handlers" in done.results[0]["error"]
+    only_fault(done, kind="leak", evidence="lost", resource="heap", count=16 * 7)

@@ -59,12 +59,11 @@ def test_a_file_that_the_application_keeps_once_is_no_fault(program):
     assert_clean(watch(program, "own-once", "fixed"))
 
 
-def test_growth_of_the_applications_own_heap_gets_a_note_and_is_not_blamed_on_the_runtime(program):
+def test_growth_of_the_applications_own_heap_is_not_blamed_on_the_runtime(program):
     steady, growing = (watch(program, "own-heap", twin) for twin in ("fixed", "faulty"))
     assert_clean(steady)
     assert_clean(growing)
-    assert "heap" not in explanation(steady.results[0])
-    assert "heap" in explanation(growing.results[0])
+    assert [done.results[0]["memory"]["cause"] for done in (steady, growing)] == [None, "application"]
 
 
 @pytest.mark.downloads
@@ -103,6 +102,5 @@ def test_interval_shows_what_grows_while_a_server_runs(program, stop):
         (result,) = json.loads((folder / "report.json").read_text())["results"]
     (finding,) = faults(result)
     assert (finding["resource"], place(finding["stack"])) == ("OrtRunOptions", (source, line))
-    # Only a teardown can tell a leak from growth, and the session that was open then is neither.
-    assert (finding["kind"], run.returncode) == (("growth", 3) if stop == "Ctrl-C" else ("leak", 1))
+    assert (finding["kind"], finding["evidence"], run.returncode) == ("leak", "lost", 1)
     assert result["timeline"][-1]["handles"] > result["timeline"][0]["handles"]

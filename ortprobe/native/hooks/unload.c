@@ -37,7 +37,9 @@ static void copy_variables(const module *m) {
 /* A library calls __cxa_finalize as it is unloaded, with an address in its own data. */
 static word on_finalize(frame *f, const binding *b) {
     const module *m = module_at(f->registers[0]);
-    if (m && self.unloading && recording() && !(ledger->status & STATUS_SANITIZER)) {
+    /* At exit every library calls it too, but stays. dlclose is not seen if it is called through a pointer. */
+    bool unloads = self.unloading || !(LOAD(ledger->status) & STATUS_EXITING);
+    if (m && unloads && recording() && !(ledger->status & STATUS_SANITIZER)) {
         KEEP_ERRNO_AND_DEFER_CANCEL;
         copy_variables(m);
     }

@@ -103,9 +103,9 @@ typedef struct {
     u32 next_changed; /* links the sites that changed since the last sample; 0 if this one did not */
     u32 eager_until;  /* the epoch up to which new resources are counted at once */
     u32 freed_by;     /* a text: the API function in progress at the latest free; or FREED_AT_EXIT */
-    u32 freed_with;   /* the site of the handle that was being released then */
-    u32 unused;
-} site; /* followed by its site_key */
+    u32 freed_with;   /* the site of the handle whose release has freed most, as far as one counter can tell */
+    u32 votes;        /* that counter: see series.c */
+} site;               /* followed by its site_key */
 
 enum { FREED_AT_EXIT = 1 };
 
@@ -253,9 +253,9 @@ typedef struct {
     u32 keeper;                /* the process id of keeper.h's process */
     u32 keeper_error;          /* an errno: why there is none */
     u32 out_of_descriptors_at; /* the clock when a descriptor was first refused */
-    u32 unused;
-    u64 tables_offset; /* where the tables begin in the file */
-    u64 exit_stack;    /* the stack pointer of the thread that ended the process, if that was seen */
+    u32 earlier_sessions;      /* stands for the origin of sessions that were made unseen, as before a fork */
+    u64 tables_offset;         /* where the tables begin in the file */
+    u64 exit_stack;            /* the stack pointer of the thread that ended the process, if that was seen */
     ready_sample ready;
     u64 crash_frames[MAX_FRAMES];
     char command[256];

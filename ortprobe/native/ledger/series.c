@@ -30,6 +30,12 @@ void series_add(u32 id, u64 bytes) {
     spin_unlock(&s->lock);
 }
 
+/* Boyer and Moore's majority vote. */
+static void vote(site *s, u32 handle_site) {
+    if (!s->votes) s->freed_with = handle_site;
+    s->votes += s->freed_with == handle_site ? 1 : -1u;
+}
+
 void series_remove(u32 id, u64 bytes) {
     site *s = site_at(id);
     u32 function = self.slot ? self.slot->function : 0;
@@ -37,7 +43,7 @@ void series_remove(u32 id, u64 bytes) {
     s->live_count--;
     s->live_bytes -= bytes;
     s->freed_by = LOAD(ledger->status) & STATUS_EXITING ? FREED_AT_EXIT : function;
-    s->freed_with = function ? self.releasing : 0;
+    if (function && self.releasing) vote(s, self.releasing);
     list_as_changed(id, s);
     spin_unlock(&s->lock);
 }

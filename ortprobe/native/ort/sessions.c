@@ -69,12 +69,12 @@ static bool is_new_shape(u64 hash) {
 }
 
 void sessions_note_run(call *c, const session_run *run, void (*describe)(run_inputs *, void *), void *context) {
-    if (!c->subject) return;
-    run_inputs inputs = {.hash = mix(ledger->pid, c->subject)};
+    u32 origin = c->subject ? c->subject : ledger->earlier_sessions;
+    run_inputs inputs = {.hash = mix(ledger->pid, origin)};
     describe(&inputs, context);
     u32 site = call_site(c), now = LOAD(*run->overlapping), most = now > run->most ? now : run->most;
     u64 growth = self.arena_growth - run->earlier_growth, elements = inputs.elements;
-    session_record *record = lock(c->subject);
+    session_record *record = lock(origin);
     bool largest = record && (elements > record->largest_elements || !record->largest_run);
     if (record) {
         record->distinct_shapes += is_new_shape(inputs.hash);
@@ -85,7 +85,7 @@ void sessions_note_run(call *c, const session_run *run, void (*describe)(run_inp
     if (!largest) return;
     inputs = (run_inputs){.spelled = true};
     describe(&inputs, context);
-    if ((record = lock(c->subject)) && elements >= record->largest_elements) {
+    if ((record = lock(origin)) && elements >= record->largest_elements) {
         record->largest_elements = elements;
         record->largest_run = site;
         memcpy(record->largest_input, inputs.text, sizeof inputs.text);

@@ -60,7 +60,7 @@ word objects_use_session(call *c, object *instance) {
     handle_record *found = address ? handles_lock(address) : NULL;
     if (handle_is_held(found) && found->type == session_type) c->subject = site_at(key_of(found->site)->call)->origin;
     if (address) handles_unlock(address, false);
-    return c->subject ? address : 0;
+    return address;
 }
 
 void objects_describe(run_inputs *inputs, void *feeds) {

@@ -11,7 +11,7 @@ void objects_start(void);
 /* Records the object, or the elements of a list, if this call made them. */
 void objects_adopt(call *c, object *made);
 
-/* If the object is a recorded session, makes it the call's subject and returns its address. Otherwise returns 0. */
+/* Returns a session's address, or 0 for any other object. A recorded session becomes the call's subject. */
 word objects_use_session(call *c, object *instance);
 
 /* Adds the shapes of the arrays in a dict. */

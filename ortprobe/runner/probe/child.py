@@ -20,6 +20,7 @@ from ortprobe.runner.probe import scripts, tasks
 from ortprobe.runner.probe.tasks import Answer, ListProbes, OpenLibrary, RunProbe
 from ortprobe.runtime import load
 from ortprobe.tracer import attach
+from ortprobe.tracer.memory.process import ProcessMemory
 from ortprobe.util.errors import UnsupportedError, UsageError
 
 
@@ -62,7 +63,8 @@ def _run(task: RunProbe) -> Answer:
     module = scripts.import_script(script) if script else importlib.import_module(str(probe.source))
     try:
         step = scripts.as_step(getattr(module, probe.function), probe.function, ort, probe.settings)
-        return Answer(recording=record(step, task.iterations))
+        memory = ProcessMemory(os.getpid()) if probe.settings.models else None
+        return Answer(recording=record(step, task.iterations, memory=memory))
     except UnsupportedError as error:
         return Answer(skipped=error.problem)
     except UsageError as error:

@@ -79,7 +79,11 @@ class Runner:
             if finished.answer is not None and (refusal := finished.answer.refusal) is not None:
                 where = f"on ONNX Runtime {build.version}: " if len(self.builds) > 1 else ""
                 raise UsageError(where + refusal.problem, refusal.remedy)
-            results[finished.index] = _result(probe.name, build, finished, options)
+            result = _result(probe.name, build, finished, options)
+            models = probe.settings.models
+            results[finished.index] = dataclasses.replace(
+                result, model=models[0].name if len(models) == 1 else result.model
+            )
             progress.done(results[finished.index])
         return [
             results[index] for index in sorted(results, key=lambda index: (index % len(self.builds), index))

@@ -12,8 +12,9 @@ from pathlib import Path
 import psutil
 
 from ortprobe.measure import Ending, judge_running, judge_watched
+from ortprobe.measure.memory_log import MemoryLog
+from ortprobe.measure.timeline import Timeline
 from ortprobe.model.report import Phase, Point, Result
-from ortprobe.runner.watch.timeline import Timeline
 from ortprobe.tracer import LedgerFile, ledger_files
 from ortprobe.tracer.memory.keeper import Keeper
 from ortprobe.tracer.memory.scan import ScanError
@@ -29,7 +30,8 @@ class _Image:
     keeper: Keeper
     process: psutil.Process | None
     first_seen: float
-    timeline: Timeline = field(default_factory=Timeline)
+    timeline: Timeline[Point] = field(default_factory=Timeline)
+    memory: MemoryLog | None = None
 
 
 class ProcessTable:
@@ -100,13 +102,16 @@ class ProcessTable:
         if phase == "run" and image.process is not None:
             with suppress(psutil.Error):
                 rss = image.process.memory_info().rss or None
-            with suppress(
-                ScanError
-            ):  # opened early, since a program that drops privileges becomes unreadable
-                image.keeper.memory()
+            self._read_memory(image, now=False)
         with suppress(UsageError):  # judging will report a damaged ledger
             handles, size = image.ledger.totals()
             image.timeline.add(Point(self._now(), phase, handles, size, rss))
+
+    def _read_memory(self, image: _Image, *, now: bool) -> None:
+        """The keeper is opened early, since a program that drops privileges becomes unreadable."""
+        with suppress(ScanError, UsageError), image.ledger.reading():  # judging will report either
+            image.memory = image.memory or MemoryLog(image.ledger, image.keeper.memory())
+            (image.memory.read if now else image.memory.read_if_due)(self._now())
 
     def _close(self, path: Path, ending: Ending | None) -> None:
         image = self._live.pop(path)
@@ -117,9 +122,13 @@ class ProcessTable:
         path.unlink(missing_ok=True)
 
     def _judge(self, image: _Image, ending: Ending | None, *, running: bool) -> Result:
+        self._read_memory(image, now=True)
         try:
+            readings = image.memory.readings() if image.memory else None
             result = (
-                judge_running(image.ledger) if running else judge_watched(image.ledger, image.keeper, ending)
+                judge_running(image.ledger, readings)
+                if running
+                else judge_watched(image.ledger, image.keeper, ending, readings)
             )
         except Exception as error:  # a ledger that the program has scribbled on must not end the program
             problem = (

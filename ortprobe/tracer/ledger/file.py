@@ -40,7 +40,7 @@ class LedgerFile(Ledger):
         self.path = Path(path)
         if failure := re.search(r"\.errno(\d+)\.ledger$", self.path.name):
             raise UsageError(
-                f"a process went unrecorded, since its ledger could not be made ({os.strerror(int(failure[1]))}); "
+                f"a process went unrecorded: its ledger could not be made ({os.strerror(int(failure[1]))}); "
                 "make room in the temporary folder, and raise `ulimit -f` and `ulimit -n` if they are low"
             )
         with self.reading(), open(self.path, "rb") as file:

@@ -138,6 +138,7 @@ SITE = _struct(
     ("eager_until", 88, "<u4"),
     ("freed_by", 92, "<u4"),
     ("freed_with", 96, "<u4"),
+    ("votes", 100, "<u4"),
 )
 
 SAMPLE_HEAD = _struct(
@@ -276,6 +277,7 @@ LEDGER_HEADER = _struct(
     ("keeper", 64, "<u4"),
     ("keeper_error", 68, "<u4"),
     ("out_of_descriptors_at", 72, "<u4"),
+    ("earlier_sessions", 76, "<u4"),
     ("tables_offset", 80, "<u8"),
     ("exit_stack", 88, "<u8"),
     ("ready", 96, READY_SAMPLE),

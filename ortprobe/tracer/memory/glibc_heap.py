@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
 
-from ortprobe.tracer.memory.process import Mapping, ProcessMemory
+from ortprobe.tracer.memory.process import PAGE, Mapping, ProcessMemory
 
 # Where `malloc_state` has its members, in words. It has been like this since glibc 2.27.
 _FASTBINS, _TOP, _BINS, _NEXT, _STATE_WORDS = 2, 12, 14, 270, 275
@@ -24,7 +24,10 @@ _FLAGS = 7
 _MOST_ARENAS = 1 << 14
 _OTHER_MALLOCS = re.compile(r"lib(jemalloc|tcmalloc|mimalloc)")
 
+_MOST_PAGES = 4096
+
 Range = tuple[int, int]
+Reader = Callable[[int, int], Sequence[int]]
 
 
 def other_malloc(mappings: list[Mapping]) -> str | None:
@@ -78,34 +81,57 @@ class GlibcHeap:
     def free_ranges(self) -> list[Range]:
         """Leaves out each thread's small cache, and the rest of a list that is being changed."""
         found: dict[int, int] = {}
+        # A copy of a page in the process that is being scanned would count as pointers.
+        read = self._memory.words if self._memory.is_own else _Pages(self._memory).words
         for arena in self._arenas(self._main):
             with suppress(OSError):
                 state = self._memory.words(arena, _STATE_WORDS)
-                found[state[_TOP]] = self._memory.words(state[_TOP] + 8, 1)[0] & ~_FLAGS
+                found[state[_TOP]] = read(state[_TOP], 2)[1] & ~_FLAGS
                 for index in range(_BINS, _BINS + 2 * _BIN_COUNT, 2):
-                    found.update(self._bin(arena + 8 * index - _HEADER, state[index]))
+                    found.update(_bin(read, arena + 8 * index - _HEADER, state[index]))
                 for index, first in enumerate(state[_FASTBINS:_TOP]):
-                    found.update(self._fastbin(first, 32 + 16 * index))
+                    found.update(_fastbin(read, first, 32 + 16 * index))
         return [(chunk + _HEADER, chunk + size) for chunk, size in found.items() if size > _HEADER]
 
-    def _bin(self, head: int, chunk: int) -> Iterator[Range]:
-        previous, seen = head, {head}
-        while chunk not in seen:
-            size, following, back = self._memory.words(chunk + 8, 3)
-            if back != previous:
-                return
-            yield chunk, size & ~_FLAGS
-            seen.add(chunk)
-            previous, chunk = chunk, following
 
-    def _fastbin(self, chunk: int, size: int) -> Iterator[Range]:
-        seen = {0}
-        with suppress(OSError):
-            while chunk not in seen and chunk % 16 == 0:
-                stored, link = self._memory.words(chunk + 8, 2)
-                if stored & ~_FLAGS != size:
-                    return
-                yield chunk, size
-                seen.add(chunk)
-                # From glibc 2.32 a link is mixed with its own address. Before that, this ends the walk.
-                chunk = link ^ (chunk + _HEADER) >> 12
+class _Pages:
+    """Reads each page once. Tens of thousands of small chunks can be free, many to a page."""
+
+    def __init__(self, memory: ProcessMemory) -> None:
+        self._memory = memory
+        self._pages: dict[int, memoryview] = {}
+
+    def words(self, address: int, count: int) -> Sequence[int]:
+        number, offset = divmod(address, PAGE)
+        if offset + 8 * count > PAGE or offset % 8:
+            return self._memory.words(address, count)
+        if number not in self._pages:
+            if len(self._pages) == _MOST_PAGES:
+                self._pages.clear()
+            self._pages[number] = memoryview(self._memory.read(number * PAGE, PAGE)).cast("Q")
+        return self._pages[number][offset // 8 : offset // 8 + count]
+
+
+def _bin(read: Reader, head: int, chunk: int) -> Iterator[Range]:
+    """Each chunk with its size."""
+    previous, seen = head, {head}
+    while chunk not in seen:
+        _, size, following, back = read(chunk, 4)
+        if back != previous:
+            return
+        yield chunk, size & ~_FLAGS
+        seen.add(chunk)
+        previous, chunk = chunk, following
+
+
+def _fastbin(read: Reader, chunk: int, size: int) -> Iterator[Range]:
+    seen = {0}
+    with suppress(OSError):
+        while chunk not in seen and chunk % 16 == 0:
+            _, stored, link = read(chunk, 3)
+            if stored & ~_FLAGS != size:
+                return
+            yield chunk, size
+            seen.add(chunk)
+            # From glibc 2.32 a link is mixed with its own address. Before that, this ends the walk.
+            chunk = link ^ (chunk + _HEADER) >> 12

@@ -31,9 +31,10 @@ class Mapping(NamedTuple):
 
 
 class ProcessMemory:
-    """Opening it raises OSError where the system refuses. What is open stays readable if permissions change."""
+    """Raises OSError where the system refuses. Once open, it stays readable if permissions change."""
 
     def __init__(self, pid: int) -> None:
+        self.is_own = pid == os.getpid()
         self._folder = Path(f"/proc/{pid}")
         self._files: dict[str, int] = {}
         try:

@@ -64,9 +64,7 @@ class _Ranges:
 
 
 def _ranges(spans: Sequence[Range]) -> _Ranges:
-    starts, ends = (
-        np.array([(_DISGUISE + start, _DISGUISE + end) for start, end in spans], np.int64).reshape(-1, 2).T
-    )
+    starts, ends = np.array(spans, np.int64).reshape(-1, 2).T + _DISGUISE
     return _Ranges(starts, ends - starts, np.zeros(len(starts), np.int64))
 
 

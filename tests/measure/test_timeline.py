@@ -1,7 +1,7 @@
 from itertools import pairwise
 
+from ortprobe.measure.timeline import Timeline
 from ortprobe.model.report import Point
-from ortprobe.runner.watch.timeline import Timeline
 
 
 def points_after(count):
