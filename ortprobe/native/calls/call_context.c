@@ -48,9 +48,19 @@ static COLD void ask_python(call *c, python_stack_finder finder) {
     if (place & PLACE_HELPER) c->traits |= TRAIT_HELPER;
 }
 
+static u32 (*find_other_place)(void);
+static u32 no_python(void) { return 0; }
+
+void calls_ask_for_places(u32 (*finder)(void)) {
+    STORE(find_other_place, finder);
+    /* Sends every call through calls_prepare(), without another test in call_enter(). */
+    if (!LOAD(find_python_stack)) STORE(find_python_stack, no_python);
+}
+
 void calls_prepare(call *c, bool from_python) {
     python_stack_finder finder = LOAD(find_python_stack);
     if (finder && (from_python || module_flags_at(c->from->pc) & MODULE_FFI)) ask_python(c, finder);
+    if (!c->place && LOAD(find_other_place)) c->place = find_other_place();
     if (!self.enrolled) {
         thread_enrol();
         keeper_start();
