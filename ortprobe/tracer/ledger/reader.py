@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortprobe.model.report import RuntimeInfo
-from ortprobe.model.snapshot import Amount, Call, Group, Key, Misuse, SessionUse, Site, Traits
+from ortprobe.model.snapshot import Amount, Call, Group, Key, Misuse, Module, SessionUse, Site, Traits
 from ortprobe.tracer.ledger import layout
 from ortprobe.tracer.ledger.sites import Log
 from ortprobe.tracer.ledger.tables import EXCUSED, RETURNED, SITE_MASK, Tables
@@ -59,6 +59,9 @@ class Ledger:
             for module, version, refusal, used in self.header["runtimes"].tolist()
             if module
         ]
+
+    def modules(self) -> list[Module]:
+        return list(self.log.modules(int(self.header["log_used"])))
 
     def totals(self) -> tuple[int, int]:
         """Live handles and heap bytes, without reading the tables."""

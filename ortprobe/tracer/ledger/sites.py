@@ -235,6 +235,15 @@ class Log:
                 raise DamagedError(f"sample {newest} refers to a later one")
             newest = previous
 
+    def modules(self, end: int) -> Iterator[Module]:
+        """Every library that was recorded before the entry `end`."""
+        at = layout.LEDGER_HEADER.itemsize // layout.LOG_UNIT
+        while at < end:
+            kind, state_size, key_size = _ENTRY.unpack_from(self._memory, at * layout.LOG_UNIT)
+            if kind == layout.ENTRY_MODULE:
+                yield self.module(at)
+            at += -(-(_ENTRY.size + state_size + key_size) // layout.LOG_UNIT)
+
     def site_ids(self, end: int) -> NDArray[np.int64]:
         """Every site before the entry `end`. Reads only what the log has gained since last time."""
         found = []
