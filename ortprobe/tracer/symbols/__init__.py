@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from ortprobe.model.report import Frame
-from ortprobe.tracer.symbols import dwarf, programs
+from ortprobe.tracer.symbols import dwarf, go_table, programs
 from ortprobe.tracer.symbols.demangle import readable
 from ortprobe.tracer.symbols.elf import ElfFile, read_elf, separate_debug_file
 from ortprobe.tracer.symbols.source_line import SourceLine
@@ -64,6 +64,8 @@ def _look_up(path: str, addresses: list[int]) -> dict[int, tuple[Frame, ...]]:
             symbols |= debug.functions_at(in_code)
         if debug and debug.has_lines and in_code:
             places = _places(debug, in_code)
+        else:
+            places = go_table.read_places(elf, in_code)
     return {at: _frames(module, at, symbols.get(at), places.get(at, [])) for at in addresses}
 
 
