@@ -22,6 +22,9 @@ add_library(ortprobe SHARED ${SOURCES} rule_numbers.h rule_tables.c)
 set_target_properties(ortprobe PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
 target_include_directories(ortprobe PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_definitions(ortprobe PRIVATE _GNU_SOURCE)
+# The script for Node is part of the tracer.
+set_source_files_properties(${SOURCE}/node/addon.c PROPERTIES OBJECT_DEPENDS ${SOURCE}/node/callers.js
+                            COMPILE_DEFINITIONS NODE_SCRIPT="${SOURCE}/node/callers.js")
 # -fexceptions: C++ exceptions pass through the hooks, which must tidy up as they do.
 # -foptimize-sibling-calls: the heap hooks rely on tail calls, to have the program as their caller.
 # -fno-tree-vectorize, -falign-functions: together about 4% off the cost of a traced tensor.

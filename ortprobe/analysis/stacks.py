@@ -6,28 +6,42 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import takewhile
 
+from ortprobe.contract.types import ALLOCATOR_BLOCK
+from ortprobe.model import languages, messages
 from ortprobe.model.report import Frame
 from ortprobe.model.snapshot import Call, Module, Namer, Site
 
 # ORT's C++ wrappers and the standard library's templates are compiled into the user's module.
 _WRAPPER = re.compile(r"(?:[\w:<>,*& ]+ )?(?:Ort|std|__gnu_cxx)::")
 _WRAPPER_FILE = re.compile(r"/onnxruntime_(?:cxx_api|cxx_inline|lite_custom_op)\.h$|/include/c\+\+/")
+# What cgo generates, and Go's runtime, lie between a Go function and the C function that it calls.
+_GO_GLUE = re.compile(r"_cgo_\w+_C2?func_|runtime\.\w|[^ ]*\._C2?func_")
 
 
 class Stacks:
     """Names the addresses of all the given sites in one go."""
 
     def __init__(self, sites: Iterable[Site], namer: Namer) -> None:
+        sites = list(sites)
         natives = [native for site in sites for native in (site.native, *(c.native for c in _chain(site)))]
         self._names = namer({(module.path, offset) for native in natives for module, offset in native})
         self._system = {module.name for native in natives for module, _ in native if module.system}
+        self._scripts = {c.python for site in sites for c in _chain(site) if _is_javascript(c.python)}
 
     def _frames(self, native: Iterable[tuple[Module, int]]) -> list[Frame]:
-        return [frame for module, offset in native for frame in self._names[module.path, offset]]
+        frames = [frame for module, offset in native for frame in self._names[module.path, offset]]
+        return [frame for frame in frames if not _GO_GLUE.match(frame.function or "")] or frames
+
+    def _script(self, frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+        """An async function loses its callers at its first `await`, and is still the same place."""
+        if not _is_javascript(frames):
+            return frames
+        return next((frames[:n] for n in range(1, len(frames)) if frames[:n] in self._scripts), frames)
 
     def _caller(self, call: Call) -> list[Frame]:
-        python = list(call.python)
+        python = list(self._script(call.python))
         # A Python callback's stack runs on into the outer call's, which is shown with that call.
         if call.outer and call.outer.python and call.outer.python[0] in python[1:]:
             del python[python.index(call.outer.python[0], 1) :]
@@ -44,10 +58,19 @@ class Stacks:
         """The code that made the resource, up to the nearest API call."""
         return self._caller(site.call) if site.is_handle and site.call else self._frames(site.native)
 
+    def header_at_fault(self, site: Site) -> Frame | None:
+        """The function of ORT's C++ header that took a block from an allocator, and handed it to nobody."""
+        if site.resource != ALLOCATOR_BLOCK:
+            return None
+        header = list(takewhile(languages.CXX.has_frame, self.raw(site)))
+        names = [messages.bare_function(frame.function or "") for frame in header]
+        kept = header and all(name and not languages.CXX_HANDS_OUT_BLOCK.search(name) for name in names)
+        return header[0] if kept else None
+
     def inner(self, site: Site) -> list[Frame]:
         frames = self.raw(site)
         start = next((i for i, frame in enumerate(frames) if not self._is_plumbing(frame)), 0)
-        return frames[start:]
+        return frames if self.header_at_fault(site) else frames[start:]
 
     def identity(self, site: Site) -> tuple[Frame, ...]:
         """Equal for sites that differ only in how the compiler copied the code, or in what called ORT."""
@@ -65,6 +88,10 @@ class Stacks:
         while len(frames) > 1 and (frames[-1].module in self._system or frames[-1].function == "_start"):
             frames.pop()
         return tuple(frames)
+
+
+def _is_javascript(frames: tuple[Frame, ...]) -> bool:
+    return bool(frames) and messages.is_javascript(frames[0])
 
 
 def _chain(site: Site) -> list[Call]:

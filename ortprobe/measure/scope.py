@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ortprobe.analysis.callers_words import in_callers_words
 from ortprobe.analysis.causes import Cause, find_causes
 from ortprobe.analysis.findings import misuse_findings, resource_findings, retained_findings
 from ortprobe.analysis.memory_cause import explain
@@ -110,6 +111,7 @@ class Scope:
         self.causes = [cause for cause in causes if self.covers(cause.head.site)]
         self._left_out = any(cause.head.kind != "retained" for cause in set(causes) - set(self.causes))
         found = self.misuse_findings() + resource_findings(self.causes, seen, name_addresses)
+        found = in_callers_words(found, self.causes, self.ledger.modules, name_addresses, exited=seen.exited)
         return found + (
             retained_findings(causes, replace(seen, live=retained), name_addresses) if retained else []
         )

@@ -9,6 +9,7 @@ import os
 import re
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from ortprobe.model import languages
 from ortprobe.util.text import number, paragraph, plural, printable, signal_name, size
 
 if TYPE_CHECKING:
@@ -76,6 +77,10 @@ def is_python(frame: Frame) -> bool:
     return frame.file is not None and (frame.file.endswith(".py") or frame.file.startswith("<"))
 
 
+def is_javascript(frame: Frame) -> bool:
+    return frame.offset is None and re.search(r"\.[cm]?[jt]sx?$", frame.file or "") is not None
+
+
 def is_one_time(finding: Finding) -> bool:
     """Memory made once, such as caches and statics."""
     return finding.kind == "retained" and finding.evidence != "outstanding" and not finding.fails
@@ -118,7 +123,7 @@ def frame_text(frame: Frame) -> str:
     """All that is known of a frame, for full stacks."""
     source = frame.file and (f"{frame.file}:{frame.line}" if frame.line else frame.file)
     named = " at ".join(part for part in (frame.function, source) if part)
-    address = None if is_python(frame) else _address(frame)
+    address = None if is_python(frame) or is_javascript(frame) else _address(frame)
     return printable(f"{named} ({address})" if named and address else named or address or "unknown")
 
 
@@ -188,10 +193,13 @@ def _event(verb: str | None, by: str | None, stack: tuple[Frame, ...]) -> Iterat
         return
     words = [verb, by and printable(f"by {by}"), f"at {place(stack[0])}" if stack else None]
     yield Line("fact", " ".join(word for word in words if word), stack[0] if stack else None)
-    readable = next((frame for frame in stack if frame.file and frame.line), None)
+    readable = next((frame for frame in languages.beyond_binding(stack) if frame.file and frame.line), None)
     # A plug-in's line says what to fix, and the Python line which of the user's calls led there.
     python = next((frame for frame in stack if is_python(frame)), None)
-    for frame in dict.fromkeys((readable, python)):
+    # In these languages a short helper often stands between the binding and the code that keeps the handle.
+    helped = stack and (is_javascript(stack[0]) or (stack[0].file or "").endswith(".go"))
+    caller = next((frame for frame in stack[1:2] if helped and readable is stack[0] and frame.line), None)
+    for frame in dict.fromkeys((readable, caller, python)):
         if frame and frame is not stack[0] and not (frame.file or "").startswith(_OWN_PROBES):
             yield Line("fact", f"called from {place(frame)}", frame)
 
@@ -213,15 +221,20 @@ def _context(finding: Finding) -> str:
         parts.append(f"during {finding.during}")
     if finding.held_until:
         parts.append(f"held until {finding.held_until}")
-    if finding.owner and not _owner_is_plain(finding):
+    if finding.owner and not _owner_is_plain(finding) and not languages.is_users_hint(finding.hint):
         parts.append(f"owned by {finding.owner}")
     return printable(", ".join(parts))
+
+
+def _has_bindings_advice(finding: Finding) -> bool:
+    """Whether the hint takes the place of the C function, which the reader cannot call."""
+    return languages.is_users_hint(finding.hint) or languages.is_bindings_hint(finding.hint)
 
 
 def _fix(finding: Finding) -> str | None:
     if finding.kind in _FIXES:
         return _FIXES[finding.kind]
-    if finding.release_with is None or is_one_time(finding):
+    if finding.release_with is None or is_one_time(finding) or _has_bindings_advice(finding):
         return None
     fix = f"{'free' if finding.kind == 'mismatched-free' else 'release'} it with {finding.release_with}"
     if finding.kind == "growth":
@@ -256,7 +269,9 @@ def body(finding: Finding) -> list[Line]:
     """The lines below the title."""
     verb, other_verb = _verbs(finding)
     outstanding = finding.kind in OUTSTANDING_KINDS
-    lines = list(_event(verb, finding.created_by if outstanding else finding.misused_by, finding.stack))
+    users = languages.beyond_binding(finding.stack) if languages.is_users_hint(finding.hint) else ()
+    by = finding.created_by if outstanding else finding.misused_by
+    lines = list(_event(verb, by, users or finding.stack))
     creator = None if outstanding else finding.created_by
     if other_verb in ("created", "allocated", "borrowed"):
         lines += _event(other_verb, creator, finding.other_stack)
@@ -275,12 +290,14 @@ def body(finding: Finding) -> list[Line]:
         lines.append(Line("fix", printable(fix)))
     if finding.hint and finding.hint != fix:
         is_fix = outstanding and finding.release_with is None and finding.resource in _PYTHON_OBJECTS
+        is_fix = is_fix or _has_bindings_advice(finding)
         lines += [Line("fix" if is_fix else "hint", text) for text in paragraph(finding.hint)]
     return lines
 
 
 def own_frame(stack: tuple[Frame, ...]) -> Frame | None:
     """The first frame with a line that the reader can open, or else the innermost."""
+    stack = languages.beyond_binding(stack) or stack
     readable = (f for f in stack if f.file and f.line and not f.file.startswith(_OWN_PROBES))
     return next(readable, stack[0] if stack else None)
 

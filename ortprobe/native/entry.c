@@ -17,6 +17,7 @@
 #include "ledger/heap_table.h"
 #include "library_watch.h"
 #include "linker/elf_image.h"
+#include "node/addon.h"
 #include "ort/allocators.h"
 #include "ort/dispatch.h"
 #include "ort/handles.h"
@@ -75,6 +76,7 @@ static bool begin(void) {
     statics_start();
     unload_start();
     python_start();
+    node_start();
     if (storage_is_file()) process_start();
     if (preloaded) read_pairs();
     pthread_atfork(before_fork, after_fork, in_child);

@@ -71,7 +71,9 @@ extern const char arch_stubs[];
 word arch_forward(frame *f, word function);
 
 /* Return addresses from `from` outwards, up to and including the first in the tracer or in Python.
- * `places` gets how many words above `from` each one is kept, or 0 where that is not known. */
+ * `places` gets how many words above `from` each one is kept, or 0 where that is not known.
+ * Go's frames follow those of the C code that it calls, and are kept ELSEWHERE. */
+#define ELSEWHERE (~(word)0)
 int arch_unwind(const caller *from, word *pcs, word *places, int room);
 void arch_forget_code(word start, word end);
 

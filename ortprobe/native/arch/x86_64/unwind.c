@@ -1,10 +1,13 @@
 /* Walks the stack at a few nanoseconds a frame, by remembering each return address's rule in one word. */
 #include "arch/arch.h"
 #include "cfi.h"
+#include "go_stack.h"
 #include "linker/modules.h"
 
 /* From the top: the return address, the distance in words, the rbp flag, rbp's place in words. */
-enum { SAVED_BITS = 4, FROM_FRAME_POINTER = 1 << SAVED_BITS, DISTANCE_SHIFT = 5, RULE_BITS = 17, STOP = 0 };
+enum { SAVED_BITS = 4, FROM_FRAME_POINTER = 1 << SAVED_BITS, DISTANCE_SHIFT = 5, RULE_BITS = 17 };
+/* No frame has a distance of 0, so these are no rules. */
+enum { STOP, INTO_GO };
 enum { RULES = 1 << 16, WAYS = 4 };
 
 /* Each entry is one word that stands alone, so threads share the cache without a lock. */
@@ -27,6 +30,7 @@ static COLD u64 learn(word pc) {
         found.saved_frame_pointer < 8 << SAVED_BITS)
         rule = found.distance / 8 << DISTANCE_SHIFT | (found.from_frame_pointer ? FROM_FRAME_POINTER : 0) |
                found.saved_frame_pointer / 8;
+    else if (!module_ends_stacks(m) && go_calls_c_at(m, pc)) rule = INTO_GO;
     if (!(rule >> RULE_BITS)) STORE(rules[free_way], pc << RULE_BITS | rule);
     return rule;
 }
@@ -41,7 +45,7 @@ __attribute__((no_sanitize("address", "thread"))) int arch_unwind(const caller *
         if (depth == room) return depth;
         u64 rule = LOAD(rules[home(pc)]) ^ pc << RULE_BITS;
         if (UNLIKELY(rule >> RULE_BITS)) rule = learn(pc);
-        if (rule == STOP) return depth;
+        if (rule <= INTO_GO) return LIKELY(rule == STOP) ? depth : go_unwind(bp, pcs, places, depth, room);
         const word *next = (rule & FROM_FRAME_POINTER ? (const word *)bp : sp) + (rule >> DISTANCE_SHIFT);
         if (UNLIKELY(next <= sp)) return depth;
         sp = next;

@@ -1,0 +1,43 @@
+"""A cgo program: Go's lines and words, and its endings, which run no exit handlers."""
+
+import platform
+
+import pytest
+from support.languages import go_server, marked, places
+from support.watching import assert_clean, only_fault, watch
+
+pytestmark = pytest.mark.downloads
+needs_go_frames = pytest.mark.skipif(platform.machine() != "x86_64", reason="Go's frames are read on x86-64")
+
+CALLERS = [marked("go/server/main.go", "run"), marked("go/server/main.go", "handle")]
+
+
+@needs_go_frames
+@pytest.mark.parametrize("flags", [(), ("-ldflags=-s -w",)], ids=["with DWARF", "stripped"])
+def test_outputs_that_are_never_destroyed_have_the_go_callers_line(flags):
+    done = watch(go_server(*flags), "outputs", "return")
+    finding = only_fault(done, kind="leak", resource="OrtValue", count=100, created_by="Run")
+    assert places(finding)[-2:] == CALLERS
+    assert finding["per_iteration"]["count"] == 1
+    assert f"main.go:{CALLERS[0][1]} in main.handle" in done.stderr
+    assert "call `Destroy()`" in finding["hint"]
+    assert "ReleaseValue" not in done.stderr
+
+
+@needs_go_frames
+def test_a_handle_that_the_binding_never_hands_out_is_its_own_fault():
+    done = watch(go_server(), "binding", "sigterm")
+    finding = only_fault(done, kind="leak", resource="OrtTensorTypeAndShapeInfo", count=100)
+    assert finding["hint"].startswith("the fault is in onnxruntime_go")
+    assert places(finding)[0][0] == "binding.go"
+    assert f"binding.go:{places(finding)[0][1]}" in done.stderr
+    assert f"main.go:{CALLERS[0][1]}" in done.stderr
+
+
+@pytest.mark.parametrize("ending", ["return", "sigterm"])
+def test_a_healthy_server_that_ends_with_its_session_open_is_clean(ending):
+    done = watch(go_server(), "fixed", ending)
+    assert_clean(done)
+    assert done.stdout == "done\n"
+    left = {finding["resource"]: finding["evidence"] for finding in done.findings if finding["evidence"]}
+    assert left == {"OrtSession": "outstanding", "OrtEnv": "outstanding"}
