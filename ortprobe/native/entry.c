@@ -23,9 +23,10 @@
 #include "ort/handles.h"
 #include "ort/refcounts.h"
 #include "python/methods.h"
+#include "region/region.h"
 
 static char directory[PATH_MAX];
-static bool started, preloaded;
+static bool started, preloaded, ignored;
 
 /* Only a scan is waited for, as the child keeps its results. Holding more across other fork handlers
  * could deadlock, so the child makes the other locks anew, and starts with empty tables. */
@@ -48,7 +49,7 @@ static void in_child(void) {
     references_restart();
     stubs_restart();
     image_restart();
-    if (!storage_detach()) return;
+    if (ignored || !storage_detach()) return;
     intern_adopt();
     storage_restart();
 }
@@ -63,7 +64,7 @@ static void read_pairs(void) {
 }
 
 static bool begin(void) {
-    if (!storage_open(directory[0] ? directory : NULL)) return false;
+    if (ignored || !storage_open(directory[0] ? directory : NULL)) return false;
     threads_start();
     valgrind_start();
     calls_start(preloaded);
@@ -105,6 +106,28 @@ static __attribute__((constructor)) void on_load(void) { __gmon_start__(); }
 EXPORT void *ortprobe_attach(const char *where) {
     start(where, false);
     return libraries_begin_now() ? ledger : NULL;
+}
+
+/* A region may begin before the program has loaded ORT. */
+static region *begin_region(void) {
+    return preloaded && (recording() || libraries_begin_now()) ? region_begin() : NULL;
+}
+
+/* Called before the process's first API call, this leaves a ledger that was never used, which gives no result. */
+static void ignore_process(void) {
+    ignored = true;
+    STORE(gate.open, false);
+}
+
+/* For ortprobe/include/ortprobe/ortprobe.h, which declares the same table. Programs are compiled against it, so a
+ * different table needs a new name. */
+EXPORT const void *ortprobe_regions_v1(void) {
+    static const struct {
+        region *(*begin)(void);
+        int (*end)(region *, char **);
+        void (*ignore_process)(void);
+    } functions = {begin_region, region_end, ignore_process};
+    return preloaded ? &functions : NULL;
 }
 
 EXPORT size_t ortprobe_header_size(void) { return sizeof *ledger; }

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import platform
+import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +69,26 @@ def load() -> Any:
     return library
 
 
-def preload_environment(directory: Path, pairs: Iterable[Pair], environ: Mapping[str, str]) -> dict[str, str]:
-    """The environment in which a program and its descendants write their ledgers to `directory`."""
+def _name_judge(directory: Path, suppressions: Iterable[str]) -> None:
+    """Leaves the command that judges a region of ortprobe.h, in the form that native/region/judge.c reads."""
+    kept = ("PATH", "HOME", "LD_LIBRARY_PATH", "PYTHONHOME")
+    environment = {name: os.environ[name] for name in kept if name in os.environ}
+    environment |= {"PYTHONSAFEPATH": "1", "OPENBLAS_NUM_THREADS": "1"}
+    with suppress(FileNotFoundError):  # the working directory is gone
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        command = [sys.executable, "-m", "ortprobe.measure.region", str(directory), os.getcwd()]
+        words = [*map("=".join, environment.items()), "", *command, *map(os.path.abspath, suppressions), ""]
+        (directory / "judge").write_bytes(b"".join(os.fsencode(word) + b"\0" for word in words))
+
+
+def preload_environment(
+    directory: Path, pairs: Iterable[Pair], environ: Mapping[str, str], suppressions: Iterable[str] = ()
+) -> dict[str, str]:
+    """The environment in which a program and its descendants write their ledgers to `directory`.
+
+    `suppressions` are files that apply to the regions which the program marks.
+    """
+    _name_judge(directory, suppressions)
     (directory / "pairs").write_bytes(encode([*pairs, *contract.vendor_pairs()]))
     tracer = library_path()
     # LD_PRELOAD has no way to quote.

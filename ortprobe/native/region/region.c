@@ -1,0 +1,129 @@
+#include "region/region.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ledger/handle_table.h"
+#include "ledger/intern.h"
+#include "ledger/thread.h"
+#include "region/judge.h"
+#include "region/statics.h"
+
+/* Each search reads all of the program's variables. A region that leaves more handles than this is no set-up. */
+enum { MOST_SEARCHES = 256 };
+
+struct region {
+    u32 pid, epoch;
+    u64 misuses;
+    int64_t references;
+    FILE *question; /* a line for each fact; ortprobe/measure/region.py reads them */
+    char *text;
+    size_t length;
+};
+
+static u64 count_misuses(FILE *question) {
+    u64 total = 0;
+    for (u32 id = OBSERVE(ledger->last_counted); id; id = site_at(id)->previous) {
+        if (key_of(id)->kind == SITE_HANDLE) continue;
+        u32 ticks = LOAD(site_at(id)->ticks);
+        if (question) fprintf(question, "misused %u %u\n", id, ticks);
+        total += ticks;
+    }
+    return total;
+}
+
+region *region_begin(void) {
+    if (!recording()) return NULL;
+    KEEP_ERRNO_AND_DEFER_CANCEL;
+    statics_follow();
+    INSIDE_TRACER;
+    region *r = calloc(1, sizeof *r);
+    if (!r || !(r->question = open_memstream(&r->text, &r->length))) return free(r), NULL;
+    r->pid = ledger->pid;
+    r->epoch = ADD(ledger->epoch, 1);
+    r->references = statics_other_references();
+    fprintf(r->question, "region %u %u\n", r->pid, r->epoch);
+    r->misuses = count_misuses(r->question);
+    return r;
+}
+
+/* The handles that were made in the region and are still held, unless an initialiser made them. NULL for no memory. */
+static handle_record *left_behind(const region *r, size_t *count) {
+    char *records = NULL;
+    size_t room = 0;
+    for (bool complete = false; !complete;) {
+        free(records);
+        if (!(records = malloc((room = 2 * room + 64) * HANDLE))) return NULL;
+        *count = 0;
+        for (shard *s = ledger->handles; s < ledger->handles + SHARDS; s++) {
+            spin_lock(&s->lock);
+            FOR_EACH_RECORD(handle_record, h, s) {
+                if (!handle_is_held(h) || h->epoch < r->epoch || statics_made_in(h->epoch)) continue;
+                if (*count < room) memcpy(records + *count * HANDLE, h, HANDLE);
+                ++*count;
+            }
+            spin_unlock(&s->lock);
+        }
+        complete = *count <= room;
+        room = *count;
+    }
+    return (handle_record *)records;
+}
+
+/* Adds the handles to the question, and returns whether any is a leak. References to a counted handle are
+ * interchangeable, so only their number says whether the region has left one. */
+static bool describe(const region *r, const handle_record *left, size_t count) {
+    int64_t references = statics_other_references() - r->references;
+    bool leaks = false;
+    for (const handle_record *h = left; h < left + count; h++) {
+        if (~h->key >= KEY_REFERENCE) continue;
+        bool is_static = count <= MOST_SEARCHES && ~h->key < KEY_VENDOR && statics_hold(~h->key);
+        if (h->state == HANDLE_SHARED) references -= is_static;
+        else fprintf(r->question, "%s %" PRIu64 " %u\n", is_static ? "static" : "left", h->key, h->site);
+        leaks |= h->state != HANDLE_SHARED && !is_static;
+    }
+    for (const handle_record *h = left; h < left + count; h++) {
+        if (~h->key < KEY_REFERENCE || references-- <= 0) continue;
+        fprintf(r->question, "left %" PRIu64 " %u\n", h->key, h->site);
+        leaks = true;
+    }
+    return leaks;
+}
+
+static int unchecked(const char *why, char **message) {
+    *message = strdup(why);
+    return REGION_UNCHECKED;
+}
+
+static int check(region *r, char **message) {
+    size_t count;
+    handle_record *left = left_behind(r, &count);
+    if (!left) return unchecked("there was no memory to check the region with", message);
+    bool suspect = describe(r, left, count) || count_misuses(NULL) != r->misuses;
+    free(left);
+    if (!suspect && storage_is_full()) return unchecked("the ledger is full; raise ORTPROBE_LEDGER_MB", message);
+    if (!suspect) return REGION_CLEAN;
+    /* The answer is a digit for the outcome, and then the message. */
+    char *answer = fflush(r->question) ? NULL : judge_ask(r->text, r->length);
+    int outcome = answer ? answer[0] - '0' : -1;
+    if (outcome == REGION_FAILED) *message = strdup(answer + 1);
+    free(answer);
+    if (outcome == REGION_CLEAN || outcome == REGION_FAILED) return outcome;
+    *message = strdup("a handle was left or misused, but ortprobe could not be run to say which; see its report");
+    return REGION_FAILED;
+}
+
+int region_end(region *r, char **message) {
+    KEEP_ERRNO_AND_DEFER_CANCEL;
+    bool usable = recording() && r->pid == ledger->pid;
+    INSIDE_TRACER;
+    *message = NULL;
+    int outcome =
+        usable ? check(r, message) : unchecked("the region was not recorded to its end in one process", message);
+    fclose(r->question);
+    free(r->text);
+    free(r);
+    return outcome;
+}
