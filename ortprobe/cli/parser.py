@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ortprobe.cli import check, report, run, tune, watch
+from ortprobe.cli import check, include_dir, report, run, tune, watch
 from ortprobe.util.errors import UsageError
 
 _EPILOG = """examples:
@@ -53,7 +53,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(dest="subcommand", metavar="COMMAND")
-    for module in (check, run, watch, report, tune):
+    for module in (check, run, watch, report, tune, include_dir):
         module.add_parser(subparsers)
 
     args, extra = parser.parse_known_args(arguments)
