@@ -55,5 +55,6 @@ def run(args: argparse.Namespace) -> int:
     with Signals() as signals:
         from ortprobe.runner.watch.launch import Options, watch  # only now: importing numpy can start threads
 
-        results = watch(command, Options(args.grace, args.interval, pairs), signals, outputs.interim)
+        options = Options(args.grace, args.interval, pairs, suppress=tuple(args.suppress))
+        results = watch(command, options, signals, outputs.interim)
     return outputs.finish(results)

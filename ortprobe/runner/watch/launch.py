@@ -36,6 +36,7 @@ class Options:
     grace: float
     interval: float | None = None
     pairs: tuple[Pair, ...] = ()
+    suppress: tuple[str, ...] = ()
 
 
 def watch(
@@ -48,7 +49,7 @@ def watch(
         folders.share_lock(directory)
         environment = _given_environment()
         if not executable.foreign:
-            environment = preload_environment(directory, options.pairs, environment)
+            environment = preload_environment(directory, options.pairs, environment, options.suppress)
         processes = ProcessTable(directory)
         linux.adopt_orphans()
         try:
