@@ -94,7 +94,7 @@ CXX = Binding(
     ),
 )
 # The header's functions that hand an allocator's block to their caller. The others return copies.
-CXX_HANDS_OUT_BLOCK = re.compile(r"(?:Allocated|\bAlloc|\bReserve|\bGetAllocation)\b")
+CXX_HANDS_OUT_BLOCK = re.compile(r"(?:Allocated|\bAlloc|\bReserve|\bGetAllocation|\bCompileModel)\b")
 
 NODE = Binding(
     "JavaScript",
@@ -200,7 +200,8 @@ def bindings_hint(binding: Binding, problem: str) -> str:
 
 
 def is_users_hint(hint: str | None) -> bool:
-    return any((hint or "").startswith(f"in {binding.language}, ") for binding in BINDINGS)
+    """Whether it takes the place of the C function. Users of the C++ header can call that too."""
+    return any((hint or "").startswith(f"in {b.language}, ") for b in BINDINGS if b is not CXX)
 
 
 def is_bindings_hint(hint: str | None) -> bool:

@@ -49,6 +49,7 @@ def flags():
         "-O2",
         "-Werror",
         "-D_GNU_SOURCE",
+        f'-DNODE_SCRIPT="{SOURCE}/node/callers.js"',
         "-fexceptions",
         "-fno-strict-aliasing",
         "-iquote",
