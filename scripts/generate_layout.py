@@ -44,7 +44,7 @@ def lines() -> Iterator[str]:
     ffi.cdef(_INTEGERS + "\n" + source)
     constants = ffi.dlopen(None)
     yield _OPENING
-    yield from (f"{name} = {getattr(constants, name):#x}" for name in dir(constants))
+    yield from (f"{name} = 0x{getattr(constants, name):X}" for name in dir(constants))
     for name in re.findall(r"^} (\w+);", source, re.MULTILINE):
         yield f"\n{name.upper()} = _struct(\n    {ffi.sizeof(name)},"
         for member, field in ffi.typeof(name).fields or ():

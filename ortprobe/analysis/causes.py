@@ -35,7 +35,7 @@ def _last_rise(key: Key, seen: Observation) -> int:
 
 
 def _follows_its_handles(key: Key, owners: list[Cause], seen: Observation) -> bool:
-    """Whether it rose only as they did. A handle that was made once does not explain what has risen since."""
+    """Whether it rose only as they did. A handle made once does not explain what has risen since."""
     handles = [owner.head.key for owner in owners] + [seen.groups.group(key).freed_with or 0]
     return _last_rise(key, seen) <= max(_last_rise(handle, seen) for handle in handles)
 

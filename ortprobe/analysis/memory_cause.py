@@ -199,24 +199,13 @@ def _candidates(
     }
     single = [session for session in sessions if session.use.made_by.origin not in made_by]
     stack = sessions[0].shown.stack if sessions else ()
+    freed = f"{round_size(grown.usage.parts['allocator-free'])} has been freed, and malloc keeps it for reuse"
+    own = f"{round_size(added('application'))} is the program's own or its interpreter's, and not ORT's"
     return [
         *found,
         *_of_sessions(single, found[0].size + found[1].size, at_peak=at_peak),
-        _Candidate(
-            added("allocator-free"),
-            "freed-not-returned",
-            [
-                f"{round_size(grown.usage.parts['allocator-free'])} has been freed, and glibc's malloc keeps it for reuse"
-            ],
-            stack,
-        ),
-        _Candidate(
-            added("application"),
-            "application",
-            [
-                f"{round_size(added('application'))} is the program's own or its interpreter's: ORT did not allocate it"
-            ],
-        ),
+        _Candidate(added("allocator-free"), "freed-not-returned", [freed], stack),
+        _Candidate(added("application"), "application", [own]),
     ]
 
 

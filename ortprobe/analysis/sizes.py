@@ -46,7 +46,7 @@ def _outlives_sessions(parts: Traits, seen: Observation) -> bool:
 
 
 def _with_parts(cause: Cause, own: Size, parts: Size) -> Size:
-    """A block's own size and the heap behind it are the same bytes. An arena's finding is of arena bytes alone."""
+    """A block's own size and the heap behind it are the same bytes. An arena's are its buffers alone."""
     if cause.head.site.resource == "arena":
         return own
     return max(own, parts) if cause.head.site.is_handle else own + parts

@@ -116,8 +116,10 @@ def judge(key: Key, shape: Shape | None, seen: Observation) -> Iterator[SiteVerd
     if shape and (not seen.closed or seen.exited) and 2 * sum(live) < sum(peak := _peak(key, shape, seen)):
         gone = Amount(max(peak.number - live.number, 1), max(peak.bytes - live.bytes, 0))
         until = group.freed_by or "teardown"
-        # Python drops its objects as it goes. Only those that it had until the work ended have piled up.
-        dropped = site.is_python_object and 2 * seen.series[key].numbers[-2] < peak.number
+        # Python drops its objects as it goes. Only those that it had until it exited have piled up.
+        dropped = site.is_python_object and not (
+            seen.exited and 2 * seen.series[key].numbers[-2] >= peak.number
+        )
         kind: Kind = "retained" if dropped else "growth"
         yield SiteVerdict(key, group, kind, None if dropped else "rising", gone, shape, True, until)
         found, shape = replace(found, shape=None), None
@@ -158,10 +160,6 @@ def shape_of(series: Series, groups: list[Group], seen: Observation) -> Shape | 
     if calls > in_flight and growth.more_and_more(series, in_flight=in_flight, bounded_by_falls=bounded):
         return "more"
     # A handle that is replaced by a larger one is no buffer, and nor is its memory.
-    handles = [
-        group if group.site.is_handle else seen.groups.group(group.freed_with)
-        for group in groups
-        if group.site.is_handle or group.freed_with
-    ]
-    replaced = any(not handle.site.is_session for handle in handles)
+    handles = [seen.groups.group(group.freed_with).site for group in groups if group.freed_with]
+    replaced = groups[0].site.is_handle or any(not site.is_session for site in handles)
     return "larger" if not replaced and growth.larger_and_larger(series) else None

@@ -26,7 +26,7 @@ _OVERHEAD = 16
 
 @dataclass
 class _Resident:
-    """What the kernel and malloc say. `regions` and `mappings` are by site; None assumes that all is resident."""
+    """What the kernel and malloc say. `regions` and `mappings` are by site; None if not measured."""
 
     rss: int
     files: int
@@ -182,7 +182,7 @@ def _fit_into_arenas(
 ) -> int:
     """Only resident pages count. Returns the bytes of buffers beyond them, which are untouched or on a device.
 
-    Sessions may share an arena, so what does not fit into a session's own regions is taken from the others'.
+    Sessions may share an arena, so what exceeds a session's own regions is taken from the others'.
     """
     room, beyond = sum(arenas.values()), 0
     for origin, session in sessions.items():

@@ -37,7 +37,7 @@ class MemoryLog:
                 self.read(at)
 
     def read(self, at: float, *, is_start: bool = False) -> None:
-        """Does nothing if the memory has gone. Growth is measured from the first reading, or one that `is_start`."""
+        """Does nothing if the memory has gone. Growth counts from the first reading, or from `is_start`."""
         began = time.process_time()
         with suppress(OSError, ValueError):
             reading = self._latest = self._accounts.read(at)

@@ -54,7 +54,7 @@ class SessionMemory:
 
 @dataclass(frozen=True)
 class DeviceMemory:
-    """Bytes taken on a GPU, which are no part of RSS. `arena_used` is what ORT's arenas have handed out of `end`."""
+    """Bytes taken on a GPU, which are no part of RSS. ORT's arenas have `arena_used` of `end` in use."""
 
     peak: int
     end: int

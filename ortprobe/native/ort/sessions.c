@@ -31,6 +31,8 @@ void sessions_note_model(call *c, const char *path) {
 }
 
 void sessions_begin_run(session_run *run, word session) {
+    /* A forked worker finds its session ready. */
+    sampler_note_ready();
     run->overlapping = &overlapping[mix(ledger->pid, session) % LENGTH(overlapping)];
     run->most = ADD(*run->overlapping, 1);
     run->earlier_growth = self.arena_growth;

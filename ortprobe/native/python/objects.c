@@ -39,11 +39,12 @@ static void adopt_array(call *c, object *array) {
 
 static void adopt(call *c, object *made) {
     const char *name = python_type(made);
-    u8 type = !strcmp(name, "InferenceSession")   ? session_type
-              : !strcmp(name, "SessionIOBinding") ? binding_type
-              : !strcmp(name, "OrtValue")         ? TYPE_VALUE
-                                                  : 0;
-    /* A pybind11 instance begins with a pointer to its C++ object. */
+    u8 type = !strcmp(name, "InferenceSession")                              ? session_type
+              : !strcmp(name, "SessionIOBinding")                            ? binding_type
+              : !strcmp(name, "OrtValue") || !strcmp(name, "OrtValueVector") ? TYPE_VALUE
+                                                                             : 0;
+    /* A run returns its values in one vector, to which they then refer. A pybind11 instance begins with a pointer to
+     * its C++ object. */
     if (type) adopt_block(c, type, python_first_member(made), 0);
     else if (!strcmp(name, "ndarray")) adopt_array(c, made);
 }
