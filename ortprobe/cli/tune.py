@@ -93,7 +93,7 @@ def add_parser(subparsers: Any) -> None:
         "--max-memory",
         metavar="SIZE",
         type=_size,
-        help="stop a setting that takes more, such as 2GB (default and at most: 3/4 of what is available)",
+        help="the most memory to use, such as 2GB (default and at most: 3/4 of what is available)",
     )
     group.add_argument(
         "--timeout",

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from ortprobe.analysis.changes import TRIM, Place
-from ortprobe.analysis.tune.choice import objection
+from ortprobe.analysis.tune.choice import objection, slower_alternative
 from ortprobe.analysis.tune.results import Measurement, Tuning
 from ortprobe.analysis.tune.settings import Setting
 from ortprobe.model.memory import Language
@@ -99,20 +99,20 @@ def _table(tuning: Tuning, best: Measurement, max_slowdown: float) -> Iterator[T
 
 def _conclusion(tuning: Tuning, best: Measurement, max_slowdown: float) -> Iterator[Text]:
     default = tuning.measurements[0]
-    if best is default:
-        yield Text.assemble(
-            ("recommended: default", "bold green"),
-            f"; no setting saves much memory at up to {max_slowdown:g} times its latency (--max-slowdown)",
-        )
-        return
     yield Text(f"recommended: {best.setting.name}", "bold green")
-    yield Text(
-        f"  {best.idle_rss / default.idle_rss:.0%} of the default's idle memory, "
-        f"{best.peak_rss / default.peak_rss:.0%} of its peak and {best.latency / default.latency:.2f} times "
-        f"its latency" + ("; the outputs agree" if best.outputs_agree else "")
-    )
+    if best is default:
+        yield Text(f"  no setting saves much memory at up to {max_slowdown:g} times its latency")
+    else:
+        yield Text(
+            f"  {best.idle_rss / default.idle_rss:.0%} of the default's idle memory, "
+            f"{best.peak_rss / default.peak_rss:.0%} of its peak and {best.latency / default.latency:.2f} "
+            "times its latency" + ("; the outputs agree" if best.outputs_agree else "")
+        )
     for change in best.setting.changes:
         yield Text(f"  {change.name}: {change.summary}")
+    if slower := slower_alternative(tuning.measurements, best):
+        factor = slower.latency / default.latency
+        yield Text(f"  {slower.setting.name} saves more at {factor:.2f} times; --max-slowdown can allow that")
 
 
 def _megabytes(value: int) -> str:

@@ -18,8 +18,8 @@ _PROGRAMS = {"python": "program.py", "c": "program.c", "c++": "program.cc", "jav
 
 
 def marks(language):
-    """C++ needs ORT's headers, and JavaScript its package."""
-    return [pytest.mark.downloads] if language in ("c++", "javascript") else []
+    """C++ needs ORT's headers and JavaScript its package. C goes with them to keep the quick tier short."""
+    return [] if language == "python" else [pytest.mark.downloads]
 
 
 @functools.cache

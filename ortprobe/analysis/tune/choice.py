@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from ortprobe.analysis.tune.results import Measurement
@@ -38,6 +39,12 @@ def recommend(measurements: Sequence[Measurement], max_slowdown: float) -> Measu
     least = min(map(_size, worthwhile))
     ties = [each for each in worthwhile if _size(each) <= (1 + _TIE) * least]
     return min(ties, key=lambda each: (len(each.setting.changes), each.latency))
+
+
+def slower_alternative(measurements: Sequence[Measurement], best: Measurement) -> Measurement | None:
+    """What would be worth having in place of `best`, if time did not matter."""
+    slower = recommend(measurements, math.inf)
+    return slower if _size(slower) <= (1 - _LEAST_SAVING) * _size(best) else None
 
 
 def _size(measurement: Measurement) -> int:

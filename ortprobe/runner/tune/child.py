@@ -8,7 +8,6 @@ import re
 import resource
 import statistics
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
@@ -42,7 +41,7 @@ def main(descriptor: int, parent: int) -> None:
     job: Job = channel.recv()
     _protect_the_machine(job.memory_limit)
     try:
-        _measure(job, channel.send)
+        _measure(job, channel)
     except (UsageError, OrtError, MemoryError) as error:
         channel.send(_failure(error))
     os._exit(0)  # nothing more is measured, and releasing a large session takes time
@@ -68,13 +67,15 @@ def _failure(error: UsageError | OrtError | MemoryError) -> Failure:
     return Failure("run", plain_message(error))
 
 
-def _measure(job: Job, send: Callable[[object], None]) -> None:
+def _measure(job: Job, channel: Connection) -> None:
     library = open_library(job.workload.library)
     session = _create_session(library, job)
     runner = _Runner(library, session, job)
-    send(Loaded(RuntimeInfo(str(library.path), library.version), session.inputs, _memory("VmRSS")))
+    runtime = RuntimeInfo(str(library.path), library.version)
+    channel.send(Loaded(runtime, session.inputs, _memory("VmRSS"), _memory("VmHWM")))
     for shape in job.shapes:
-        send(runner.step(shape))
+        channel.recv()  # its turn
+        channel.send(runner.step(shape))
 
 
 def _create_session(library: Library, job: Job) -> Session:

@@ -41,6 +41,7 @@ class Loaded:
     runtime: RuntimeInfo
     inputs: tuple[ValueInfo, ...]
     rss: int
+    peak: int
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import random
+import zipfile
 from collections.abc import Sequence
+from pathlib import Path
 
 from ortprobe.analysis.tune.results import Range
 from ortprobe.bindings.values.dimensions import Dimensions, dimension_names
@@ -16,12 +19,22 @@ _BATCHES = range(1, 9)
 _LENGTHS = range(8, 129)
 
 
-def check_ranges(ranges: Sequence[Range], inputs: Sequence[ValueInfo], model: str) -> None:
+def check_ranges(ranges: Sequence[Range], inputs: Sequence[ValueInfo], model: str, file: Path | None) -> None:
+    """`file` is the .npz of --inputs."""
     names = [name for each in ranges for name in each.names]
     for name in names:
         if names.count(name) > 1:
             raise UsageError(f"--dim gives {name!r} more than one range", "keep one of them")
     Dimensions(inputs, largest(ranges), model)  # refuses a name that the model lacks
+    if file:
+        with zipfile.ZipFile(file) as archive:
+            given = {member.removesuffix(".npy") for member in archive.namelist()}
+        for name in _open_dimensions([info for info in inputs if info.name in given]):
+            if name in names:
+                raise UsageError(
+                    f"--dim cannot vary {name!r}, because an array in {file} fixes it",
+                    "keep in that file only the inputs whose shapes stay the same",
+                )
 
 
 def guess_ranges(inputs: Sequence[ValueInfo]) -> list[Range]:
@@ -61,7 +74,9 @@ def mix(ranges: Sequence[Range], count: int) -> list[Shape]:
             size = _size_at(each.sizes, (part + seeded.random()) / count)
             shape.update(dict.fromkeys(each.names, size))
     shapes.append(largest(ranges))
-    return seeded.sample(shapes, count) + seeded.sample(shapes, count)
+    # Shrinkage never frees an arena's first region, so the start is small, as a service's warm-up is.
+    smallest, *rest = sorted(shapes, key=lambda shape: math.prod(shape.values()))
+    return [smallest, *seeded.sample(rest, count - 1), *seeded.sample(shapes, count)]
 
 
 def _size_at(sizes: range, fraction: float) -> int:

@@ -1,4 +1,4 @@
-"""Runs one job in a new process, and stops it before it takes more memory than it may."""
+"""A process that runs one job, a shape at a time, and is ended before it takes more memory than it may."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe
+from typing import IO
 
 import psutil
 
@@ -20,7 +21,7 @@ from ortprobe.runner.tune.jobs import Failure, Job, Loaded, Step
 
 # A process touches new pages at a few GB a second, so it passes its limit by tens of MB at most.
 _POLL = 0.01
-# The child imports from where the parent does, and not from the current directory.
+# The child imports from where the parent does.
 _START = """import sys
 descriptor, parent, *sys.path[:] = sys.argv[1:]
 from ortprobe.runner.tune.child import main
@@ -36,11 +37,65 @@ class Outcome:
     failure: Failure | None = None
 
 
-def run_job(job: Job, timeout: float, on_step: Callable[[], None] = lambda: None) -> Outcome:
-    """`timeout` is for loading, and for each shape."""
+class Child:
+    """Between turns it is stopped, because ORT's threads spin after a run and would slow the next child."""
+
+    def __init__(self, job: Job, process: subprocess.Popen[bytes], channel: Connection, output: IO[bytes]):
+        self.job = job
+        self.outcome = Outcome()
+        self.rss = 0
+        self._process, self._channel, self._output = process, channel, output
+
+    def take_turn(self, memory_limit: int, timeout: float) -> None:
+        """Loads the model in the first turn, and runs the next shape in each of the others."""
+        self._process.send_signal(signal.SIGCONT)
+        try:
+            self._channel.send(None if self.outcome.loaded else self.job)
+            answer = self._wait(memory_limit, timeout)
+        except (EOFError, ConnectionError):
+            answer = self._death()
+        if isinstance(answer, Failure):
+            self.outcome.failure, self.rss = answer, 0
+            self._process.kill()
+            self._process.wait()
+            return
+        self._process.send_signal(signal.SIGSTOP)
+        self.rss = answer.rss
+        if isinstance(answer, Loaded):
+            self.outcome.loaded = answer
+        else:
+            self.outcome.steps.append(answer)
+
+    def _wait(self, memory_limit: int, timeout: float) -> Loaded | Step | Failure:
+        deadline = time.monotonic() + timeout
+        while not self._channel.poll(_POLL):
+            with suppress(psutil.Error):  # it has just died, which the channel will show
+                if psutil.Process(self._process.pid).memory_info().rss > memory_limit:
+                    return Failure("memory", "")
+            if time.monotonic() > deadline:
+                return Failure("timeout", f"took more than {timeout:g} s")
+        answer: Loaded | Step | Failure = self._channel.recv()
+        if not isinstance(answer, Failure) and answer.peak > self.job.memory_limit:  # between two looks
+            return Failure("memory", "")
+        return answer
+
+    def _death(self) -> Failure:
+        returncode = self._process.wait()
+        self._output.seek(0)
+        output = self._output.read().decode(errors="replace")
+        if returncode == -signal.SIGKILL:
+            return Failure("memory", "its process was killed, as happens when the machine runs out")
+        if "std::bad_alloc" in output:
+            return Failure("memory", "")
+        last = "".join(f" (its last output: {line[:300]})" for line in output.strip().splitlines()[-1:])
+        return Failure("crash", f"its process {describe_exit(returncode)}{last}")
+
+
+@contextmanager
+def start(job: Job) -> Iterator[Child]:
     ours, theirs = Pipe()
     with ours, theirs, tempfile.TemporaryFile() as output:
-        child = subprocess.Popen(
+        process = subprocess.Popen(
             [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid()), *sys.path],
             env=os.environ | job.setting.environment,
             stdin=subprocess.DEVNULL,
@@ -49,55 +104,9 @@ def run_job(job: Job, timeout: float, on_step: Callable[[], None] = lambda: None
             pass_fds=[theirs.fileno()],
             start_new_session=True,  # Ctrl-C is ortprobe's to handle
         )
-        outcome = Outcome()
         try:
             theirs.close()
-            ours.send(job)
-            _follow(job, psutil.Process(child.pid), ours, timeout, outcome, on_step)
-        except (EOFError, ConnectionError):
-            child.wait()
-            output.seek(0)
-            outcome.failure = _death(child.returncode, output.read().decode(errors="replace"))
+            yield Child(job, process, ours, output)
         finally:
-            child.kill()
-            child.wait()
-    return outcome
-
-
-def _follow(
-    job: Job,
-    child: psutil.Process,
-    channel: Connection,
-    timeout: float,
-    outcome: Outcome,
-    on_step: Callable[[], None],
-) -> None:
-    deadline = time.monotonic() + timeout
-    while not outcome.failure and (not outcome.loaded or len(outcome.steps) < len(job.shapes)):
-        if not channel.poll(_POLL):
-            with suppress(psutil.Error):  # it has just died, which the channel will show
-                if child.memory_info().rss > job.memory_limit:
-                    outcome.failure = Failure("memory", "")
-                elif time.monotonic() > deadline:
-                    outcome.failure = Failure("timeout", f"took more than {timeout:g} s")
-            continue
-        answer = channel.recv()
-        deadline = time.monotonic() + timeout
-        if isinstance(answer, Failure):
-            outcome.failure = answer
-        elif (answer.rss if isinstance(answer, Loaded) else answer.peak) > job.memory_limit:
-            outcome.failure = Failure("memory", "")  # between two looks
-        elif isinstance(answer, Loaded):
-            outcome.loaded = answer
-        else:
-            outcome.steps.append(answer)
-            on_step()
-
-
-def _death(returncode: int, output: str) -> Failure:
-    if returncode == -signal.SIGKILL:
-        return Failure("memory", "its process was killed, as happens when the machine runs out")
-    if "std::bad_alloc" in output:
-        return Failure("memory", "")
-    last = "".join(f" (its last output: {line[:300]})" for line in output.strip().splitlines()[-1:])
-    return Failure("crash", f"its process {describe_exit(returncode)}{last}")
+            process.kill()
+            process.wait()
