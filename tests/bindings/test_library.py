@@ -4,8 +4,8 @@ import shutil
 import sys
 
 import pytest
-from support import build, downloads
-from support.cli import run_python
+from support import build, downloads, models
+from support.cli import run_ortprobe, run_python
 
 from ortprobe.bindings.library import elf
 from ortprobe.bindings.library.open import Library, find_library, open_library
@@ -252,3 +252,55 @@ def test_an_old_release_works_beside_a_new_one(installed):
     old.api.ReleaseSessionOptions(old.api.CreateSessionOptions())
     with pytest.raises(UnsupportedError, match=r"CreateGraph needs ONNX Runtime 1\.22 .* this is 1\.10\.0"):
         old.api.CreateGraph()
+
+
+def test_a_python_module_is_taken_only_where_there_is_no_library(installed, tmp_path):
+    (module,) = installed.parent.glob("onnxruntime_pybind11_state*.so")
+    link(tmp_path / module.name, module)
+    assert find_library(tmp_path) == module
+    link(tmp_path / "deeper/libonnxruntime.so", installed)
+    assert find_library(tmp_path) == installed
+
+
+def test_the_python_module_of_an_installed_package_is_the_last_resort(installed, tmp_path):
+    (module,) = installed.parent.glob("onnxruntime_pybind11_state*.so")
+    link(tmp_path / "onnxruntime/capi" / module.name, module)
+    put(tmp_path / "onnxruntime/__init__.py", b"")
+    code = """if True:
+        import sys
+        from ortprobe.bindings.library import search
+        sys.path.insert(0, sys.argv[1])
+        search._system_folders = list
+        print(search.find_library())
+    """
+    assert run_python(code, tmp_path, env={"ORTPROBE_LIB": None}) == f"{module}\n"
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("", "C API was not found"),
+        ("extern int PyFuture; int* use = &PyFuture;", "another version of Python"),
+    ],
+)
+def test_a_python_module_that_cannot_be_used_is_explained(tmp_path, code, message):
+    path = library_of(tmp_path, code + "void PyInit_onnxruntime_pybind11_state(void) {}")
+    script = """if True:
+        import sys, ortprobe
+        try:
+            ortprobe.load(sys.argv[1])
+        except ortprobe.UsageError as error:
+            print(error)
+    """
+    assert message in run_python(script, path)
+
+
+@pytest.mark.downloads
+def test_a_wheel_from_before_1_19_is_probed(tmp_path):
+    wheel = downloads.unpack("onnxruntime-package-1.16.3")
+    done = run_ortprobe("check", models.save(models.matmul(), tmp_path / "model.onnx"), "--lib", wheel)
+    assert done.returncode == 0, done.output
+    assert {each["version"] for result in done.results for each in result["runtimes"]} == {"1.16.3"}
+    script = put(tmp_path / "mine.py", b"def probe_leak(ort):\n    return ort.api.CreateRunOptions\n")
+    done = run_ortprobe("run", script, "--lib", wheel)
+    assert [(each["kind"], each["resource"]) for each in done.failing] == [("leak", "OrtRunOptions")]

@@ -11,6 +11,8 @@ from typing import Any
 
 from ortprobe.bindings.api.table import Api
 from ortprobe.bindings.ffi import shared_ffi
+from ortprobe.bindings.library import python_module
+from ortprobe.bindings.library.elf import exports
 from ortprobe.bindings.library.search import check_runtime, find_library
 from ortprobe.contract import functions, tables
 from ortprobe.util.errors import UsageError
@@ -28,8 +30,10 @@ class Library:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path: Path = check_runtime(Path(path))
         self.ffi: Any = shared_ffi()
-        self.dll: Any = _load(self.path)
-        base = self.dll.OrtGetApiBase()
+        is_module = not exports(self.path, "OrtGetApiBase")
+        # None of a module's calls to Python is made, so it may be built for another Python than this one.
+        self.dll: Any = _load(self.path, os.RTLD_LAZY if is_module else os.RTLD_NOW)
+        base = python_module.api_base(self.path) if is_module else self.dll.OrtGetApiBase()
         if not (base and base.GetApi and base.GetVersionString and (version := base.GetVersionString())):
             raise UsageError(f"{self.path} has no working OrtApiBase", "pass a release of ONNX Runtime")
         self.version: str = self.ffi.string(version).decode(errors="replace")
@@ -58,11 +62,11 @@ def open_library(path: str | os.PathLike[str]) -> Library:
 _open_once = functools.cache(Library)
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path, binding: int) -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         # NODELETE: CFFI closes a library that it collects, and ORT's threads and statics do not survive that.
-        return shared_ffi().dlopen(str(path), os.RTLD_NOW | os.RTLD_LOCAL | os.RTLD_NODELETE)
+        return shared_ffi().dlopen(str(path), binding | os.RTLD_LOCAL | os.RTLD_NODELETE)
     except OSError as error:
         reason = str(error).partition("': ")[2] or str(error)
         raise UsageError(f"cannot load {path}: {reason}", _remedy(path, reason)) from None
@@ -71,6 +75,8 @@ def _load(path: Path) -> Any:
 def _remedy(path: Path, reason: str) -> str:
     if "cannot open shared object file" in reason:
         return f"install {reason.partition(':')[0]}, or add its folder to LD_LIBRARY_PATH"
+    if re.search("undefined symbol: _?Py", reason):
+        return "it is for another version of Python: run ortprobe with that one, or get a wheel for this"
     if "executable stack" in reason:
         return "allow that for this old release: export GLIBC_TUNABLES=glibc.rtld.execstack=2"
     if too_old := re.match(r"(.+?): version `[^']+' not found", reason):

@@ -14,6 +14,9 @@ from ortprobe.util.errors import UsageError
 
 # auditwheel puts a hash into the name of a library that it bundles.
 _NAME = re.compile(r"libonnxruntime(-[0-9a-f]{8})?\.so(\.\d+)*")
+# Wheels from before 1.19 have no library, but their Python module holds a whole ORT.
+_MODULE_NAME = re.compile(r"onnxruntime_pybind11_state(\.[\w-]+)?\.so")
+MODULE_ENTRY = "PyInit_onnxruntime_pybind11_state"
 _DEPTH = 6  # a project's .venv/lib/python3.x/site-packages/onnxruntime/capi
 _MAX_FOLDERS = 50_000  # so that being given / or a home folder ends soon
 _ENDLESS = ("/proc", "/sys")
@@ -24,7 +27,7 @@ def find_library(path: str | os.PathLike[str] | None = None) -> Path:
     """The real path of a usable library.
 
     `path` is the library or a folder that holds it. Without it: $ORTPROBE_LIB, else the installed
-    onnxruntime package's library, else the system's.
+    onnxruntime package's library, else the system's, else that package's Python module.
     """
     if sys.platform != "linux":
         raise UsageError(f"ortprobe runs only on Linux with glibc, and this is {sys.platform}")
@@ -41,7 +44,7 @@ def find_library(path: str | os.PathLike[str] | None = None) -> Path:
 def check_runtime(path: Path) -> Path:
     """The real path of `path`, or a `UsageError` if the file is no ONNX Runtime that could be loaded here."""
     check_shared_library(path, "ONNX Runtime library")
-    if not exports(path, "OrtGetApiBase"):
+    if not exports(path, "OrtGetApiBase") and not exports(path, MODULE_ENTRY):
         remedy = "pass libonnxruntime.so, or the folder that holds it"
         if exports(path, "RegisterCustomOps"):
             remedy = "it is a custom-op library: pass it with --custom-ops"
@@ -55,7 +58,7 @@ def _given(text: str) -> Path:
     path = Path(os.path.expanduser(text))
     if not os.path.isdir(path):
         return check_runtime(path)
-    if found := _search(path, _DEPTH):
+    if found := _search(path, _DEPTH) or _search(path, _DEPTH, _MODULE_NAME):
         return found
     raise UsageError(f"no ONNX Runtime library in {path} (looked for libonnxruntime.so*)", _INSTALL)
 
@@ -71,6 +74,9 @@ def _default() -> Path:
             return found
     for folder in _system_folders():
         if found := _search(folder, 0):
+            return found
+    for package in packages:
+        if found := _search(package / "capi", 0, _MODULE_NAME):
             return found
     if spec and spec.origin and packages:
         raise UsageError(
@@ -94,10 +100,10 @@ def _system_folders() -> Iterator[Path]:
     yield from map(Path, ("/usr/local/lib", "/usr/local/lib64", "/usr/lib", "/usr/lib64"))
 
 
-def _search(root: Path, depth: int) -> Path | None:
+def _search(root: Path, depth: int, name: re.Pattern[str] = _NAME) -> Path | None:
     """The shallowest usable library. If there are only unusable ones, the first one's fault is raised."""
     faults: list[UsageError] = []
-    for level in _candidates_by_depth(root, depth):
+    for level in _candidates_by_depth(root, depth, name):
         usable: set[Path] = set()
         for candidate in level:
             try:
@@ -111,11 +117,11 @@ def _search(root: Path, depth: int) -> Path | None:
     return None
 
 
-def _candidates_by_depth(root: Path, depth: int) -> Iterator[list[Path]]:
+def _candidates_by_depth(root: Path, depth: int, name: re.Pattern[str]) -> Iterator[list[Path]]:
     folders, budget = [str(root)], _MAX_FOLDERS
     for _ in range(depth + 1):
         entries = [entry for folder in folders for entry in _entries(folder)]
-        yield sorted(Path(entry.path) for entry in entries if _NAME.fullmatch(entry.name))
+        yield sorted(Path(entry.path) for entry in entries if name.fullmatch(entry.name))
         folders = [each.path for each in entries if _is_folder(each) and each.path not in _ENDLESS][:budget]
         budget -= len(folders)
 

@@ -27,7 +27,7 @@ u64 site_frame(word pc) {
 static bool is_pythons(const word *pcs, int depth) {
     for (int i = 0; i < depth; i++) {
         u32 flags = module_flags_at(pcs[i] - 1);
-        if (flags & MODULE_OWNED) return false;
+        if (flags & (MODULE_OWNED | MODULE_RUNTIME)) return false;
         if (flags & (MODULE_INTERPRETER | MODULE_FFI | MODULE_EXTENSION)) return true;
     }
     return false;

@@ -40,10 +40,12 @@ bool imports_add(const char *name, route how, word data, u32 flags) {
 }
 
 static bool applies(const hook *h, const module *m) {
-    if (h->flags & HOOK_NOT_IN_PYTHON && m->flags & (MODULE_INTERPRETER | MODULE_FFI | MODULE_EXTENSION)) return false;
+    bool is_python = m->flags & (MODULE_INTERPRETER | MODULE_FFI | MODULE_EXTENSION);
+    if (h->flags & HOOK_NOT_IN_PYTHON && is_python && !(m->flags & MODULE_RUNTIME)) return false;
     if (h->flags & HOOK_NOT_IN_ALLOCATORS && m->flags & MODULE_SYSTEM && image_defines(m, "malloc")) return false;
     if (h->flags & HOOK_NOT_IN_VENDORS && m->flags & MODULE_VENDOR && !(m->flags & MODULE_PROGRAM)) return false;
-    return !(h->flags & HOOK_ONLY_IN_RUNTIMES) || m->flags & MODULE_RUNTIME;
+    /* The methods of another package that has an ORT linked in are no API calls. */
+    return !(h->flags & HOOK_ONLY_IN_RUNTIMES) || (m->flags & MODULE_RUNTIME && !is_python);
 }
 
 static word data_for(const hook *h, word importer) {

@@ -8,15 +8,11 @@
 #include "linker/elf_image.h"
 #include "ort/arena.h"
 #include "ort/dispatch.h"
+#include "ort/hidden_api.h"
 #include "ort/originals.h"
 
-/* The first API version had 102 functions. A newer table is followed this far past the known slots. */
-enum { SHORTEST_TABLE = 100, MOST_UNKNOWN_SLOTS = 256, NEARBY = 64 << 10 };
-
-typedef struct {
-    word *(*get_api)(u32 version);
-    const char *(*get_version)(void);
-} api_base;
+/* A newer table is followed this far past the known slots. */
+enum { MOST_UNKNOWN_SLOTS = 256, NEARBY = 64 << 10 };
 
 static bool is_code(word address) { return image_access(address) & PF_X; }
 
@@ -26,29 +22,13 @@ static size_t code_run(const word *table, size_t most) {
     return n;
 }
 
-static int minor_version(const char *text) {
-    return text && image_access((word)text) && text[0] == '1' && text[1] == '.' ? atoi(text + 2) : 0;
-}
-
-/* The Python module exports no entry point. Its OrtApiBase is two code pointers in relocated read-only data,
- * the second of which returns the version. */
-static const api_base *find_hidden(const module *m) {
-    for (const Elf64_Phdr *s = m->segments; s < m->segments + m->segment_count; s++) {
-        const word *at = (const word *)((m->base + s->p_vaddr + 7) & ~(word)7), *end = at + s->p_memsz / sizeof *at;
-        for (; s->p_type == PT_GNU_RELRO && at + 2 < end; at++) {
-            if (at[0] < m->start || at[0] >= m->end || at[1] < m->start || at[1] >= m->end || !is_code(at[1])) continue;
-            const char *version = (const char *)arch_constant_returned(at[1]);
-            if (minor_version(version) < 1 || !strchr(version + 2, '.') || !is_code(at[0])) continue;
-            if (code_run(((const api_base *)at)->get_api(1), SHORTEST_TABLE) == SHORTEST_TABLE)
-                return (const api_base *)at;
-        }
-    }
-    return NULL;
-}
-
 bool runtimes_recognise(module *m) {
-    if (!image_defines(m, "OrtGetApiBase") && !image_defines(m, "PyInit_onnxruntime_pybind11_state")) return false;
-    m->flags = (m->flags & MODULE_PROGRAM) | MODULE_RUNTIME | MODULE_OWNED;
+    bool exported = image_defines(m, "OrtGetApiBase") || image_defines(m, "PyInit_onnxruntime_pybind11_state");
+    /* A provider is built from ORT's sources, and may have a copy of the table that nothing calls. */
+    if (!exported && (m->is_tracer || m->flags & (MODULE_SYSTEM | MODULE_OWNED) || !hidden_api_is_in(m))) return false;
+    /* Where ORT is linked into something else, only what happens during a call is ORT's. */
+    if (exported && !(m->flags & MODULE_PROGRAM)) m->flags = MODULE_OWNED;
+    m->flags |= MODULE_RUNTIME;
     return true;
 }
 
@@ -132,13 +112,14 @@ void runtimes_attach(module *m) {
         return;
     }
     word exported = image_defines(m, "OrtGetApiBase");
-    const api_base *base = exported ? ((const api_base *(*)(void))exported)() : find_hidden(m);
+    const api_base *base = exported ? ((const api_base *(*)(void))exported)() : hidden_api_find(m);
     const char *version = base ? base->get_version() : NULL;
     runtime_entry *entry = &ledger->runtimes[runtime];
     entry->version = intern_text(version ? version : "unknown");
     entry->module = m->id;
     int minor = version && version[0] == '1' && version[1] == '.' ? atoi(version + 2) : 0;
-    const char *refusal = !base       ? "its function table was not found"
+    const char *refusal = !base
+                              ? "it holds an ONNX Runtime whose function table was not found; link that one dynamically"
                           : minor < 1 ? "its version is not of the form 1.N"
                                       : hook(base, minor, runtime);
     entry->refusal = refusal ? intern_text(refusal) : 0;

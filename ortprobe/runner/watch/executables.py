@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import shutil
 import stat
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
@@ -14,15 +15,24 @@ from elftools.elf.elffile import ELFFile
 from ortprobe.util.errors import UsageError
 
 _INTERPRETER_DEPTH = 5  # the kernel follows no longer chain of #! lines
+# What OrtApiBase.GetApi prints when it refuses a version. The tracer's hidden_api.c looks for the same.
+_RUNTIME_TEXTS = (
+    b"only API versions [1, %u] are supported in this build",
+    b"only version 1 to %u is supported in this build",
+)
 
 
 @dataclass(frozen=True)
 class Executable:
-    """`obstacle` says why the tracer cannot attach. A `foreign` program's loader would choke on it."""
+    """`obstacle` says why the tracer cannot attach. A `foreign` program's loader would choke on it.
+
+    `holds_runtime`: there is an obstacle, and an ONNX Runtime is linked into the program.
+    """
 
     path: str
     obstacle: str | None = None
     foreign: bool = False
+    holds_runtime: bool = False
 
 
 def find(name: str) -> Executable:
@@ -41,7 +51,11 @@ def find(name: str) -> Executable:
             )
         program = interpreter
     try:
-        return _inspect(path, program)
+        found = _inspect(path, program)
+        if found.obstacle and _holds_runtime(program):
+            obstacle = f"{found.obstacle}; the ONNX Runtime inside it was not checked"
+            return replace(found, obstacle=obstacle, holds_runtime=True)
+        return found
     except (OSError, ELFError):
         return Executable(path)  # unreadable, or no ELF file: executing it will tell
 
@@ -103,6 +117,11 @@ def _inspect(path: str, program: str) -> Executable:
     if privilege is not None:
         return Executable(path, f"{program} {privilege}, so the loader refuses to preload the tracer")
     return Executable(path)
+
+
+def _holds_runtime(program: str) -> bool:
+    with open(program, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        return any(contents.find(text) >= 0 for text in _RUNTIME_TEXTS)
 
 
 def _privilege(program: str) -> str | None:

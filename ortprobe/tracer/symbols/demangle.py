@@ -6,13 +6,15 @@ import ctypes
 import re
 from functools import cache, lru_cache
 
+from ortprobe.tracer.symbols import rust_names
+
 # Longer template arguments are elided: those of the standard containers run to thousands of characters.
 _LONGEST_TEMPLATE_ARGUMENTS = 24
 
 _CLONE_OR_VERSION = re.compile(
     r"(\.(cold|part|isra|constprop|lto_priv|localalias|llvm|__uniq)(\.\d+)*)*(@@?[\w.]+)?$"
 )
-_DECORATION = re.compile(r"\[abi:\w+\]| \[clone [^\]]*\]|::h[0-9a-f]{16}$")
+_DECORATION = re.compile(r"\[abi:\w+\]| \[clone [^\]]*\]")
 _TOKEN = re.compile(
     r"""\(anonymous\ namespace\)
       | (?<![\w$])operator(?:\(\)|\[\]|""\ ?\w+|\ (?:new|delete)\b(?:\[\])?
@@ -28,6 +30,8 @@ _QUALIFIERS = re.compile(r"\)(?: const| volatile| &&| &)+(?=::|$)")
 @lru_cache(maxsize=4096)
 def readable(symbol: str) -> str:
     plain = _CLONE_OR_VERSION.sub("", symbol, count=1) or symbol
+    if rust := rust_names.demangle(plain):
+        return _shorten_rust(rust)
     if not plain.startswith("_Z"):
         # gcc gives no mangled name to templates over local types, but does spell out their arguments.
         return shorten(plain) if "<" in plain else plain
@@ -55,6 +59,20 @@ def shorten(signature: str) -> str:
                 name += _shorten_group(group)
                 group = ""
     return name if name and not expected and _has_plain_result(text) else text
+
+
+def _shorten_rust(name: str) -> str:
+    """Elides long type arguments, but not the `<Type as Trait>` that says whose method it is."""
+    short, starts = "", []
+    for token in re.findall(r"->|.", name):
+        short += token
+        if token == "<":
+            starts.append(len(short) - 1)
+        elif token == ">" and starts:
+            start = starts.pop()
+            if short[start - 1 : start].isalnum():
+                short = short[:start] + _shorten_group(short[start:])
+    return short
 
 
 def _has_plain_result(signature: str) -> bool:
