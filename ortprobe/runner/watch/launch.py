@@ -141,12 +141,13 @@ def _account_for_command(
     if any(result.pid == pid and (result.exit_code, result.signal) != (None, None) for result in results):
         return results
     ended = linux.describe_exit(returncode)
-    if results and (returncode == 0 or -returncode in STOP_SIGNALS):
+    only_launched = bool(results) and not executable.holds_runtime
+    if only_launched and (returncode == 0 or -returncode in STOP_SIGNALS):
         if executable.obstacle is None:
             return results
         note = f"only the command's children were watched: {executable.obstacle}"
         return [dataclasses.replace(result, notes=[*result.notes, note]) for result in results]
-    if results:
+    if only_launched:
         error = f"the command {ended}"
     elif executable.obstacle is not None:
         error = executable.obstacle
