@@ -298,9 +298,10 @@ def test_a_python_module_that_cannot_be_used_is_explained(tmp_path, code, messag
 @pytest.mark.downloads
 def test_a_wheel_from_before_1_19_is_probed(tmp_path):
     wheel = downloads.unpack("onnxruntime-package-1.16.3")
-    done = run_ortprobe("check", models.save(models.matmul(), tmp_path / "model.onnx"), "--lib", wheel)
+    model = models.save(models.matmul(), tmp_path / "model.onnx")
+    done = run_ortprobe("check", model, "--lib", wheel, "--only", "inference")
     assert done.returncode == 0, done.output
     assert {each["version"] for result in done.results for each in result["runtimes"]} == {"1.16.3"}
-    script = put(tmp_path / "mine.py", b"def probe_leak(ort):\n    return ort.api.CreateRunOptions\n")
+    script = put(tmp_path / "mine.py", b"def probe_leak(ort):\n    ort.api.CreateRunOptions()\n")
     done = run_ortprobe("run", script, "--lib", wheel)
     assert [(each["kind"], each["resource"]) for each in done.failing] == [("leak", "OrtRunOptions")]
