@@ -26,6 +26,7 @@ class Module:
     """A library and its role. `owned` is ORT or a library that ORT loads; `system` is a C or C++ runtime.
 
     `operators` is a library of custom operators, and `vendor` one that defines the create function of a pair.
+    A `client` has called the API, and its heap is recorded from then on. It is the same module as before.
     """
 
     path: str
@@ -37,6 +38,7 @@ class Module:
     calls_for_python: bool = False
     operators: bool = False
     vendor: bool = False
+    client: bool = field(default=False, compare=False)
 
     @property
     def name(self) -> str:
@@ -139,8 +141,13 @@ class Site:
         return None
 
     @property
+    def is_clients_own(self) -> bool:
+        """Heap that a caller of the API took outside any call, also where it has an ORT linked in."""
+        return self.resource == "heap" and not self.call and bool((owner := self.owner) and owner.client)
+
+    @property
     def by_runtime(self) -> bool:
-        return bool((owner := self.owner) and owner.runtime)
+        return bool((owner := self.owner) and owner.runtime) and not self.is_clients_own
 
 
 class Amount(NamedTuple):

@@ -125,7 +125,11 @@ static void update(void) {
         runtimes_attach(m);
         if (m->flags & MODULE_OWNED && working_for_runtime()) record_library(m);
     }
-    FOR_EACH_MODULE(m) imports_patch(m);
+    FOR_EACH_MODULE(m) {
+        if (LOAD(m->has_called) && !(m->flags & MODULE_CLIENT) && module_can_be_client(m))
+            module_add_flags(m, MODULE_CLIENT);
+        imports_patch(m);
+    }
 }
 
 static int read_counts(struct dl_phdr_info *info, UNUSED size_t size, void *counts) {
@@ -136,6 +140,8 @@ static int read_counts(struct dl_phdr_info *info, UNUSED size_t size, void *coun
 static int update_if_settled(struct dl_phdr_info *info, UNUSED size_t size, void *expected) {
     if (!find_object && info->dlpi_adds != ((loader_counts *)expected)->adds) return -1;
     skipped_one = false;
+    /* An exchange, so that a caller noted meanwhile is seen by this scan or asks for another. */
+    (void)__atomic_exchange_n(&modules_have_new_caller, false, __ATOMIC_ACQ_REL);
     update();
     STORE(scanned.adds, skipped_one ? 0 : info->dlpi_adds);
     STORE(scanned.subs, info->dlpi_subs);
@@ -150,7 +156,7 @@ void libraries_update(void) {
     for (int settled = -1; settled < 0;) {
         loader_counts now;
         loader_visit(read_counts, &now);
-        if (now.adds == LOAD(scanned.adds) && now.subs == LOAD(scanned.subs)) break;
+        if (now.adds == LOAD(scanned.adds) && now.subs == LOAD(scanned.subs) && !LOAD(modules_have_new_caller)) break;
         /* Where there is no asking whether a library is ready: dladdr waits for the loader's lock, so everything
          * that was counted above is complete afterwards. */
         Dl_info unused;

@@ -27,7 +27,7 @@ u64 site_frame(word pc) {
 static bool is_pythons(const word *pcs, int depth) {
     for (int i = 0; i < depth; i++) {
         u32 flags = module_flags_at(pcs[i] - 1);
-        if (flags & (MODULE_OWNED | MODULE_RUNTIME)) return false;
+        if (flags & (MODULE_OWNED | MODULE_RUNTIME | MODULE_CLIENT)) return false;
         if (flags & (MODULE_INTERPRETER | MODULE_FFI | MODULE_EXTENSION)) return true;
     }
     return false;
@@ -48,11 +48,22 @@ static u32 intern(const site_key *key, u32 origin) {
     return intern_entry(ENTRY_SITE, sizeof(site) - sizeof(log_entry), key, size, prepare, &origin);
 }
 
+/* Done where a stack is first seen, which costs later calls nothing. Locks may be held here, so the library is patched
+ * as the call returns. */
+static void note_caller(word pc) {
+    module *m = module_at(pc - 1);
+    if (!m || LOAD(m->has_called)) return;
+    STORE(m->has_called, true);
+    PUBLISH(modules_have_new_caller, true);
+    self.loaded = true;
+}
+
 static u32 make(const site_key *key, const word *pcs, int depth) {
     INSIDE_TRACER;
     if ((key->kind == SITE_HEAP || key->kind == SITE_THREAD || key->traits & TRAIT_UNLESS_PYTHONS) &&
         is_pythons(pcs, depth))
         return IGNORED;
+    if (key->kind == SITE_CALL && key->runtime && !(key->traits & TRAIT_PYTHON) && depth) note_caller(pcs[0]);
     full_key full = {.key = *key};
     u64 *frames = full.words + sizeof(site_key) / 8;
     for (int i = 0; i < depth; i++) {

@@ -1,5 +1,7 @@
 #include "hooks/malloc.h"
 
+#include <string.h>
+
 #include "ledger/heap_table.h"
 #include "ledger/series.h"
 #include "linker/got_patch.h"
@@ -91,9 +93,38 @@ INLINE word allocate(const binding *b, word first, word second, word third) {
     return ((heap_function)b->original)(first, second, third);
 }
 
+/* A thread that is killed, or still waits at exit, may have had a block in a register alone. Its newest is kept here,
+ * where a scan finds it, and the stub keeps the registers that hold older ones. */
+static __thread volatile word newest_block __attribute__((tls_model("initial-exec")));
+
+static __attribute__((destructor)) void forget_newest_block(void) { newest_block = 0; }
+
+/* Other libraries reach a client's imports too: through a function pointer, or the PLT of a program that is not
+ * position-independent. */
+INLINE bool wanted_from_client(const frame *f) {
+    return !self.allocating && recording() && module_flags_at(f->from.pc) & MODULE_CLIENT;
+}
+
+static void remember_for_client(word address, u64 size, const binding *b, const caller *from) {
+    if (working_for_runtime()) return remember(address, size, b, from);
+    /* With no family: how a program pairs `new` and `delete` among its own blocks is no concern of ORT's. */
+    remember_any(address, size, &(binding){.data = (word)name_of(b) << 8}, from);
+    newest_block = address;
+}
+
+#define CLIENT_ALLOCATOR(name, address, size)                                                                          \
+    static word client_##name(frame *f, const binding *b) {                                                            \
+        if (!wanted_from_client(f)) return pass_through(f, b);                                                         \
+        word first = f->registers[0], second = f->registers[1], third = f->registers[2];                               \
+        word result = allocate(b, first, second, third);                                                               \
+        remember_for_client(address, size, b, &f->from);                                                               \
+        return result;                                                                                                 \
+    }
+
 /* The recording half is a function of its own so that the other half is a bare jump. Being entered by a jump
  * too, it has the program as its caller; unoptimised, stacks would start in the tracer and be empty. */
 #define ALLOCATOR(name, address, size)                                                                                 \
+    CLIENT_ALLOCATOR(name, address, size)                                                                              \
     static __attribute__((noinline)) word record_##name(word first, word second, word third, const binding *b) {       \
         if (LIKELY(self.call)) call_creation(self.call); /* so that its first block is a usual case too */             \
         word result = allocate(b, first, second, third);                                                               \
@@ -110,15 +141,29 @@ ALLOCATOR(calloc, result, first *second)
 ALLOCATOR(memalign, result, second)
 ALLOCATOR(posix_memalign, (int)result ? 0 : *(word *)first, third)
 
-static word on_realloc(word address, word size, word third, const binding *b) {
-    if (!recording() || self.allocating) return ((heap_function)b->original)(address, size, third);
+CLIENT_ALLOCATOR(strdup, result, result ? strlen((const char *)result) + 1 : 0)
+
+INLINE word reallocate(word address, word size, const binding *b, const caller *from) {
     /* The record goes first: once the block is free, another thread can be given its address. */
     block_record old = address ? blocks_extract(address) : (block_record){0};
-    word result = allocate(b, address, size, third);
+    word result = allocate(b, address, size, 0);
     if (old.packed && !result && size) blocks_insert(address, old.packed, old.epoch, old.tick, true);
-    else if (old.packed) ended(address, old, b, CALLER());
+    else if (old.packed) ended(address, old, b, from);
+    return result;
+}
+
+static word on_realloc(word address, word size, word third, const binding *b) {
+    if (!recording() || self.allocating) return ((heap_function)b->original)(address, size, third);
+    word result = reallocate(address, size, b, CALLER());
     if (wanted(b)) remember(result, size, b, CALLER());
     __asm__ volatile("" ::: "memory");
+    return result;
+}
+
+static word client_realloc(frame *f, const binding *b) {
+    if (!wanted_from_client(f)) return pass_through(f, b);
+    word result = reallocate(f->registers[0], f->registers[1], b, &f->from);
+    remember_for_client(result, f->registers[1], b, &f->from);
     return result;
 }
 
@@ -165,9 +210,10 @@ static void sanitizer_freed(const volatile void *address) {
     if (recording()) handles_block_freed((word)address, 0);
 }
 
-static void add(const char *symbol, const char *name, route how, word family, u32 flags) {
+static void add(const char *symbol, const char *name, route how, frame_handler for_clients, word family, u32 flags) {
     word aligned = strstr(symbol, "align") ? ALIGNED : 0;
     imports_add(symbol, how, (word)intern_text(name) << 8 | aligned | family << 1, flags | HOOK_TELLS_OWNER);
+    imports_add_for_clients(symbol, for_clients);
 }
 
 void heap_start(void) {
@@ -178,25 +224,29 @@ void heap_start(void) {
         return;
     }
 
-#define C_FUNCTION(name, handler, flags) add(name, name, DIRECT(handler), FAMILY_ANY, flags | HOOK_TELLS_OPERATORS)
-    C_FUNCTION("malloc", on_malloc, HOOK_NOT_IN_PYTHON);
-    C_FUNCTION("valloc", on_malloc, HOOK_NOT_IN_PYTHON);
-    C_FUNCTION("pvalloc", on_malloc, HOOK_NOT_IN_PYTHON);
-    C_FUNCTION("calloc", on_calloc, HOOK_NOT_IN_PYTHON);
-    C_FUNCTION("memalign", on_memalign, HOOK_NOT_IN_PYTHON);
-    C_FUNCTION("aligned_alloc", on_memalign, HOOK_NOT_IN_PYTHON);
-    C_FUNCTION("posix_memalign", on_posix_memalign, HOOK_NOT_IN_PYTHON);
-    C_FUNCTION("realloc", on_realloc, HOOK_BY_DLSYM);
-    C_FUNCTION("free", on_free, HOOK_BY_DLSYM);
-    C_FUNCTION("free_sized", on_free, 0);
-    C_FUNCTION("free_aligned_sized", on_free, 0);
+#define C_FUNCTION(name, handler, for_clients, flags)                                                                  \
+    add(name, name, DIRECT(handler), for_clients, FAMILY_ANY, flags | HOOK_TELLS_OPERATORS)
+    C_FUNCTION("malloc", on_malloc, client_malloc, HOOK_NOT_IN_PYTHON);
+    C_FUNCTION("valloc", on_malloc, client_malloc, HOOK_NOT_IN_PYTHON);
+    C_FUNCTION("pvalloc", on_malloc, client_malloc, HOOK_NOT_IN_PYTHON);
+    C_FUNCTION("calloc", on_calloc, client_calloc, HOOK_NOT_IN_PYTHON);
+    C_FUNCTION("memalign", on_memalign, client_memalign, HOOK_NOT_IN_PYTHON);
+    C_FUNCTION("aligned_alloc", on_memalign, client_memalign, HOOK_NOT_IN_PYTHON);
+    C_FUNCTION("posix_memalign", on_posix_memalign, client_posix_memalign, HOOK_NOT_IN_PYTHON);
+    C_FUNCTION("realloc", on_realloc, client_realloc, HOOK_BY_DLSYM);
+    C_FUNCTION("free", on_free, NULL, HOOK_BY_DLSYM);
+    C_FUNCTION("free_sized", on_free, NULL, 0);
+    C_FUNCTION("free_aligned_sized", on_free, NULL, 0);
+    /* During a call the C library's own malloc is recorded, whoever asks. Outside one it is not. */
+    C_FUNCTION("strdup", NULL, client_strdup, 0);
+    C_FUNCTION("strndup", NULL, client_strdup, 0);
 #define OPERATORS(suffix)                                                                                              \
-    add("_Znwm" suffix, "new", DIRECT(on_malloc), FAMILY_NEW, HOOK_NOT_IN_PYTHON);                                     \
-    add("_Znam" suffix, "new[]", DIRECT(on_malloc), FAMILY_NEW_ARRAY, HOOK_NOT_IN_PYTHON);                             \
-    add("_ZdlPv" suffix, "delete", DIRECT(on_free), FAMILY_NEW, 0);                                                    \
-    add("_ZdlPvm" suffix, "delete", DIRECT(on_free), FAMILY_NEW, 0);                                                   \
-    add("_ZdaPv" suffix, "delete[]", DIRECT(on_free), FAMILY_NEW_ARRAY, 0);                                            \
-    add("_ZdaPvm" suffix, "delete[]", DIRECT(on_free), FAMILY_NEW_ARRAY, 0)
+    add("_Znwm" suffix, "new", DIRECT(on_malloc), client_malloc, FAMILY_NEW, HOOK_NOT_IN_PYTHON);                      \
+    add("_Znam" suffix, "new[]", DIRECT(on_malloc), client_malloc, FAMILY_NEW_ARRAY, HOOK_NOT_IN_PYTHON);              \
+    add("_ZdlPv" suffix, "delete", DIRECT(on_free), NULL, FAMILY_NEW, 0);                                              \
+    add("_ZdlPvm" suffix, "delete", DIRECT(on_free), NULL, FAMILY_NEW, 0);                                             \
+    add("_ZdaPv" suffix, "delete[]", DIRECT(on_free), NULL, FAMILY_NEW_ARRAY, 0);                                      \
+    add("_ZdaPvm" suffix, "delete[]", DIRECT(on_free), NULL, FAMILY_NEW_ARRAY, 0)
     OPERATORS("");
     OPERATORS("RKSt9nothrow_t");
     OPERATORS("St11align_val_t");

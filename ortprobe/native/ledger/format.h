@@ -38,6 +38,7 @@ enum {
     MODULE_VENDOR = 64,     /* defines the create function of a pair */
     MODULE_PROGRAM = 128,
     MODULE_OPERATORS = 256, /* a library of custom operators */
+    MODULE_CLIENT = 512,    /* has called the API, and is neither owned nor a language's runtime */
 };
 
 enum {

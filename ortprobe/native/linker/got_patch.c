@@ -11,6 +11,7 @@ typedef struct {
     route how;
     word data;
     u32 flags, number;
+    frame_handler for_clients;
 } hook;
 
 enum { SLOTS = 2048 };
@@ -34,12 +35,15 @@ bool imports_add(const char *name, route how, word data, u32 flags) {
     hook *h = slot_for(name);
     if (h->name) return true;
     if (hook_count == SLOTS / 2) return false;
-    *h = (hook){NULL, how, data, flags, ++hook_count};
+    *h = (hook){NULL, how, data, flags, ++hook_count, NULL};
     PUBLISH(h->name, name);
     return true;
 }
 
+void imports_add_for_clients(const char *name, frame_handler handler) { slot_for(name)->for_clients = handler; }
+
 static bool applies(const hook *h, const module *m) {
+    if (!h->how.handler) return false;
     bool is_python = m->flags & (MODULE_INTERPRETER | MODULE_FFI | MODULE_EXTENSION);
     if (h->flags & HOOK_NOT_IN_PYTHON && is_python && !(m->flags & MODULE_RUNTIME)) return false;
     if (h->flags & HOOK_NOT_IN_ALLOCATORS && m->flags & MODULE_SYSTEM && image_defines(m, "malloc")) return false;
@@ -66,11 +70,17 @@ static word first_definition(const char *name) {
  * overwrite the hook, so the relocation is aimed at the stub's `original` instead: the loader binds that. */
 static binding *bind_later(const module *m, Elf64_Rela *r, const hook *h, word target, word data) {
     if (arch_binds_when_called(target)) {
-        binding *b = stub_new(h->how, target, data, target);
+        binding *b = stub_new(h->how, target, data, m->base + r->r_offset);
         if (b && image_write(&r->r_offset, (word)&b->original - m->base)) return b;
     }
     word found = first_definition(h->name);
     return found ? stub_shared(h->how, found, data) : NULL;
+}
+
+/* The slot that a relocation was for, before bind_later() aimed it elsewhere. It is the stub's anchor. */
+static word *first_slot(const module *m, const Elf64_Rela *r) {
+    word address = m->base + r->r_offset, index = (address - (word)bindings) / sizeof(binding);
+    return (word *)(index < STUB_COUNT ? bindings[index].anchor & ~(word)1 : address);
 }
 
 /* The program may since have stored something else in a variable that began as a function's address. */
@@ -79,11 +89,18 @@ static bool still_is(word target, const char *name) {
     return home && (image_defines(home, name) == target || (home->flags & MODULE_PROGRAM && image_imports(home, name)));
 }
 
-static void patch(module *m, Elf64_Rela *r, const hook *h, word importer) {
-    word *slot = (word *)(m->base + r->r_offset), type = ELF64_R_TYPE(r->r_info);
+/* Only a hook for clients does, and only once. */
+static bool goes_in_front(const hook *h, word stub) {
+    return h->how.handler == FRAMED(h->for_clients).handler &&
+           bindings[(stub - (word)arch_stubs) / STUB_SIZE].handler != h->how.handler;
+}
+
+static void patch(module *m, Elf64_Rela *r, word *slot, const hook *h, word importer) {
+    word type = ELF64_R_TYPE(r->r_info);
     if ((word)slot < m->start || (word)slot >= m->end || (word)slot % sizeof(word)) return;
     word target = *slot, data = data_for(h, importer);
-    if (!target || is_stub(target) || (type == RELOC_DATA && (r->r_addend || !still_is(target, h->name)))) return;
+    if (!target || (is_stub(target) && !goes_in_front(h, target))) return;
+    if (type == RELOC_DATA && (r->r_addend || !still_is(unstubbed(target), h->name))) return;
     bool unbound = type == RELOC_SLOT && target >= m->start && target < m->end && image_defines(m, h->name) != target;
     binding *b = unbound ? bind_later(m, r, h, target, data) : stub_shared(h->how, target, data);
     if (!b && unbound && !first_definition(h->name)) return;
@@ -102,7 +119,8 @@ static bool shares_operators(const module *m) {
 }
 
 void imports_patch(module *m) {
-    if (m->hooks_seen == hook_count || m->is_tracer || !m->symbols) return;
+    bool new_client = m->flags & MODULE_CLIENT && !m->hooked_as_client;
+    if ((m->hooks_seen == hook_count && !new_client) || m->is_tracer || !m->symbols) return;
     for (const hook *h = hooks; h < hooks + SLOTS; h++)
         if (h->flags & HOOK_DEFINES_VENDOR && !(m->flags & MODULE_VENDOR) && image_defines(m, h->name))
             module_add_flags(m, MODULE_VENDOR);
@@ -115,15 +133,22 @@ void imports_patch(module *m) {
             const Elf64_Sym *symbol = &m->symbols[ELF64_R_SYM(r->r_info)];
             if (ELF64_ST_TYPE(symbol->st_info) == STT_OBJECT) continue;
             const hook *h = slot_for(m->strings + symbol->st_name);
-            if (h->number > m->hooks_seen && applies(h, m)) patch(m, r, h, importer);
+            if (h->number > m->hooks_seen && applies(h, m)) patch(m, r, (word *)(m->base + r->r_offset), h, importer);
+            if (new_client && h->for_clients) {
+                hook second = *h;
+                second.how = FRAMED(h->for_clients);
+                patch(m, r, first_slot(m, r), &second, importer);
+            }
         }
     m->hooks_seen = hook_count;
+    m->hooked_as_client |= new_client;
 }
 
 bool imports_survive(module *m) {
     if (!m->sample_slot || *m->sample_slot == m->sample_value) return true;
     m->sample_slot = NULL;
     m->hooks_seen = 0;
+    m->hooked_as_client = false;
     for (int table = 0; table < 2; table++)
         for (const Elf64_Rela *r = m->relocations[table].first; r < m->relocations[table].end; r++) {
             word type = ELF64_R_TYPE(r->r_info), slot = m->base + r->r_offset;

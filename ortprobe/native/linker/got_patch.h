@@ -24,8 +24,13 @@ enum {
     IMPORTER_BITS = 2,
 };
 
-/* Before the first scan, or under libraries_lock(). The first hook for a name wins. */
+/* Before the first scan, or under libraries_lock(). The first hook for a name wins. One without a handler
+ * only makes room for imports_add_for_clients(). */
 bool imports_add(const char *name, route how, word data, u32 flags);
+
+/* A second hook on the same import, for modules with MODULE_CLIENT. It goes in front of the first, if there is one,
+ * and gets the same data. Only before the first scan. */
+void imports_add_for_clients(const char *name, frame_handler handler);
 
 /* Applies the hooks that this library has not seen yet. */
 void imports_patch(module *m);

@@ -47,6 +47,28 @@ static u32 role(const module *m, bool loaded_by_runtime) {
     return loaded_by_runtime ? MODULE_OWNED : 0;
 }
 
+/* These call the API only for a program in their language, or seem to after a tail call. Their heap is full of
+ * pointers that are packed or compressed, which a scan would miss. Go needs no entry: its heap is not malloc's. */
+static bool serves_a_language(const module *m) {
+    static const char *const signs[] = {
+        "napi_create_object", /* Node, Deno, Bun */
+        "JNI_CreateJavaVM",   "Java_com_sun_jna_Native_invokePointer",
+        "ruby_init",          "Init_ffi_c",
+        "Init_fiddle",        "PyInit__ctypes",
+        "pypy_setup_home",    "coreclr_initialize",
+        "mono_jit_init",      "lua_newstate",
+        "zend_execute",
+    };
+    for (size_t i = 0; i < LENGTH(signs); i++)
+        if (image_defines(m, signs[i])) return true;
+    return false;
+}
+
+bool module_can_be_client(const module *m) {
+    return !m->is_tracer && !(m->flags & (MODULE_SYSTEM | MODULE_INTERPRETER | MODULE_FFI | MODULE_OWNED)) &&
+           !serves_a_language(m);
+}
+
 module *module_add(const struct dl_phdr_info *info, bool loaded_by_runtime) {
     module *m = modules;
     while (m < modules + module_count && m->end) m++;

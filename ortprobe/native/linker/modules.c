@@ -2,6 +2,7 @@
 
 module modules[MAX_MODULES];
 size_t module_count;
+bool modules_have_new_caller;
 u16 module_hints[1024];
 
 module *module_search(word address) {

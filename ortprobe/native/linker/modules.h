@@ -11,7 +11,9 @@ typedef struct {
     u32 flags;
     u32 id; /* in the log; 0 before there is a ledger */
     bool is_tracer;
-    bool present; /* seen by the current scan */
+    bool present;    /* seen by the current scan */
+    bool has_called; /* any thread sets it, and the next scan acts on it */
+    bool hooked_as_client;
     u64 name_hash;
     const char *name;
     const Elf64_Phdr *segments;
@@ -31,6 +33,8 @@ typedef struct {
 enum { MAX_MODULES = 4096 };
 extern module modules[MAX_MODULES];
 extern size_t module_count;
+/* Whether some `has_called` was set since the last scan. */
+extern bool modules_have_new_caller;
 
 #define FOR_EACH_MODULE(m)                                                                                             \
     for (module *m = modules; m < modules + module_count; m++)                                                         \

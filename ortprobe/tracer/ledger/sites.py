@@ -115,9 +115,11 @@ class Log:
         return os.fsdecode(bytes(self._memory[start:end]))
 
     def module(self, id_: int) -> Module:
-        if id_ not in self._modules:
-            state, start, end = self._entry(id_, layout.ENTRY_MODULE)
-            (flags,) = struct.unpack_from("<I", self._memory, state)
+        state, start, end = self._entry(id_, layout.ENTRY_MODULE)
+        (flags,) = struct.unpack_from("<I", self._memory, state)
+        client = bool(flags & layout.MODULE_CLIENT)
+        # A module may become a client after it was first decoded.
+        if id_ not in self._modules or self._modules[id_].client != client:
             self._modules[id_] = Module(
                 os.fsdecode(bytes(self._memory[start:end])),
                 system=bool(flags & layout.MODULE_SYSTEM),
@@ -125,6 +127,7 @@ class Log:
                 owned=bool(flags & layout.MODULE_OWNED),
                 operators=bool(flags & layout.MODULE_OPERATORS),
                 vendor=bool(flags & layout.MODULE_VENDOR),
+                client=client,
                 program=bool(flags & layout.MODULE_PROGRAM),
                 calls_for_python=bool(flags & layout.MODULE_FFI),
                 python=bool(flags & _PYTHON and not flags & layout.MODULE_OWNED),
