@@ -106,6 +106,13 @@ def _belongs_to_session(session: SiteVerdict, part: SiteVerdict) -> bool:
 
 def _describes(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
     """A struct or list that holds handles, a FILE's buffer, a std::thread's state, ORT's note of a mapping."""
+    if part.site.is_clients_own and part.kind == "growth":
+        # The graph shows neither what is gone, nor that a list's nodes lead to the structs that hold handles.
+        alike = part.given_back or part.shape == "larger" or head.amount.number == part.amount.number
+        in_step = head.shape and (head.owner, head.given_back) == (part.owner, part.given_back)
+        return bool(in_step and alike) or (
+            head.kind != "retained" and (part.key, head.key) in seen.reach.holders
+        )
     if (head.key != part.key and (part.key, head.key) in seen.reach.holders) and not part.site.by_runtime:
         return head.evidence == part.evidence
     first, second = head.site.outermost, part.site.outermost
@@ -121,6 +128,11 @@ def _describes(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
         return head.kind == "growth" and head.held_until == part.held_until
     by_library = part.site.by_runtime or any(module.system for module, _ in part.site.native[:1])
     return head.amount.number == part.amount.number and (by_library or head.site.resource == "thread")
+
+
+def _is_small_backlog(head: SiteVerdict) -> bool:
+    """A healthy caller keeps kilobytes of results, and of wrappers that await a garbage collector."""
+    return head.site.is_clients_own and head.kind == "growth" and head.amount.bytes < 1_000_000
 
 
 def _merged(
@@ -179,4 +191,5 @@ def find_causes(seen: Observation, namer: Namer) -> list[Cause]:
     heads = _merged(handles, [cause for cause in handles if cause.head.site.is_session], _belongs_to_session)
     heads += [cause for cause in memory if cause.head.site.resource != "heap"]
     heap = [cause for cause in memory if cause.head.site.resource == "heap"]
-    return heads + _merged(heap, heads, lambda head, part: _describes(head, part, seen))
+    heap = _merged(heap, heads, lambda head, part: _describes(head, part, seen))
+    return heads + [cause for cause in heap if not _is_small_backlog(cause.head)]

@@ -127,7 +127,8 @@ def judge(key: Key, shape: Shape | None, seen: Observation) -> Iterator[SiteVerd
         yield replace(found, kind="leak", evidence="lost", amount=_lost(group, live, loss, final=final))
     elif shape:
         never_freed = final and (
-            site.is_handle or (seen.exited and shape == "more" and site.resource != "arena")
+            site.is_handle
+            or (seen.exited and shape == "more" and site.resource != "arena" and not site.is_clients_own)
         )
         held = "exit" if seen.exited and not never_freed else None
         yield replace(found, kind="leak" if never_freed else "growth", evidence="rising", held_until=held)
