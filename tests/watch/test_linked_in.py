@@ -5,7 +5,17 @@ import subprocess
 
 import pytest
 from support import build, downloads
-from support.watching import FIXTURES, assert_clean, linked, marked, only_fault, place, run_bare, watch
+from support.watching import (
+    FIXTURES,
+    assert_clean,
+    faults,
+    linked,
+    marked,
+    only_fault,
+    place,
+    run_bare,
+    watch,
+)
 
 
 def program(*flags):
@@ -26,6 +36,10 @@ def test_it_is_found_however_it_is_linked(flags):
 def test_a_leak_has_its_line_and_the_twin_is_clean():
     assert place(only_fault(watch(program(), "faulty"))["stack"]) == marked("linked_in.c", "leak")
     assert_clean(watch(program(), "fixed"))
+
+
+def test_what_the_program_keeps_between_calls_is_not_the_runtimes():
+    only_fault(watch(program(), "keeps"), kind="growth", resource="heap", release_with="free", fails=False)
 
 
 def test_another_librarys_version_and_table_are_left_alone():
@@ -55,14 +69,15 @@ def test_the_rust_program_of_magika(stripped, tmp_path):
     magika.chmod(0o755)
     if stripped:
         subprocess.run(["strip", magika], check=True)
-    command = [magika, *sorted(FIXTURES.glob("*.py"))]
-    done = watch(*command, options=["--fail-on", "lost,rising"])
-    assert (done.returncode, done.stdout) == (0, run_bare(*command)), done.output
+    command = [magika, "--num-tasks", 1, *[FIXTURES / "package_app.py"] * 20]
+    done = watch(*command)
+    assert done.stdout == run_bare(*command) != ""
     (result,) = done.results
     assert result["runtimes"][0]["version"] == "1.24.2"
     assert result["counts"]["OrtValue"]["released"] == result["counts"]["OrtValue"]["created"] > 0
-    # It keeps one set of options for all its runs.
-    finding = only_fault(done, resource="OrtRunOptions", count=1, evidence="outstanding")
-    assert finding["stack"][0]["function"] == (
-        None if stripped else "magika::start::{{closure}}::{{closure}}"
-    )
+    heap, options = sorted(faults(done), key=lambda finding: finding["resource"] != "heap")
+    # It really loses a string of 13 bytes in each run, as valgrind confirms. A stale pointer may hide some.
+    assert (heap["evidence"], heap["bytes"]) == ("lost", 13 * heap["count"])
+    assert (options["resource"], options["count"], options["evidence"]) == ("OrtRunOptions", 1, "outstanding")
+    named = None if stripped else "magika::start::{{closure}}::{{closure}}"
+    assert options["stack"][0]["function"] == named
