@@ -52,7 +52,11 @@ def test_a_python_extension():
 
 @pytest.mark.parametrize(
     ("scenario", "size", "flags"),
-    [("buffer", 4000, []), ("name", 6, ["-Wl,-z,now"]), ("resized", 4000, ["-no-pie", "-fno-plt"])],
+    [
+        ("buffer", 4000, []),
+        pytest.param("name", 6, ["-Wl,-z,now"], marks=pytest.mark.downloads),
+        pytest.param("resized", 4000, ["-no-pie", "-fno-plt"], marks=pytest.mark.downloads),
+    ],
 )
 def test_what_a_caller_forgets_to_free(scenario, size, flags):
     program = linked("client_heap.c", *flags)

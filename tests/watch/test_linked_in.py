@@ -26,6 +26,7 @@ def clean_command():
     return shlex.join([str(linked("faults.c")), "status", "fixed"])
 
 
+@pytest.mark.downloads
 @pytest.mark.parametrize("flags", [["-O2", "-s"], ["-Wl,-z,norelro"], ["-fPIC", "-no-pie"]], ids=" ".join)
 def test_it_is_found_however_it_is_linked(flags):
     done = watch(program(*flags), "faulty")
@@ -57,6 +58,7 @@ def test_one_that_cannot_be_traced_is_named_beside_a_clean_process(flag, reason)
     assert str(program(flag)) in untraced["error"] and reason in untraced["error"]
 
 
+@pytest.mark.downloads
 def test_a_static_launcher_without_a_runtime_is_no_obstacle():
     assert_clean(watch(program("-static", "-DSTRANGER"), "fixed", clean_command()))
 
