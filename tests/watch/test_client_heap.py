@@ -82,3 +82,7 @@ def test_what_holds_piled_up_handles_is_part_of_their_finding(twin, kind):
 @pytest.mark.parametrize("twin", ["faulty", "fixed"], ids=["killed", "exits"])
 def test_buffers_that_waiting_threads_have_in_registers_are_not_lost(twin):
     assert_clean(watch(linked("client_heap.c", "-O2"), "waiting-workers", twin))
+
+
+def test_blocks_that_were_freed_unseen_are_not_lost():
+    assert_clean(watch(build.compile_program("watch/early_free.c"), installed_runtime()))

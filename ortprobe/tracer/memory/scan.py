@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -34,6 +35,10 @@ _RED_ZONE = 128
 _LARGEST_GUARD = 1 << 20
 # A Python int has digits of 30 bits. The word before them counts them, times 8 from Python 3.12.
 _DIGIT_BITS = 30
+# glibc keeps freed blocks of up to this size in a cache for each thread.
+_LARGEST_CACHED = 1032
+# Each costs a read, and this many take some tens of milliseconds.
+_MOST_SUSPECTS = 4096
 
 
 class ScanError(Exception):
@@ -231,6 +236,27 @@ class Scan:
         edge = (sources >= 0) & (sources != targets) & ~blocks.is_region[sources]
         self._edges.append((sources[edge], targets[edge], exact[edge]))
 
+    def pardon_freed(self, ledger: Ledger, memory: ProcessMemory, mappings: list[Mapping]) -> None:
+        """A client may free through an address of `free` that it took before the hooks were in place."""
+        starts, keys = self._blocks.starts, self._blocks.live.keys
+        traits = ledger.traits(keys)
+        clients = traits.is_heap & (traits.calls == 0)
+        mapped = _ranges([(mapping.start, mapping.end) for mapping in mappings if mapping.access[0] == "r"])
+        self._roots |= clients & ((self._unused.find(starts) >= 0) | (mapped.find(starts) < 0))
+        suspects = clients & ~self._roots & (self._blocks.live.sizes <= _LARGEST_CACHED)
+        suspects[np.concatenate([targets for _, targets, _ in self._edges])] = False
+        nodes = np.flatnonzero(suspects)
+        _, groups, counts = np.unique(keys[nodes], return_inverse=True, return_counts=True)
+        # The caches are small, so a group with very many suspects leaks whatever is in them.
+        for node in nodes[np.argsort(counts[groups], kind="stable")[:_MOST_SUSPECTS]].tolist():
+            with suppress(OSError):
+                address = int(starts[node]) - _DISGUISE
+                link, key = memory.words(address, 2)
+                # In a thread's cache a block has a key, and a link that is mixed with its own address.
+                link ^= address >> 12
+                if key and link % 16 == 0 and 0 <= link <= _ADDRESS_BITS:
+                    self._roots[node] = not link or mapped.find(np.array([_DISGUISE + link]))[0] >= 0
+
     def graph(self) -> Graph:
         sources, targets, exact = map(np.concatenate, zip(*self._edges, strict=True))
         return Graph(
@@ -254,4 +280,5 @@ def scan(ledger: Ledger, memory: ProcessMemory, threads: Threads) -> Graph:
             for first, end in memory.written_ranges(mapping):
                 for start in range(first, end, _CHUNK):
                     found.search(start, room[: memory.read_into(room[: end - start], start)])
+    found.pardon_freed(ledger, memory, mappings)
     return found.graph()
