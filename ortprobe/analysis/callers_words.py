@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ortprobe.analysis.causes import Cause
 from ortprobe.analysis.stacks import Stacks
+from ortprobe.analysis.verdict import Observation, SiteVerdict
 from ortprobe.model import languages
 from ortprobe.model.languages import Binding
 from ortprobe.model.messages import OUTSTANDING_KINDS
@@ -90,35 +91,56 @@ def _left_open(finding: Finding, binding: Binding) -> Finding:
     return replace(finding, kind="retained", fails=False, evidence="outstanding", per_iteration=None)
 
 
+def _wraps(block: SiteVerdict, handle: SiteVerdict, seen: Observation) -> bool:
+    """The binding's own object, which points to the handle and goes with it."""
+    return (block.key, handle.key) in seen.reach.holders and block.owner == handle.owner
+
+
 def in_callers_words(
     findings: list[Finding],
     causes: Iterable[Cause],
+    seen: Observation,
     modules: Callable[[], Iterable[Module]],
     namer: Namer,
-    *,
-    exited: bool,
 ) -> list[Finding]:
     """`causes` are those that the findings were made from, and `modules` gives the process's libraries."""
     heads = [cause.head for cause in causes if cause.head.evidence and not cause.head.group.excused]
     stacks = Stacks((head.site for head in heads), namer)
-    sites = {
-        (head.site.resource, head.site.created_by, stacks.whole(head.site)): head.site
-        for head in heads
-        if head.site.is_handle and not head.site.is_python_object and not head.group.returned
-    }
+    by_place = {(h.site.resource, h.site.created_by, stacks.whole(h.site)): h for h in heads}
     result = dict(enumerate(findings))
-    bound: dict[int, tuple[Site, Binding]] = {}
+    bound: dict[int, tuple[SiteVerdict, Binding]] = {}
+    blocks: dict[int, SiteVerdict] = {}
     for index, finding in enumerate(findings):
-        site = sites.get((finding.resource or "", finding.created_by, finding.stack))
-        if site and finding.kind in OUTSTANDING_KINDS and (binding := _binding_of(site, stacks, modules)):
-            bound[index] = site, binding
-    held = [index for index, (site, binding) in bound.items() if site.resource in binding.releases]
-    for part in [index for index, (site, binding) in bound.items() if site.resource in binding.internal]:
-        whole = next((index for index in held if _is_part(result[part], result[index])), None)
+        head = by_place.get((finding.resource or "", finding.created_by, finding.stack))
+        if (
+            not head
+            or finding.kind not in OUTSTANDING_KINDS
+            or head.site.is_python_object
+            or head.group.returned
+        ):
+            continue
+        if not head.site.is_handle:
+            blocks[index] = head
+        elif binding := _binding_of(head.site, stacks, modules):
+            bound[index] = head, binding
+
+    held = [index for index, (head, binding) in bound.items() if head.site.resource in binding.releases]
+    # Only such a binding loses its objects while their handles stay, and so gives the two different evidence.
+    dropped = [index for index in held if bound[index][1].open_at_exit]
+    wholes = {
+        part: next((index for index in dropped if _wraps(block, bound[index][0], seen)), None)
+        for part, block in blocks.items()
+    } | {
+        part: next((index for index in held if _is_part(findings[part], findings[index])), None)
+        for part, (head, binding) in bound.items()
+        if head.site.resource in binding.internal
+    }
+    for part, whole in wholes.items():
         if whole is not None:
             result[whole] = _with_part(result[whole], result.pop(part))
-            del bound[part]
-    for index, (site, binding) in bound.items():
-        finding = _left_open(result[index], binding) if exited else result[index]
-        result[index] = _reworded(finding, site, binding, stacks)
+
+    for index in bound.keys() & result.keys():
+        head, binding = bound[index]
+        finding = _left_open(result[index], binding) if seen.exited else result[index]
+        result[index] = _reworded(finding, head.site, binding, stacks)
     return list(result.values())

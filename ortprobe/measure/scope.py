@@ -111,7 +111,7 @@ class Scope:
         self.causes = [cause for cause in causes if self.covers(cause.head.site)]
         self._left_out = any(cause.head.kind != "retained" for cause in set(causes) - set(self.causes))
         found = self.misuse_findings() + resource_findings(self.causes, seen, name_addresses)
-        found = in_callers_words(found, self.causes, self.ledger.modules, name_addresses, exited=seen.exited)
+        found = in_callers_words(found, self.causes, seen, self.ledger.modules, name_addresses)
         return found + (
             retained_findings(causes, replace(seen, live=retained), name_addresses) if retained else []
         )
