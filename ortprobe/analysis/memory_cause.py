@@ -200,12 +200,14 @@ def _candidates(
     single = [session for session in sessions if session.use.made_by.origin not in made_by]
     stack = sessions[0].shown.stack if sessions else ()
     freed = f"{round_size(grown.usage.parts['allocator-free'])} has been freed, and malloc keeps it for reuse"
-    own = f"{round_size(added('application'))} is the program's own or its interpreter's, and not ORT's"
+    # What a client loses lies in the application's part.
+    application = added("application") - sum(c.head.amount.bytes for c in leaks if c.head.site.is_clients_own)
+    own = f"{round_size(application)} is the program's own or its interpreter's, and not ORT's"
     return [
         *found,
         *_of_sessions(single, found[0].size + found[1].size, at_peak=at_peak),
         _Candidate(added("allocator-free"), "freed-not-returned", [freed], stack),
-        _Candidate(added("application"), "application", [own]),
+        _Candidate(application, "application", [own]),
     ]
 
 

@@ -11,8 +11,10 @@ from ortprobe.model.report import Frame
 from ortprobe.model.snapshot import Call, Module, Namer, Site
 
 # ORT's C++ wrappers and the standard library's templates are compiled into the user's module.
-_WRAPPER = re.compile(r"(?:[\w:<>,*& ]+ )?(?:Ort|std|__gnu_cxx)::")
-_WRAPPER_FILE = re.compile(r"/onnxruntime_(?:cxx_api|cxx_inline|lite_custom_op)\.h$|/include/c\+\+/")
+_WRAPPER = re.compile(
+    r"(?:[\w:<>,*& ]+ )?(?:Ort|std|__gnu_cxx)::|<*(?:alloc::(?:alloc|boxed|raw_vec|string|vec)|std)::"
+)
+_WRAPPER_FILE = re.compile(r"/onnxruntime_(?:cxx_api|cxx_inline|lite_custom_op)\.h$|/include/c\+\+/|^/rustc/")
 
 
 class Stacks:

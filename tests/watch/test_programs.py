@@ -62,8 +62,8 @@ def test_a_file_that_the_application_keeps_once_is_no_fault(program):
 def test_growth_of_the_applications_own_heap_is_not_blamed_on_the_runtime(program):
     steady, growing = (watch(program, "own-heap", twin) for twin in ("fixed", "faulty"))
     assert_clean(steady)
-    assert_clean(growing)
-    assert [done.results[0]["memory"]["cause"] for done in (steady, growing)] == [None, "application"]
+    only_fault(growing, kind="leak", evidence="lost", resource="heap", owner="processes")
+    assert [done.results[0]["memory"]["cause"] for done in (steady, growing)] == [None, "leak"]
 
 
 @pytest.mark.downloads
