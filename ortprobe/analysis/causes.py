@@ -60,7 +60,9 @@ def _owners(keys: list[Key], handles: list[Cause], seen: Observation) -> dict[Ke
         keys, *(column.tolist() for column in columns), strict=True
     ):
         owners = [live.get(reach.owners.get(key, 0)), gone.get(freed_with)]
-        unknown = not (key in reach.searched and maker in reach.searched) if number else not freed_with
+        # A full ledger lacks some handles, so the graph lacks some owners.
+        in_graph = key in reach.searched and maker in reach.searched and not seen.groups.full
+        unknown = not in_graph if number else not freed_with
         made_it = (live.get(maker) if number else None) or gone.get(maker) or live.get(maker)
         # What only a session's threads point to, for one, is not reached from the session.
         in_step = bool(made_it and made_it.head.shape and key in seen.series and not freed_with)
@@ -105,7 +107,7 @@ def _belongs_to_session(session: SiteVerdict, part: SiteVerdict) -> bool:
 
 
 def _describes(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
-    """A struct or list that holds handles, a FILE's buffer, a std::thread's state, ORT's note of a mapping."""
+    """A struct or list that holds handles, a FILE's buffer, a thread's state, ORT's note of a mapping."""
     if part.site.is_clients_own and part.kind == "growth":
         # The graph shows neither what is gone, nor that a list's nodes lead to the structs that hold handles.
         alike = part.given_back or part.shape == "larger" or head.amount.number == part.amount.number
@@ -156,7 +158,8 @@ def _memory_causes(keys: Ids, handles: list[Cause], seen: Observation) -> list[C
     shapes = places.rising_memory([key for key in moving if not any(o.head.shape for o in owners[key])], seen)
     causes = []
     for key, keepers in owners.items():
-        lost = key in seen.reach.losses and all(keeper.head.key in seen.reach.searched for keeper in keepers)
+        complete = all(keeper.head.key in seen.reach.searched and not seen.groups.full for keeper in keepers)
+        lost = key in seen.reach.losses and complete
         rising = key in shapes and not _follows_its_handles(key, keepers, seen)
         own = (
             [Cause(v) for v in judge(key, shapes[key] if rising else None, seen) if v.evidence]

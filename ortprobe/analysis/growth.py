@@ -47,28 +47,45 @@ def before_teardown(series: Series) -> Series:
     )
 
 
-def _largest_fall(values: Values) -> int:
-    """From a level that it held for two samples."""
-    return int((np.minimum(values[:-1], values[1:]) - floor(values)[1:]).max())
+def _held(values: Values) -> Values:
+    """The levels that lasted for two samples, which a spike does not."""
+    return np.minimum(values, np.concatenate([values[:1], values[:-1]]))
+
+
+def _records(times: Values, values: Values) -> Values:
+    """The rises after warm-up that reach a level never held before. A full cache's ups and downs do not."""
+    steps = rises(values)
+    steps = steps[floor(values)[steps] > np.maximum.accumulate(_held(values))[steps - 1]]
+    steps = steps[times[steps] >= WARM_UP * times[-1]]
+    gaps = np.diff(times[steps])
+    # One step after a long silence, such as a request in flight at the end, does not resume a climb.
+    return (
+        steps[:-1] if len(gaps) > 1 and gaps[-1] > max(RECENT * times[-1], GAPS * gaps[:-1].max()) else steps
+    )
 
 
 def _climbs(times: Values, values: Values, *, bounded_by_falls: bool) -> bool:
-    levels, end = floor(values), times[-1]
-    steps = rises(values)
-    steps = steps[times[steps] >= WARM_UP * end]
+    # The highs of sessions that have gone say nothing about the bound of this one.
+    values = values if bounded_by_falls else floor(values)
+    steps, end = _records(times, values), times[-1]
     # Three iterations are the fewest that a user can ask to have judged.
     if (
         len(steps) < max(min(RISES, len(times) - 1), RISES - 1)
         or end - times[steps[0]] < SHORTEST_CLIMB * end
     ):
         return False
-    start, gap = steps[0] - 1, np.diff(times[steps[:-1]]).max()
-    recent = max(times.searchsorted(end - max(RECENT * end, GAPS * gap), "right") - 1, start)
-    climbed = levels[-1] - levels[start]
-    keeps_pace = (levels[-1] - levels[recent]) / (end - times[recent]) >= PACE * climbed / (
+    levels = floor(values)
+    start, reached = steps[0] - 1, levels[steps[-1]]
+    window = max(RECENT * end, GAPS * np.diff(times[steps]).max())
+    recent = max(times.searchsorted(end - window, "right") - 1, start)
+    earlier = levels[max(steps[steps <= recent], default=start)]
+    keeps_pace = (reached - earlier) / (end - times[recent]) >= PACE * (reached - levels[start]) / (
         end - times[start]
     )
-    return bool(keeps_pace and not (bounded_by_falls and climbed <= PAST_A_FALL * _largest_fall(values)))
+    largest_fall = (_held(values) - levels).max()
+    return bool(
+        keeps_pace and reached - levels[times.searchsorted(WARM_UP * end) - 1] > PAST_A_FALL * largest_fall
+    )
 
 
 def _doubles(times: Values, values: Values) -> bool:

@@ -50,15 +50,15 @@ def rising_handles(keys: list[Key], seen: Observation, namer: Namer) -> dict[Key
 
 
 def rising_memory(keys: list[Key], seen: Observation) -> dict[Key, Shape]:
-    """Different callers share ORT's code, so memory is added up only where none of it rises alone."""
+    """A plug-in's cache is one, whichever calls fill it. But all callers share ORT's own code, so its
+    groups are added up only where none of them rises alone."""
     # Most groups only come and go, and are ruled out without reading their stacks.
     keys = [key for key in keys if len(np.unique(seen.series[key].numbers + seen.series[key].sizes)) > 2]
-    alone = _rising(([key] for key in keys), seen)
+    sites = {key: seen.groups.group(key).site for key in keys}
+    alone = _rising(([key] for key in keys if sites[key].by_runtime), seen)
     by_place: dict[Hashable, list[Key]] = defaultdict(list)
-    for key in keys:
-        site = seen.groups.group(key).site
+    for key, site in sites.items():
         own_code = tuple(takewhile(lambda frame: not frame[0].runtime, site.native))
         by_place[site.resource, site.native if site.by_runtime else own_code or key].append(key)
-    return alone | _rising(
-        (same for same in by_place.values() if len(same) > 1 and alone.keys().isdisjoint(same)), seen
-    )
+    unjudged = (same for same in by_place.values() if len(same) > 1 or not sites[same[0]].by_runtime)
+    return alone | _rising((same for same in unjudged if alone.keys().isdisjoint(same)), seen)

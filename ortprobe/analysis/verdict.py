@@ -147,9 +147,8 @@ IN_FLIGHT = 7
 
 def _only_its_session_frees(group: Group, seen: Observation) -> bool:
     """What runs add, and only the end of each of several sessions gives back, has no bound of its own."""
-    call = group.site.outermost
-    several = bool(call and call.is_run and call.subject and seen.groups.exact_calls(call.subject) > 1)
-    return several and group.freed_by == "ReleaseSession"
+    in_runs = group.site.in_run and group.freed_by == "ReleaseSession"
+    return bool(in_runs and group.freed_with and seen.groups.exact_calls(group.freed_with) > 1)
 
 
 def shape_of(series: Series, groups: list[Group], seen: Observation) -> Shape | None:

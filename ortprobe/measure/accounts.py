@@ -180,7 +180,7 @@ class Accounts:
 def _fit_into_arenas(
     sessions: Mapping[int, SessionBytes], arenas: Counter[int], weights: Counter[int]
 ) -> int:
-    """Only resident pages count. Returns the bytes of buffers beyond them, which are untouched or on a device.
+    """Only resident pages count. Returns the bytes of the buffers beyond: untouched, or on a device.
 
     Sessions may share an arena, so what exceeds a session's own regions is taken from the others'.
     """

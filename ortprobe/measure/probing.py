@@ -122,7 +122,10 @@ def _until_exact(sampler: _Sampler, step: Step, first: Snapshot) -> Snapshot:
         if done < QUIET:
             continue
         series = sampler.series()
-        unsettled = patience.unsettled(series, warm_up)
+        # An arena's own memory only follows the buffers in it.
+        keys = np.array(list(series), np.int64)
+        own = keys[~sampler.tracer.traits(keys).of_arena].tolist()
+        unsettled = patience.unsettled({key: series[key] for key in own}, warm_up)
         if not unsettled or now.bytes - first.bytes > _MOST_GROWTH or sampler.tracer.full:
             return now
         if done not in _CHECKPOINTS:

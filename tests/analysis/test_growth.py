@@ -147,6 +147,11 @@ def test_a_cache_that_has_filled_is_not_rising(capacity):
     assert not rising(blocks(min(i, capacity) for i in range(81)))
 
 
+@pytest.mark.parametrize("ending", [[20, 21], [19, 20], [20, 19, 20]])
+def test_the_ups_and_downs_of_a_small_full_cache_are_not_rising(ending):
+    assert not rising(blocks([*(min(i // 35, 20) for i in range(1000)), *ending]), threads=1)
+
+
 def test_a_request_in_flight_does_not_make_a_full_cache_rise():
     assert not rising(blocks([*(min(i, 850) for i in range(1000)), 851]), threads=1)
 

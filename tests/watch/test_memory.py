@@ -47,12 +47,12 @@ def folder(tmp_path_factory):
     random = np.random.default_rng(0)
     weights = (numpy_helper.from_array(random.random((127, 127), np.float32), f"w{i}") for i in range(64))
     write("layers", [node("MatMul", [x, f"w{i}"], [y]) for i, (x, y) in chained(64)], ["n", 127], weights)
-    # Each step has a new shape, so that no buffer is reused and a memory pattern has an entry for each.
-    flips = [
-        node("Transpose", [x], [y], perm=[1, 2, 0]) if i % 2 else node("Softmax", [x], [y])
-        for i, (x, y) in chained(20)
+    # A memory pattern has an entry for each of these small results.
+    sums = [
+        node("ReduceMax", ["x"], ["0"], axes=[1]),
+        *(node("Sin", [str(i)], [str(i + 1)]) for i in range(99)),
     ]
-    write("chain", flips, ["batch", "length", 8])
+    write("chain", [*sums, node("Concat", [str(i) for i in range(100)], ["y"], axis=0)], [1, "length"])
     return folder
 
 

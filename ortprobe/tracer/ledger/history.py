@@ -66,7 +66,7 @@ def read_series(ledger: Ledger, live: Snapshot) -> dict[Key, Series]:
 
 def _of_files(ledger: Ledger, key: Key, series: Series, live: Snapshot) -> Series:
     site = ledger.log.site(key)
-    if is_applications(site):
+    if is_applications(site) and key in live:
         # The samples count every file from that place, and `live` only the commonest.
         series = Series(series.times, *map(np.minimum, series[1:], live.amount(key)))
     refused_at = int(ledger.header["out_of_descriptors_at"])
