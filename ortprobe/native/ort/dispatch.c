@@ -251,7 +251,7 @@ static word on_exported(frame *f, const binding *b) {
 }
 
 void api_start(void) {
-    ledger->earlier_sessions = site_for(&(site_key){.kind = SITE_CALL, .traits = TRAIT_HELPER}, NULL);
+    ledger->earlier_sessions = ledger->any_call; /* a call with no function and no stack */
 #define APPEND(provider) "OrtSessionOptionsAppendExecutionProvider_" provider
     static const char *const exported[] = {APPEND("CPU"),      APPEND("CUDA"), APPEND("Tensorrt"), APPEND("ROCM"),
                                            APPEND("MIGraphX"), APPEND("Dnnl"), APPEND("OpenVINO")};
