@@ -35,6 +35,8 @@ class Bench:
         return str(_support("build").compile_program(HERE / f"{name}.c", flags=flags))
 
     def loop(self, workload: str) -> list[str]:
+        if workload == "python":
+            return [sys.executable, str(HERE / "inference.py"), self.minilm()]
         command = [self.program("loop", "-O2"), str(self.library), workload]
         if workload in ("session", "inference"):
             return [*command, self.minilm()]

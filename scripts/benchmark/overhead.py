@@ -1,4 +1,4 @@
-"""The CPU time of a C program's loop under each tool, over the same loop run bare."""
+"""The CPU time of a program's loop under each tool, over the same loop run bare."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ WORKLOADS = {
     "threads": "the same on 8 threads",
     "session": "create and release a MiniLM session",
     "inference": "MiniLM inference, 32 tokens",
+    "python": "the same from Python",
+
 }
 _BARE, _CONTROL = "bare", "bare again (the noise)"
 
