@@ -14,6 +14,7 @@ import numpy as np
 from ortprobe.analysis import growth, places
 from ortprobe.analysis.reachability import made_with
 from ortprobe.analysis.verdict import Observation, SiteVerdict, judge
+from ortprobe.contract.types import ALLOCATOR_BLOCK
 from ortprobe.model.graph import Ids
 from ortprobe.model.snapshot import Key, Namer
 
@@ -74,9 +75,19 @@ def _owners(keys: list[Key], handles: list[Cause], seen: Observation) -> dict[Ke
             and not once
             and not _is_kernels_own(key, call, maker, seen)
         ):
+                        owners = [made_it]
+        if made_it and _is_the_block_itself(key, made_it.head, seen):
             owners = [made_it]
         found[key] = [owner for owner in owners if owner]
     return found
+
+
+def _is_the_block_itself(key: Key, handle: SiteVerdict, seen: Observation) -> bool:
+    """A block from an arena's allocator is recorded twice: as a handle, and as the arena's buffer."""
+    if handle.site.resource != ALLOCATOR_BLOCK:
+        return False
+    site = seen.groups.group(key).site
+    return site.resource == "arena" and site.call == handle.site.call
 
 
 def _is_kernels_own(key: Key, call: int, maker: Key, seen: Observation) -> bool:
