@@ -54,11 +54,14 @@ def _with_parts(cause: Cause, own: Size, parts: Size) -> Size:
 
 def size(cause: Cause, seen: Observation) -> int:
     head, keys = cause.head, _counted(cause, seen)
-    live = int(seen.live.amounts(keys)[:, 1].sum())
+    live = seen.live.amounts(keys)[:, 1]
     if head.given_back:
-        parts = int(seen.groups.traits(keys).peak_sizes.sum()) - live
+        traits = seen.groups.traits(keys)
+        # The call that makes a handle also has scratch memory, which no release frees.
+        released = (traits.freed_with != 0) | head.site.is_python_object
+        parts = int((traits.peak_sizes - live)[released].sum())
     else:
-        parts = live * head.amount.number // seen.live.amount(head.key).number
+        parts = int(live.sum()) * head.amount.number // seen.live.amount(head.key).number
 
     return _with_parts(cause, head.amount.bytes, parts)
 

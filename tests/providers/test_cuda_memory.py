@@ -77,6 +77,13 @@ def test_each_leak_is_found_with_its_bytes(cudart):
     assert losses(run(cudart, LEAKS, faulty=True), LEAKS) == sorted(LEAKS.items())
 
 
+def test_device_memory_is_listed_apart_from_rss():
+    leaked, freed = (run("shared", ["async"], faulty=faulty).results[0]["memory"] for faulty in (True, False))
+    assert leaked["device"] == {"peak": TIMES * MB, "end": TIMES * MB, "arena_used": 0}
+    assert leaked["end"]["rss"] == pytest.approx(freed["end"]["rss"], abs=TIMES * MB)
+    assert not freed["device"] or freed["device"]["end"] == 0
+
+
 @CUDART
 def test_the_fixed_twins_are_clean(cudart):
     done = run(cudart, LEAKS)
