@@ -75,7 +75,7 @@ def _owners(keys: list[Key], handles: list[Cause], seen: Observation) -> dict[Ke
             and not once
             and not _is_kernels_own(key, call, maker, seen)
         ):
-                        owners = [made_it]
+            owners = [made_it]
         if made_it and _is_the_block_itself(key, made_it.head, seen):
             owners = [made_it]
         found[key] = [owner for owner in owners if owner]

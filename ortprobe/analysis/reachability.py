@@ -147,7 +147,7 @@ def analyse(graph: Graph, groups: Groups) -> Reach:
     held[graph.targets[graph.exact & reachable[graph.sources]]] = True
     # A handle's own block stands for the handle.
     members = np.where(nodes.handles != 0, nodes.handles, nodes.keys)
-        # An arena's own tables go only with the arena, and older builds keep their pointers to them unaligned.
+    # An arena's own tables go only with the arena, and older builds keep their pointers to them unaligned.
     lost = ~reachable & (labels == members) & ~traits.of_arena
 
     live, holding = _counts(members), _counts(members[held])

@@ -16,6 +16,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from ortprobe.util.errors import UsageError
 
 _REMEDY = "save a report with --json FILE"
+_LARGEST_MB = 1000
 # No count, size or address is larger, and arithmetic on what is smaller cannot overflow a float.
 _LARGEST = 2**64
 _NAMES: dict[Any, str] = {
@@ -136,6 +137,10 @@ def _parse(name: str) -> Any:
             opening = start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")
             if opening and not opening.startswith(b"{"):
                 raise UsageError(f"{name} is not an ortprobe report: it holds no JSON object", _REMEDY)
+            if os.fstat(stream.fileno()).st_size > _LARGEST_MB * 10**6:
+                raise UsageError(
+                    f"{name} is larger than the limit of {_LARGEST_MB:,} MB for a report", _REMEDY
+                )
             data = start + stream.read()
     except OSError as error:
         raise UsageError(f"cannot read the report {name}: {error.strerror}", _REMEDY) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
@@ -26,8 +27,15 @@ def render(report: Report) -> str:
         for runtime in runtimes:
             value = printable(f"{runtime.version} {runtime.path}")
             SubElement(properties, "property", name="onnxruntime", value=value)
+    seen: Counter[str] = Counter()
     for result in report.results:
-        _case(suite, result, builds.name(result))
+        if result.pid is None:
+            _case(suite, result, builds.name(result))
+            continue
+        # CI follows a test case by its name, and a process id changes with every run.
+        name = printable(result.name)
+        seen[name] += 1
+        _case(suite, result, name if seen[name] == 1 else f"{name} #{seen[name]}")
     if (doubt := messages.doubt(report)) is not None:
         _case(suite, Result("ortprobe", error=doubt), "ortprobe")
     if report.notes:

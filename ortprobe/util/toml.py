@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
+import re
 import sys
-from pathlib import Path
 from typing import Any
 
 from ortprobe.util.errors import UsageError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_LARGEST_MB = 64
+_DEEPEST = 100
+_DEEP_KEY = re.compile(rf"""(?<![\w"'-])(?:[\w"'-]+ *\. *){{{_DEEPEST}}}""")
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -27,24 +23,19 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
         import tomli as tomllib
 
     try:
-        data = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            data = file.read(_LARGEST_MB * 10**6 + 1)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}", "pass the path of a TOML file") from None
+    if len(data) > _LARGEST_MB * 10**6:
+        raise UsageError(f"{path} is larger than the limit of {_LARGEST_MB} MB", "pass a smaller TOML file")
     try:
-        text = data.decode(_encoding(data))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text (at byte {error.start})", "save it as UTF-8") from None
+    if _DEEP_KEY.search(text):
+        raise UsageError(f"{path} has a key of more than {_DEEPEST} dotted parts", "shorten that key")
     try:
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}", "correct the file's syntax") from None
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # TOML begins with an ASCII character, so UTF-16 without a mark shows as one zero byte in the first two.
-    if len(data) > 1 and data[:2].count(0) == 1:
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8-sig"

@@ -200,3 +200,11 @@ def test_every_key_is_documented():
     by_name = (("counts",), ("input_shapes",))
     keys = {path[-1] for path in places(json.loads(SAVED)) if path and path[-2:-1] not in by_name}
     assert [key for key in keys if isinstance(key, str) and f"`{key}`" not in manual] == []
+
+
+def test_a_huge_report_is_refused(tmp_path):
+    with open(tmp_path / "huge.json", "wb") as file:
+        file.write(b"{")
+        file.truncate(3 * 10**9)
+    with pytest.raises(UsageError, match="larger than the limit of 1,000 MB"):
+        Report.load(tmp_path / "huge.json")

@@ -51,3 +51,9 @@ def test_memory_that_grew_is_explained_and_passes():
     assert found.find("testcase/system-out").text.startswith(
         "memory grew from 170 MB to 648 MB\n  it is free"
     )
+
+
+def test_watched_processes_have_the_same_names_in_every_run():
+    results = [Result("./server", pid=41), Result("./client", pid=42), Result("./server", pid=43)]
+    names = [case.get("name") for case in suite(Report(results)).iter("testcase")]
+    assert names == ["./server", "./client", "./server #2"]

@@ -21,3 +21,18 @@ def test_an_unreadable_file_is_named(tmp_path, data, message):
         (tmp_path / "a.toml").write_bytes(data)
     with pytest.raises(UsageError, match=rf"a\.toml.*{message}"):
         read_toml(tmp_path / "a.toml")
+
+
+def test_a_key_may_have_100_parts(tmp_path):
+    (tmp_path / "a.toml").write_text("a." * 99 + "a = 1")
+    assert list(read_toml(tmp_path / "a.toml")) == ["a"]
+    (tmp_path / "a.toml").write_text("a." * 100 + "a = 1")
+    with pytest.raises(UsageError, match="more than 100 dotted parts"):
+        read_toml(tmp_path / "a.toml")
+
+
+def test_a_huge_file_is_refused(tmp_path):
+    with open(tmp_path / "a.toml", "wb") as file:
+        file.truncate(3 * 10**9)
+    with pytest.raises(UsageError, match="larger than the limit of 64 MB"):
+        read_toml(tmp_path / "a.toml")
