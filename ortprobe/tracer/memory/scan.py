@@ -155,7 +155,7 @@ def _pointers(words: Ids, near: Mask) -> tuple[Ids, Ids]:
     return np.concatenate([plain, tagged, one, two]), np.concatenate([addresses, *decoded])
 
 
-def _searched(mappings: list[Mapping]) -> Iterator[Mapping]:
+def searched(mappings: list[Mapping]) -> Iterator[Mapping]:
     for mapping in mappings:
         shared = mapping.access[3] == "s"
         used = mapping.resident if shared and mapping.access[1] == "w" else mapping.anonymous
@@ -250,7 +250,7 @@ def scan(ledger: Ledger, memory: ProcessMemory, threads: Threads) -> Graph:
     found.search(0, threads.registers)
     # Mapped after the list was read, so that a process never scans this copy of its own memory.
     with mmap.mmap(-1, _CHUNK) as buffer, memoryview(buffer) as room:
-        for mapping in _searched(mappings):
+        for mapping in searched(mappings):
             for first, end in memory.written_ranges(mapping):
                 for start in range(first, end, _CHUNK):
                     found.search(start, room[: memory.read_into(room[: end - start], start)])
