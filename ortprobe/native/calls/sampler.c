@@ -24,6 +24,13 @@ void sampler_start(bool sampled) {
     calls_so_far = sampler_due = 0;
 }
 
+void sampler_hold(void) { pthread_mutex_lock(&mutex); }
+
+void sampler_rewind(void) {
+    calls_so_far = sampler_due = 0;
+    pthread_mutex_unlock(&mutex);
+}
+
 void sampler_count_all(void) {
     blocks_age_all();
     handles_count_all();

@@ -7,6 +7,10 @@
 /* Also in a forked child. Probes take samples of their own, so only a watched program is `sampled`. */
 void sampler_start(bool sampled);
 
+/* No sample is taken between these two. Afterwards the calls are counted from 0 again. */
+void sampler_hold(void);
+void sampler_rewind(void);
+
 extern u32 sampler_due;
 void sampler_sample(u32 calls);
 

@@ -25,6 +25,7 @@ bool table_resize(shard *s, size_t stride, bool (*keep)(const void *record)) {
     size_t old_bytes = bytes_for(s->capacity, stride);
     s->slots = fresh.slots;
     s->capacity = fresh.capacity;
+    s->pages = (u32)(bytes / PAGE);
     s->count = (u32)wanted;
     if (old) storage_unmap(old, old_bytes, old_page);
     return true;

@@ -99,6 +99,14 @@ u8 intern_type(const char *resource, const char *release) {
     return (u8)i;
 }
 
+void intern_lock(void) { pthread_mutex_lock(&mutex); }
+void intern_unlock(void) { pthread_mutex_unlock(&mutex); }
+
+void intern_visit_sites(void (*visit)(site *)) {
+    for (size_t i = 0; i < index_capacity; i++)
+        if (index_slots[i] && site_at(index_slots[i])->entry.type == ENTRY_SITE) visit(site_at(index_slots[i]));
+}
+
 void intern_adopt(void) {
     mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     index_slots = NULL;

@@ -19,6 +19,12 @@ u8 intern_type(const char *resource, const char *release);
 /* In a forked child: takes over the parent's entries, without their counts. */
 void intern_adopt(void);
 
+/* Nothing is added to the log between these two. */
+void intern_lock(void);
+void intern_unlock(void);
+/* With the log locked. */
+void intern_visit_sites(void (*visit)(site *));
+
 INLINE site *site_at(u32 id) { return entry_at(id); }
 INLINE const site_key *key_of(u32 id) { return (const site_key *)(site_at(id) + 1); }
 INLINE bool site_is_counted(const site_key *key) {

@@ -90,8 +90,9 @@ void keeper_start(void) {
         return;
     INSIDE_TRACER;
     KEEP_ERRNO_AND_DEFER_CANCEL;
-    if (!is_possible()) {
-        ledger->keeper_error = ENOTSUP;
+    /* After an attach it could not be ortprobe's child, and would outlast the attach as somebody else's. */
+    if (storage_is_for_attaching() || !is_possible()) {
+        ledger->keeper_error = storage_is_for_attaching() ? EISCONN : ENOTSUP;
         return;
     }
     snprintf(lock_path, sizeof lock_path, "%s/lock", storage_folder());

@@ -34,6 +34,9 @@ static pthread_mutex_t mutex;
 static u64 bytes_used;
 static u64 limit;
 static bool closes_at_fork;
+/* Whether the ledger is mapped from a file at present. */
+static bool in_file;
+static bool for_attaching, is_preparing;
 
 bool storage_is_file(void) { return folder[0]; }
 
@@ -91,7 +94,7 @@ bool storage_reserve_log(size_t end) {
     size_t more = (end - log_reserved + LOG_STEP - 1) / LOG_STEP * LOG_STEP;
     bool ok = log_reserved + more <= LOG_END && within_limit(more);
     if (ok && log_reserved + more > ledger->tables_offset) ok = false, errno = EFBIG;
-    if (ok && storage_is_file()) ok = claim((char *)ledger + log_reserved, more);
+    if (ok && in_file) ok = claim((char *)ledger + log_reserved, more);
     if (ok) log_reserved += more;
     else storage_give_up(errno);
     return ok;
@@ -117,7 +120,7 @@ void *storage_map(size_t bytes, u32 *page) {
     KEEP_ERRNO_AND_DEFER_CANCEL;
     void *memory = NULL;
     *page = 0;
-    if (within_limit(bytes)) memory = storage_is_file() ? map_from_file(bytes, page) : storage_private(bytes);
+    if (within_limit(bytes)) memory = in_file ? map_from_file(bytes, page) : storage_private(bytes);
     if (memory) madvise(memory, bytes, MADV_DONTFORK);
     else storage_give_up(errno);
     return memory;
@@ -159,7 +162,7 @@ static bool move_to_file(void) {
     char draft[PATH_MAX], path[PATH_MAX + 32];
     snprintf(draft, sizeof draft, "%s/%012lld%09ld-%u", folder, (long long)now.tv_sec, now.tv_nsec, ledger->pid);
     int fd = open(draft, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    bool ok = fd >= 0 && fill_and_map(fd);
+    bool ok = in_file = fd >= 0 && fill_and_map(fd);
     int error = errno;
     if (fd >= 0) close(fd);
     if (ok) return snprintf(path, sizeof path, "%s.ledger", draft), rename(draft, path) == 0;
@@ -175,6 +178,7 @@ static bool begin(void) {
     ledger->pid = (u32)getpid();
     ledger->tables_offset = LOG_END;
     bytes_used = log_reserved;
+    if (for_attaching) return true;
     if (storage_is_file() && !move_to_file()) return false;
     STORE(gate.open, !(ledger->status & STATUS_STOPPED));
     return true;
@@ -212,6 +216,8 @@ bool storage_detach(void) {
         log_reserved = ((size_t)copy->log_used * LOG_UNIT / LOG_STEP + 1) * LOG_STEP;
     memcpy(copy + 1, ledger + 1, (size_t)copy->log_used * LOG_UNIT - sizeof *copy);
     if (mremap(copy, LOG_END, LOG_END, MREMAP_MAYMOVE | MREMAP_FIXED, ledger) == MAP_FAILED) return false;
+    in_file = is_preparing = false;
+    cursor = NULL;
     ledger->status &= STATUS_FULL | STATUS_STOPPED | STATUS_UNHOOKED | STATUS_SANITIZER | STATUS_NO_ARENA;
     ledger->unmodelled_calls = ledger->crash_signal = 0;
     ledger->exit_stack = ledger->last_sample = ledger->keeper = ledger->keeper_error = ledger->out_of_descriptors_at =
@@ -222,3 +228,33 @@ bool storage_detach(void) {
 }
 
 void storage_restart(void) { begin(); }
+
+void storage_set_preparing(bool preparing) {
+    for_attaching = true;
+    STORE(is_preparing, preparing);
+}
+
+bool storage_is_preparing(void) { return LOAD(is_preparing); }
+bool storage_is_for_attaching(void) { return for_attaching; }
+void storage_set_gate(bool open) { PUBLISH(gate.open, open); }
+
+/* Leaves out the young blocks, which are empty, so that their pages are never touched. */
+static bool move_to_memory(void) {
+    if (cursor && cursor != MAP_FAILED) munmap(cursor, (size_t)getpagesize());
+    cursor = NULL;
+    ledger->tables_offset = LOG_END;
+    if (!in_file) return true;
+    ledger_header *copy = storage_private(LOG_END);
+    if (!copy) return false;
+    memcpy(copy, ledger, offsetof(ledger_header, young));
+    memcpy(copy + 1, ledger + 1, (size_t)ledger->log_used * LOG_UNIT - sizeof *copy);
+    in_file = mremap(copy, LOG_END, LOG_END, MREMAP_MAYMOVE | MREMAP_FIXED, ledger) == MAP_FAILED;
+    if (in_file) munmap(copy, LOG_END);
+    return !in_file;
+}
+
+bool storage_move(const char *directory) {
+    if (!directory) return move_to_memory();
+    snprintf(folder, sizeof folder, "%s", directory);
+    return move_to_file();
+}

@@ -40,6 +40,15 @@ void *storage_private(size_t bytes);
 bool storage_detach(void);
 void storage_restart(void);
 
+/* For attach.h. From the first call on, the ledger is private and the gate closed unless the two functions below say
+ * otherwise, also in a forked child. While `preparing`, libraries are hooked although the gate is closed. */
+void storage_set_preparing(bool preparing);
+bool storage_is_preparing(void);
+bool storage_is_for_attaching(void);
+/* To a new file in `directory`, or with NULL to private pages. The tables must be empty and locked. */
+bool storage_move(const char *directory);
+void storage_set_gate(bool open);
+
 /* For system calls made under a lock or inside malloc: keeps errno, and holds off pthread_cancel. */
 typedef struct {
     int error, cancellation;

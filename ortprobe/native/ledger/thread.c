@@ -1,6 +1,7 @@
 #include "ledger/thread.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 __thread thread_state self __attribute__((tls_model("initial-exec")));
 
@@ -15,7 +16,7 @@ static void depart(UNUSED void *unused) {
     self.slot = NULL;
     self.scratch = NULL;
     arch_forget_registers();
-    if (slot && LOAD(gate.open)) PUBLISH(slot->taken, 0);
+    if (slot && (LOAD(gate.open) || ledger->pid == (u32)getpid())) PUBLISH(slot->taken, 0);
 }
 
 void threads_start(void) { pthread_key_create(&departure, depart); }

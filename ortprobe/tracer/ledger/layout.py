@@ -213,6 +213,7 @@ SHARD = _struct(
     ("lock", 32, "<u8"),
     ("version", 40, "<u4"),
     ("uncounted", 44, "<u4"),
+    ("pages", 48, "<u4"),
 )
 
 PENDING_TICKS = _struct(

@@ -1,0 +1,67 @@
+#include "ledger/reset.h"
+
+#include <unistd.h>
+
+#include "ledger/hash_table.h"
+#include "ledger/intern.h"
+#include "ledger/series.h"
+
+/* The header has the shards of all tables in one row. */
+enum { ALL_SHARDS = (offsetof(ledger_header, threads) - offsetof(ledger_header, blocks)) / sizeof(shard) };
+
+static shard *shard_at(size_t index) { return (shard *)((char *)ledger + offsetof(ledger_header, blocks)) + index; }
+
+static void unlock_shards(size_t count) {
+    for (size_t i = 0; i < count; i++) spin_unlock(&shard_at(i)->lock);
+}
+
+/* It never waits while it holds one, so the order in which others take them does not matter. */
+static void lock_shards(void) {
+    for (size_t held = 0; held < ALL_SHARDS;) {
+        if (spin_try(&shard_at(held)->lock)) {
+            held++;
+            continue;
+        }
+        unlock_shards(held);
+        held = 0;
+        usleep(1000);
+    }
+}
+
+static void empty(shard *s) {
+    if (s->slots) storage_unmap(s->slots, (size_t)s->pages * 4096, (u32)(s->region >> 32));
+    s->slots = NULL;
+    s->region = s->weight = s->capacity = s->count = s->uncounted = s->pages = 0;
+    s->version++;
+}
+
+/* `tickers` stays, because each thread remembers that it has been counted. */
+static void forget_counts(site *s) {
+    *s = (site){.entry = s->entry,
+                .clock = s->clock,
+                .origin = s->origin,
+                .last_handle_site = s->last_handle_site,
+                .previous = s->previous,
+                .tickers = s->tickers};
+}
+
+void reset_begin(void) {
+    lock_shards();
+    intern_lock();
+    for (size_t i = 0; i < ALL_SHARDS; i++) empty(shard_at(i));
+    for (size_t i = 0; i < LENGTH(ledger->young); i++)
+        if (ledger->young[i].record.key) ledger->young[i].record.key = 0;
+    for (size_t i = 0; i < MAX_THREADS; i++) ledger->threads[i] = (thread_slot){.taken = ledger->threads[i].taken};
+    for (size_t i = 0; i < MAX_RUNTIMES; i++) ledger->runtimes[i].used = 0;
+    intern_visit_sites(forget_counts);
+    series_restart();
+    ledger->status &= STATUS_UNHOOKED | STATUS_SANITIZER | STATUS_NO_ARENA;
+    ledger->unmodelled_calls = ledger->full_because = ledger->last_sample = ledger->out_of_descriptors_at = 0;
+    /* Growth is measured from the attach, and not from a session that is made later. */
+    ledger->ready = (ready_sample){.calls = 1};
+}
+
+void reset_end(void) {
+    intern_unlock();
+    unlock_shards(ALL_SHARDS);
+}
