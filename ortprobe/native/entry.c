@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "attach.h"
 #include "calls/valgrind.h"
 #include "hooks/exit_and_crash.h"
 #include "hooks/malloc.h"
@@ -104,6 +105,18 @@ EXPORT void *ortprobe_attach(const char *where) {
     start(where, false);
     return libraries_begin_now() ? ledger : NULL;
 }
+
+static void prepare_attach(const char *where) {
+    if (!started) return start(where, true);
+    snprintf(directory, sizeof directory, "%s", where);
+    INSIDE_TRACER;
+    libraries_lock();
+    read_pairs();
+    libraries_unlock();
+}
+
+/* For a debugger to call in a running program. */
+EXPORT int ortprobe_enter(const char *where) { return attach_start(where, started, prepare_attach); }
 
 EXPORT size_t ortprobe_header_size(void) { return sizeof *ledger; }
 

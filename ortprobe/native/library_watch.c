@@ -144,7 +144,8 @@ static int update_if_settled(struct dl_phdr_info *info, UNUSED size_t size, void
 
 void libraries_update(void) {
     self.loaded = false;
-    if (!begin_recording || self.busy || (LOAD(phase) != WAITING && !LOAD(gate.open))) return;
+    if (!begin_recording || self.busy || (LOAD(phase) != WAITING && !LOAD(gate.open) && !storage_is_preparing()))
+        return;
     INSIDE_TRACER;
     int saved = errno;
     for (int settled = -1; settled < 0;) {

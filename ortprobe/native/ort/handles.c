@@ -136,7 +136,9 @@ static COLD bool judge_release(call *c, u8 type, word address, const handle_reco
         if (r->flags & HANDLE_BACKED || !heap_is_non_handle_block(address)) kind = SITE_WRONG_RELEASE;
     } else if (r->type != type) return true;
     else if (r->state == HANDLE_BORROWED) {
-        if (r->flags & HANDLE_BACKED || !heap_is_non_handle_block(address)) kind = SITE_BORROWED_RELEASE;
+        /* After an attach, its owner may have had it from a call that was not seen. */
+        bool is_lent = !storage_is_for_attaching() && !heap_is_non_handle_block(address);
+        if (r->flags & HANDLE_BACKED || is_lent) kind = SITE_BORROWED_RELEASE;
     } else if (r->state == HANDLE_GIVEN ? r->flags & HANDLE_BACKED : certainly_gone(address, r)) {
         kind = r->flags & HANDLE_LENT ? SITE_BORROWED_RELEASE : SITE_DOUBLE_RELEASE;
         other = r->flags & HANDLE_LENT ? r->site : r->ended_by;
