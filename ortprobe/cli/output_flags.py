@@ -6,7 +6,7 @@ import argparse
 import contextlib
 import os
 import sys
-import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -73,11 +73,21 @@ class Outputs:
     """Reads and checks every file at once, so that a mistake costs no run.
 
     `saved` is the file of a report that is shown again: the project's suppressions are already in it.
+    `more_files` are the flags of further outputs, whose documents a subclass makes.
     """
 
-    def __init__(self, args: argparse.Namespace, stream: TextIO, *, saved: str | None = None) -> None:
+    def __init__(
+        self,
+        args: argparse.Namespace,
+        stream: TextIO,
+        *,
+        saved: str | None = None,
+        more_files: Sequence[str] = (),
+    ) -> None:
         self._args = args
-        named = {name: getattr(args, name) for name in _FORMATS if getattr(args, name) is not None}
+        named = {
+            name: getattr(args, name) for name in (*_FORMATS, *more_files) if getattr(args, name) is not None
+        }
         self._files = {name: "/dev/stdout" if path == "-" else path for name, path in named.items()}
         self.suppressions = load_suppressions(args.suppress)
         if saved is None:
@@ -92,11 +102,13 @@ class Outputs:
             sys.stderr if taken or (args.print_suppressions and stream is sys.stdout) else stream
         )
         self._toml_screen = self._screen if taken else Screen(stream)
-        self._started = time.monotonic()
-        self._held: dict[tuple[int | None, str], int] = {}
 
     def _check_files(self, saved: str | None) -> None:
-        reports = [path for path in (self._args.baseline, saved) if path is not None]
+        reports = [
+            path
+            for path in (self._args.baseline, saved, getattr(self._args, "since", None))
+            if path is not None
+        ]
         earlier: dict[str, str] = {}
         for name, path in self._files.items():
             if not path:
@@ -115,12 +127,6 @@ class Outputs:
 
     def progress(self, total: int) -> Progress:
         return Progress(self._screen, total)
-
-    def interim(self, results: list[Result]) -> None:
-        """Show what programs that are still running hold, and the change since last time."""
-        seconds = time.monotonic() - self._started
-        self._screen.show(terminal.render_interim(self._judge(results), self._held, seconds))
-        self._held = {(r.pid, name): counts.outstanding for r in results for name, counts in r.counts.items()}
 
     def finish(self, results: list[Result]) -> int:
         """Judge, show and save. Returns the exit status."""

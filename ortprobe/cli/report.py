@@ -18,6 +18,11 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         "the saved ones, unless --suppress, --baseline or --fail-on changes them.",
     )
     parser.add_argument("file", metavar="FILE.json", help="a report saved with --json; - is standard input")
+    parser.add_argument(
+        "--since",
+        metavar="OLD.json",
+        help="an earlier report of the same watched process: show only what was added since then",
+    )
     add_output_arguments(parser, None)
     parser.set_defaults(run=run)
 
@@ -25,6 +30,10 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
 def run(args: argparse.Namespace) -> int:
     path = "/dev/stdin" if args.file == "-" else args.file
     report = Report.load(path)
+    if args.since is not None:
+        from ortprobe.analysis.since import since
+
+        report = since(report, Report.load(args.since), args.file, args.since)
     outputs = Outputs(args, sys.stdout, saved=path)
     return outputs.publish(
         rejudge(report, suppressions=outputs.suppressions, fail_on=args.fail_on, baseline=outputs.baseline)

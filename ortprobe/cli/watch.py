@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from typing import Any
 
 from ortprobe.cli import argument_types
-from ortprobe.cli.output_flags import Outputs, add_output_arguments
+from ortprobe.cli.output_flags import add_output_arguments
 from ortprobe.util.errors import UsageError
 
 _EXAMPLES = """examples:
   ortprobe watch -- ./my_tests --filter Session
   ortprobe watch --json report.json -- node app.js
-  ortprobe watch --interval 60 -- python server.py"""
+  ortprobe watch --interval 60 -- python server.py
+  ortprobe watch --interval 60 --metrics ortprobe.prom -- ./server
+  ortprobe watch --pid 4242 --duration 300"""
+# How often the metrics are written if --interval does not say.
+_METRICS_INTERVAL = 60.0
 
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "watch",
         help="watch any unmodified program that uses ONNX Runtime",
-        usage="%(prog)s [options] -- COMMAND [ARGUMENT ...]",
+        usage="%(prog)s [options] -- COMMAND [ARGUMENT ...]\n       %(prog)s [options] --pid PID",
         description="Run a program and report on each of its processes that used ONNX Runtime. Its streams "
-        "and signals pass through, and the report goes to standard error. Ctrl-C stops it and reports.",
+        "and signals pass through, and the report goes to standard error. Ctrl-C stops it and reports. "
+        "With --pid, attach to a running process instead, and leave it running.",
         epilog=_EXAMPLES,
     )
     parser.add_argument("command", metavar="COMMAND", nargs=argparse.REMAINDER, help="the program to run")
@@ -30,7 +34,21 @@ def add_parser(subparsers: Any) -> None:
         "--interval",
         metavar="SECONDS",
         type=argument_types.seconds,
-        help="show what is outstanding and growing this often while the program runs",
+        help="this often, show what is outstanding and growing, and replace the report files",
+    )
+    parser.add_argument(
+        "--metrics",
+        metavar="FILE",
+        help=f"keep a Prometheus text file up to date (default --interval: {_METRICS_INTERVAL:g})",
+    )
+    parser.add_argument(
+        "--pid", type=argument_types.count, help="attach to this running process; it takes gdb"
+    )
+    parser.add_argument(
+        "--duration",
+        metavar="SECONDS",
+        type=argument_types.seconds,
+        help="with --pid: report and leave after this long (default: at Ctrl-C)",
     )
     parser.add_argument(
         "--grace",
@@ -44,16 +62,39 @@ def add_parser(subparsers: Any) -> None:
     parser.set_defaults(run=run)
 
 
+def _check(args: argparse.Namespace, command: list[str]) -> None:
+    if args.pid is not None and command:
+        raise UsageError(
+            "both --pid and a command were given", "attach with --pid, or run a command after --"
+        )
+    if args.pid is None and not (command and command[0]):
+        raise UsageError(
+            "no command to watch", "put it after --, as in: ortprobe watch -- ./server; or attach with --pid"
+        )
+    if args.pid is None and args.duration is not None:
+        raise UsageError(
+            "--duration needs --pid", "to end a command after a time: ortprobe watch -- timeout 60 ./server"
+        )
+
+
 def run(args: argparse.Namespace) -> int:
+    from ortprobe.cli.live_outputs import LiveOutputs
     from ortprobe.runner.watch.signals import Signals
 
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    if not command or not command[0]:
-        raise UsageError("no command to watch", "put it after --, as in: ortprobe watch -- ./server")
-    outputs = Outputs(args, sys.stderr)
+    _check(args, command)
+    outputs = LiveOutputs(args)
     pairs = argument_types.pairs(args)
-    with Signals() as signals:
-        from ortprobe.runner.watch.launch import Options, watch  # only now: importing numpy can start threads
+    interval = args.interval or (None if args.metrics is None else _METRICS_INTERVAL)
+    with Signals() as signals, outputs:
+        # Only now: importing numpy can start threads.
+        if args.pid is None:
+            from ortprobe.runner.watch.launch import Options, watch
 
-        results = watch(command, Options(args.grace, args.interval, pairs), signals, outputs.interim)
+            results = watch(command, Options(args.grace, interval, pairs), signals, outputs.interim)
+        else:
+            from ortprobe.runner.watch.attach import Visit, attach
+
+            visit = Visit(args.pid, args.duration, interval, pairs)
+            results = attach(visit, signals, outputs.interim, outputs.say)
     return outputs.finish(results)

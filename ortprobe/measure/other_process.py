@@ -160,22 +160,20 @@ def judge_watched(
 
 
 def judge_running(ledger: LedgerFile, readings: Readings | None = None) -> Result:
-    """For a watched process as it is now. It is stopped while its memory is read."""
+    """For a watched process as it is now. It is stopped while its memory is copied."""
     with ledger.reading():
-        scanned, live = scan_running(ledger, ledger.pid)
-        scope = Scope(ledger, from_start=True)
+        scanned, ledger = scan_running(ledger)
+        scope, live = Scope(ledger, from_start=True), ledger.tables.snapshot()
         seen = _observe(ledger, live, scanned, exited=False)
         findings = scope.findings(seen)
-        paused = (
-            [] if scanned.paused is None else [f"the process was paused for {scanned.paused * 1000:,.0f} ms"]
-        )
         error = "its memory could not be scanned" if scanned.refusal else None
         return scope.result(
             ledger.command,
             findings,
             scope.outstanding(live),
             error=error,
-            notes=[*scanned.notes, *paused],
+            notes=scanned.notes,
+            paused=scanned.paused and round(scanned.paused, 4),
             pid=ledger.pid,
             **scope.memory(readings, seen),
         )

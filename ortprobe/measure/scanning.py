@@ -6,12 +6,16 @@ import os
 import time
 from contextlib import closing
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ortprobe.analysis.reachability import Reach, analyse
+from ortprobe.model.graph import Graph
 from ortprobe.model.snapshot import Snapshot
-from ortprobe.tracer import Ledger
+from ortprobe.tracer import Ledger, LedgerFile
 from ortprobe.tracer.ledger import layout
+from ortprobe.tracer.ledger.frozen import FrozenLedger
 from ortprobe.tracer.memory.keeper import Keeper
+from ortprobe.tracer.memory.memory_copy import MemoryCopy
 from ortprobe.tracer.memory.pause import while_paused
 from ortprobe.tracer.memory.process import ProcessMemory
 from ortprobe.tracer.memory.scan import ScanError, Threads, scan
@@ -19,17 +23,24 @@ from ortprobe.tracer.memory.scan import ScanError, Threads, scan
 
 @dataclass(frozen=True)
 class Scanned:
-    """`refusal` says why there was no scan. `paused` is for how many seconds the process stood still."""
+    """`refusal` says why there was no scan. `paused` is for how many seconds the process stood still.
+
+    `in_place`: there was no room for a copy of its memory, so it stood still for the whole search.
+    """
 
     reach: Reach = field(default_factory=Reach)
     refusal: str | None = None
     paused: float | None = None
+    in_place: bool = False
 
     @property
     def notes(self) -> list[str]:
-        return [
-            f"the process's memory was not scanned, so nothing is known to be lost: {self.refusal}"
-        ] * bool(self.refusal)
+        if self.refusal:
+            return [f"the process's memory was not scanned, so nothing is known to be lost: {self.refusal}"]
+        why = ", because there was no room for a copy of its memory" if self.in_place else ""
+        return (
+            [] if self.paused is None else [f"the process was paused for {self.paused * 1000:,.0f} ms{why}"]
+        )
 
 
 def _could_find_something(ledger: Ledger, live: Snapshot) -> bool:
@@ -69,19 +80,31 @@ def scan_self(ledger: Ledger) -> Scanned:
         return Scanned(refusal=str(error))
 
 
-def scan_running(ledger: Ledger, pid: int) -> tuple[Scanned, Snapshot]:
-    """Stops the process for the scan. The snapshot is of the same moment."""
+def _is_mapped(ledger: LedgerFile) -> bool:
+    """After an exec, all that the ledger holds would look lost."""
+    return os.fsencode(ledger.path.name) in Path(f"/proc/{ledger.pid}/maps").read_bytes()
+
+
+def scan_running(ledger: LedgerFile) -> tuple[Scanned, LedgerFile]:
+    """Stops the process while its memory is copied. Also gives its ledger as of that same moment."""
     if obstacle := _obstacle(ledger):
-        return Scanned(refusal=obstacle), ledger.tables.snapshot()
+        return Scanned(refusal=obstacle), ledger
+
+    def capture(threads: Threads) -> tuple[LedgerFile, Threads, Graph | None]:
+        if not _is_mapped(ledger):
+            raise ScanError("it has replaced its program")
+        frozen = FrozenLedger(ledger)
+        return frozen, threads, None if memory.take() else scan(frozen, memory, threads)
+
     try:
-        with closing(ProcessMemory(pid)) as memory:
+        with closing(MemoryCopy(ledger.pid)) as memory:
+            memory.make_room()
             began = time.monotonic()
-            graph, live = while_paused(
-                pid, lambda threads: (scan(ledger, memory, threads), ledger.tables.snapshot())
-            )
+            frozen, threads, in_place = while_paused(ledger.pid, capture)
             paused = time.monotonic() - began
-        return Scanned(analyse(graph, ledger), paused=paused), live
+            graph = in_place or scan(frozen, memory, threads)
+        return Scanned(analyse(graph, frozen), paused=paused, in_place=in_place is not None), frozen
     except ScanError as error:
-        return Scanned(refusal=str(error)), ledger.tables.snapshot()
+        return Scanned(refusal=str(error)), ledger
     except OSError as error:
-        return Scanned(refusal=f"it cannot be read ({error.strerror})"), ledger.tables.snapshot()
+        return Scanned(refusal=f"it cannot be read ({error.strerror})"), ledger

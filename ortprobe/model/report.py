@@ -117,6 +117,10 @@ class Result:
 
     `error` says why the result cannot be called clean. `pid` is set for watched processes alone.
     `model` is the name of the model's file, and `input_shapes` has the shape that each input was given.
+
+    The rest are for watched processes. `recording` is the same in all reports from one watch of one process.
+    `running`: it had not ended. `paused`: the seconds that it stood still for this result. `processes`: how
+    many alike ones this result stands for. `since`: amounts are the increase since that many `seconds`.
     """
 
     name: str
@@ -135,6 +139,11 @@ class Result:
     memory: Memory | None = None
     model: str | None = None
     input_shapes: dict[str, list[int]] | None = None
+    recording: str | None = None
+    running: bool = False
+    paused: float | None = None
+    processes: int = 1
+    since: float | None = None
 
     _DERIVED: ClassVar = ("name", "verdict")
     _CHECKED: ClassVar = {"verdict": Verdict}

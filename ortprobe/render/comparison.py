@@ -50,6 +50,8 @@ class Builds:
     def name(self, result: Result) -> str:
         """A name that tells this result from the others of the same probe or program."""
         name = printable(result.name)
+        if result.processes > 1:
+            return f"{name} (pid {result.pid} and {result.processes - 1:,} more like it)"
         if result.pid is not None:
             return name if re.search(rf"\b{result.pid}\b", name) else f"{name} (pid {result.pid})"
         label = self.labels.get(result.runtimes[0]) if result.runtimes else None

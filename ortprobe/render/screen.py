@@ -39,6 +39,22 @@ class Screen:
                 return os.get_terminal_size(self._stream.fileno()).columns or self.console.width
         return self.console.width
 
+    def size(self) -> tuple[int, int]:
+        """The terminal's columns and rows at this moment, or zeros."""
+        try:
+            columns, rows = os.get_terminal_size(self._stream.fileno())
+        except (OSError, ValueError):
+            return 0, 0
+        return columns, rows
+
+    def styled(self, line: Text, width: int) -> str:
+        """One line with its escape codes, cut to `width`."""
+        shown = line.copy() if self.encodable(line.plain) == line.plain else Text(self.encodable(line.plain))
+        shown.truncate(width, overflow="crop")
+        with self.console.capture() as capture:
+            self.console.print(shown, soft_wrap=True, end="")
+        return capture.get()
+
     def encodable(self, text: str) -> str:
         return text.encode(self._encoding, "backslashreplace").decode(self._encoding)
 

@@ -113,7 +113,7 @@ def versions(report: Report) -> str:
 
 def _extent(report: Report) -> str:
     if any(result.pid is not None for result in report.results):
-        return plural(len(report.results), "process", "processes")
+        return plural(sum(result.processes for result in report.results), "process", "processes")
     if builds := len(Builds(report).labels):
         return f"{plural(len({result.name for result in report.results}), 'probe')} on {builds} builds"
     return plural(len(report.results), "probe")
@@ -121,9 +121,10 @@ def _extent(report: Report) -> str:
 
 def conclusion(report: Report, found: list[Group]) -> str:
     """What follows the report's verdict on the closing line."""
-    verdicts = Counter(
-        "growing" if r.verdict == "clean" and outcome.what_grew([r]) else r.verdict for r in report.results
-    )
+    verdicts: Counter[str] = Counter()
+    for result in report.results:
+        growing = result.verdict == "clean" and outcome.what_grew([result])
+        verdicts["growing" if growing else result.verdict] += result.processes
     parts = []
     if failing := sum(group.finding.fails for group in found):
         parts.append(plural(failing, "failing finding"))

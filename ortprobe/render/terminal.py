@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import replace
 
 from rich.cells import cell_len
 from rich.text import Text
 
+from ortprobe.analysis.alike import for_showing
 from ortprobe.model import messages, outcome
 from ortprobe.model.memory import PARTS, Memory
 from ortprobe.model.report import Finding, Report, Result
@@ -14,11 +16,10 @@ from ortprobe.render import memory as memory_words
 from ortprobe.render import summary
 from ortprobe.render.comparison import Builds, Row, verdict_cell
 from ortprobe.render.source import Sources
-from ortprobe.util.text import paragraph, plural, printable, size
+from ortprobe.util.text import paragraph, plural, printable
 
 _MOST_FINDINGS = 10
 _MOST_FINDINGS_VERBOSE = 100
-_MOST_INTERIM = 5
 _MOST_LEFT_OPEN = 5
 _MOST_ANSWERS = 3
 _MOST_ANSWERS_VERBOSE = 20
@@ -39,10 +40,11 @@ _STYLES = {
 
 def render(report: Report, *, verbose: bool, width: int | None, sources: Sources) -> list[Text]:
     """`width` is the terminal's, or None where lines may be of any length."""
+    report = replace(report, results=for_showing(report.results))
     builds = Builds(report)
     found = summary.groups(report)
     watched = any(result.pid is not None for result in report.results)
-    wanted = [group for group in found if verbose or _is_shown(group.finding)]
+    wanted = [group for group in found if verbose or is_shown(group.finding)]
     shown = wanted[: _MOST_FINDINGS_VERBOSE if verbose else _MOST_FINDINGS]
     blocks = [list(_comparison(report, builds, width, verbose)), list(_verdicts(builds))]
     for group in shown:
@@ -65,7 +67,7 @@ def render(report: Report, *, verbose: bool, width: int | None, sources: Sources
     return [line for block in blocks if block for line in (Text(), *block)][1:]
 
 
-def _is_shown(finding: Finding) -> bool:
+def is_shown(finding: Finding) -> bool:
     """What the user has excused is only counted. Growth is news even where it does not fail."""
     return finding.fails or not (finding.suppressed or finding.baseline or finding.kind == "retained")
 
@@ -98,7 +100,7 @@ def _gap(text: str, width: int) -> str:
     return " " * (max(width - cell_len(text), 0) + 2)
 
 
-def _grid(rows: list[list[Text]], *, right: bool = False) -> list[Text]:
+def aligned(rows: list[list[Text]], *, right: bool = False) -> list[Text]:
     """Aligned columns. With `right`, all but the first are numbers."""
     widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
     lines = []
@@ -126,7 +128,7 @@ def _comparison(report: Report, builds: Builds, width: int | None, verbose: bool
     for row in rows:
         cells = [_styled(cell.text, _STYLES[cell.tone]) for cell in row.cells] or [Text() for _ in labels]
         grid.append([Text(("" if row.is_probe else "  ") + row.label), *cells, _styled(row.course, "bold")])
-    lines = _grid(grid)
+    lines = aligned(grid)
     yield from (
         lines if width is None or all(line.cell_len <= width for line in lines) else _narrow(grid, width)
     )
@@ -152,7 +154,7 @@ def _capped(rows: list[Row]) -> Iterator[Row]:
 def _narrow(grid: list[list[Text]], width: int) -> Iterator[Text]:
     """Each label on a line above its cells; where even those do not fit, a line for each build."""
     header, *rows = grid
-    cells = _grid([[Text("  "), *row[1:-1]] for row in grid])
+    cells = aligned([[Text("  "), *row[1:-1]] for row in grid])
     fits = all(line.cell_len <= width for line in cells)
     if fits:
         yield cells[0]
@@ -189,7 +191,11 @@ def _left_open(found: list[summary.Group], results: int) -> Iterator[Text]:
 
 def _memory(report: Report, builds: Builds, verbose: bool) -> Iterator[list[Text]]:
     """A block for each answer, and with `verbose` for each of its tables."""
-    answers = [answer for answer in memory_words.answers(report) if verbose or answer.memory.cause]
+    answers = [
+        answer
+        for answer in memory_words.answers(report)
+        if verbose or answer.memory.cause or _is_live(answer.results[0])
+    ]
     most = _MOST_ANSWERS_VERBOSE if verbose else _MOST_ANSWERS
     for answer in answers[:most]:
         block = [Text(answer.headline, "bold")]
@@ -199,20 +205,31 @@ def _memory(report: Report, builds: Builds, verbose: bool) -> Iterator[list[Text
             where = summary.seen_in(answer.results, builds, figures_differ=True, every=verbose)
             block.append(Text("  " + where, "dim"))
         yield block
+        if verbose or _is_live(answer.results[0]):
+            yield _parts(answer.memory, with_change=answer.results[0].since is not None)
         if verbose:
-            yield from (_parts(answer.memory), list(_sessions(answer.memory)))
+            yield list(_sessions(answer.memory))
     if len(answers) > most:
         hint = "--json saves all" if verbose else "-v shows more"
         yield [Text(f"and {len(answers) - most:,} more about memory; {hint}")]
 
 
-def _parts(memory: Memory) -> list[Text]:
+def _is_live(result: Result) -> bool:
+    """Whoever asks about a running process, or compares two of its reports, wants to see its memory."""
+    return result.running or result.since is not None
+
+
+def _parts(memory: Memory, *, with_change: bool) -> list[Text]:
     moments = memory_words.moments(memory)
     columns = [memory_words.parts(usage) | {"resident": usage.rss} for usage in moments.values()]
-    rows = [[_styled(title, "bold") for title in ("  part", *moments)]]
+    rows = [[_styled(title, "bold") for title in ("  part", *moments, *["change"] * with_change)]]
     for name in (*PARTS, "resident"):
-        rows.append([Text("  " + name), *(Text(outcome.round_size(column[name])) for column in columns)])
-    return _grid(rows, right=True)
+        cells = [outcome.round_size(column[name]) for column in columns]
+        if with_change:
+            change = columns[-1][name] - columns[0][name]
+            cells.append("+" * (change > 0) + outcome.round_size(change))
+        rows.append([Text("  " + name), *map(Text, cells)])
+    return aligned(rows, right=True)
 
 
 def _sessions(memory: Memory) -> Iterator[Text]:
@@ -224,7 +241,7 @@ def _sessions(memory: Memory) -> Iterator[Text]:
     for session in shown:
         cells = ("  " + memory_words.session_name(session), *memory_words.session_cells(session))
         rows.append([Text(cell) for cell in cells])
-    header, *lines = _grid(rows, right=True)
+    header, *lines = aligned(rows, right=True)
     yield header
     for session, line in zip(shown, lines, strict=True):
         yield line
@@ -248,7 +265,7 @@ def _counts(result: Result, builds: Builds) -> Iterator[Text]:
                 left,
             ]
         )
-    yield from _grid(rows, right=True)
+    yield from aligned(rows, right=True)
 
 
 def _result_notes(report: Report) -> dict[str, list[Result]]:
@@ -278,27 +295,3 @@ def _hidden(report: Report, findings: int, watched: bool) -> Iterator[Text]:
     ]
     if parts:
         yield Text(f"-v also shows {' and '.join(parts)}", "dim")
-
-
-def render_interim(
-    report: Report, before: Mapping[tuple[int | None, str], int], seconds: float
-) -> list[Text]:
-    """What running programs hold now. `before` has the last figures, by process id and type."""
-    builds = Builds(report)
-    prefix = _styled(f"ortprobe at {seconds:,.1f} s: ", "bold")
-    lines = [] if report.results else [prefix + "no process has used ONNX Runtime yet"]
-    for result in report.results:
-        held = []
-        for resource, counts in sorted(result.counts.items(), key=lambda item: -item[1].outstanding):
-            change = counts.outstanding - before.get((result.pid, resource), counts.outstanding)
-            if counts.outstanding or change:
-                held.append(
-                    f"{counts.outstanding:,} {printable(resource)}" + (f" ({change:+,})" if change else "")
-                )
-        live = f"; {size(result.timeline[-1].bytes)} live" if result.timeline else ""
-        lines.append(prefix + f"{builds.name(result)} holds {', '.join(held) or 'no handles'}{live}")
-        findings = [finding for finding in result.findings if _is_shown(finding)]
-        for finding in sorted(findings, key=messages.importance)[:_MOST_INTERIM]:
-            lines.append(Text(f"  {finding.kind}: {messages.headline(finding, result.signal)}", "yellow"))
-            lines += [Text("    " + line.text) for line in messages.body(finding) if line.role == "fact"]
-    return lines

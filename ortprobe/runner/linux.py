@@ -42,6 +42,11 @@ def signal_descriptor(numbers: Iterable[int]) -> int:
     return descriptor
 
 
+def return_free_memory() -> None:
+    """Give the system what malloc keeps free. Otherwise a scan's arrays would stay resident."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def describe_exit(returncode: int) -> str:
     """Word a return code, which is negative for a signal, to follow the name of a process."""
     if returncode >= 0:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -44,6 +45,17 @@ class Workspace:
     files: Path
     lease: int
     cleaner: int
+
+    def watch_directory(self) -> Path:
+        """Makes the directory for the ledgers of watched processes."""
+        if os.geteuid() != 0:
+            return self.ledgers
+        # Workers that give up root must still reach it. Nobody else can learn its name.
+        directory = self.ledgers / secrets.token_hex(8)
+        directory.mkdir()
+        directory.chmod(0o1733)
+        self.ledgers.chmod(0o711)
+        return directory
 
     def share_lock(self, directory: Path) -> None:
         """Lets the processes with a ledger in `directory` have a keeper, while this workspace lasts."""

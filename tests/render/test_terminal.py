@@ -8,7 +8,7 @@ from support import reports
 from support.reports import domain_leak, heap_leak, result
 
 from ortprobe.model.report import Counts, Finding, Frame, Report
-from ortprobe.render import terminal
+from ortprobe.render import interim, terminal
 from ortprobe.render.source import Sources
 
 
@@ -127,7 +127,7 @@ def test_an_interim_report_shows_the_change():
     running = result(
         "server", domain_leak(kind="growth", fails=False), pid=5, counts={"OrtValue": Counts(90, 20)}
     )
-    lines = [line.plain for line in terminal.render_interim(Report([running]), {(5, "OrtValue"): 50}, 2)]
+    lines = [line.plain for line in interim.lines(Report([running]), {(5, "OrtValue"): 50}, 2)]
     assert lines[0] == "ortprobe at 2.0 s: server (pid 5) holds 70 OrtValue (+20)"
     assert lines[1].startswith("  growth: 10 OrtCustomOpDomain")
 

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import errno
-import math
 import os
 import resource
-import secrets
 import shlex
 import subprocess
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,11 +20,16 @@ from ortprobe.runner import linux
 from ortprobe.runner.watch import executables
 from ortprobe.runner.watch.executables import Executable
 from ortprobe.runner.watch.process_table import ProcessTable
+from ortprobe.runner.watch.reporter import Interim, Reporter
+from ortprobe.runner.watch.requests import Requests
 from ortprobe.runner.watch.signals import Signals
 from ortprobe.runner.watch.supervisor import Supervisor
-from ortprobe.runner.workspace import Workspace, workspace
+from ortprobe.runner.workspace import workspace
 from ortprobe.tracer import preload_environment
 from ortprobe.util.errors import UsageError
+
+# A service takes its sockets and its watchdog only if these hold its own id.
+_SYSTEMD_IDS = ("LISTEN_PID", "WATCHDOG_PID")
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,14 @@ class Options:
     pairs: tuple[Pair, ...] = ()
 
 
-def watch(
-    command: Sequence[str], options: Options, signals: Signals, interim: Callable[[list[Result]], None]
-) -> list[Result]:
+def watch(command: Sequence[str], options: Options, signals: Signals, interim: Interim) -> list[Result]:
     """One result for each process that used ONNX Runtime, and one for a command that failed without it."""
     executable = executables.find(command[0])
-    with workspace() as folders:
-        directory = _ledger_directory(folders)
+    with workspace() as folders, ExitStack() as stack:
+        directory = folders.watch_directory()
         folders.share_lock(directory)
+        requests = stack.enter_context(Requests(directory))
+        signals.wake_on(requests.descriptors)
         environment = _given_environment()
         if not executable.foreign:
             environment = preload_environment(directory, options.pairs, environment)
@@ -59,8 +62,9 @@ def watch(
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             with suppress(ValueError, OSError):
                 resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+            processes.command = program.pid
             supervisor = Supervisor(program, processes, signals, folders, options.grace)
-            returncode = supervisor.run(interim, options.interval or math.inf)
+            returncode = supervisor.run(Reporter(processes, requests, interim, options.interval))
         finally:
             linux.adopt_orphans(False)
         results = processes.finish()
@@ -72,17 +76,6 @@ def watch(
         else result
         for result in results
     ]
-
-
-def _ledger_directory(folders: Workspace) -> Path:
-    if os.geteuid() != 0:
-        return folders.ledgers
-    # Workers that give up root must still reach it. Nobody else can learn its name.
-    directory = folders.ledgers / secrets.token_hex(8)
-    directory.mkdir()
-    directory.chmod(0o1733)
-    folders.ledgers.chmod(0o711)
-    return directory
 
 
 def _given_environment() -> dict[str, str]:
@@ -98,19 +91,33 @@ def _given_environment() -> dict[str, str]:
     return environment
 
 
+def _hand_over(environment: dict[str, str], names: list[str]) -> None:
+    """Makes `environment` this process's own, with its id in `names`. Only the child knows that id."""
+    os.environ.clear()
+    os.environ.update(environment | dict.fromkeys(names, str(os.getpid())))
+    os.environ.pop("LISTEN_PIDFDID", None)  # it names ortprobe, and is checked only if it is set
+
+
 def _spawn(
     command: Sequence[str], executable: Executable, environment: dict[str, str], signals: Signals
 ) -> subprocess.Popen[bytes] | None:
     """None if this machine cannot run such a program at all."""
     parent = os.getpid()
+    meant_for_us = [name for name in _SYSTEMD_IDS if environment.get(name) == str(parent)]
 
     def prepare() -> None:
         linux.die_with(parent)  # a SIGKILL cannot be passed on in any other way
         signals.restore()
+        if meant_for_us:
+            _hand_over(environment, meant_for_us)
 
     def start(path: str, arguments: Sequence[str]) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
-            arguments, executable=path, env=environment, close_fds=False, preexec_fn=prepare
+            arguments,
+            executable=path,
+            env=None if meant_for_us else environment,
+            close_fds=False,
+            preexec_fn=prepare,
         )
 
     try:

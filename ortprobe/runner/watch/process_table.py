@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
+from ortprobe.analysis.alike import AlikeResults
 from ortprobe.measure import Ending, judge_running, judge_watched
+from ortprobe.measure.attached import after_attach, without_application
 from ortprobe.measure.memory_log import MemoryLog
 from ortprobe.measure.timeline import Timeline
 from ortprobe.model.report import Phase, Point, Result
+from ortprobe.runner import linux
+from ortprobe.runner.watch.snapshot import ledger_of
 from ortprobe.tracer import LedgerFile, ledger_files
 from ortprobe.tracer.memory.keeper import Keeper
+from ortprobe.tracer.memory.process import ProcessMemory
 from ortprobe.tracer.memory.scan import ScanError
 from ortprobe.util.errors import UsageError
 
@@ -32,18 +38,29 @@ class _Image:
     first_seen: float
     timeline: Timeline[Point] = field(default_factory=Timeline)
     memory: MemoryLog | None = None
+    recording: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
 class ProcessTable:
-    """A ledger is deleted as soon as it has been judged, so disk use follows the live processes."""
+    """A ledger is deleted as soon as it has been judged, so disk use follows the live processes.
 
-    def __init__(self, directory: Path) -> None:
+    `command` is the id of the process that was started, whose result never stands for others.
+    `attached`: the process was running before, has no keeper, and is meant to go on.
+    """
+
+    def __init__(self, directory: Path, *, attached: bool = False) -> None:
+        self._attached = attached
         self._directory = directory
         self._began = time.monotonic()
         self._live: dict[Path, _Image] = {}
         self._unreadable: dict[Path, str] = {}
-        self._results: dict[int, Result] = {}
+        self._ended = AlikeResults()
         self.seen = 0
+        self.command: int | None = None
+
+    @property
+    def any_live(self) -> bool:
+        return bool(self._live)
 
     def update(self, returncodes: Mapping[int, int]) -> None:
         """Sample the live processes and judge the ended ones, given the children just reaped, by pid."""
@@ -56,26 +73,49 @@ class ProcessTable:
             elif pid in returncodes:
                 code = returncodes[pid]
                 self._close(path, Ending(exit_code=code) if code >= 0 else Ending(signal=-code))
-            elif image.process is None or not image.process.is_running():  # an unreaped child still is
+            elif (
+                image.process is None
+                or not image.process.is_running()
+                or (self._attached and not _still_records(image))
+            ):  # an unreaped child still is
                 self._close(path, None)
             else:
                 self._sample(image, "run")
 
-    def running(self) -> list[Result]:
-        """How things stand in the processes that have not ended."""
-        images = [image for image in self._live.values() if image.ledger.used]
-        return [self._judge(image, None, running=True) for image in images]
+    def running(self, ledgers: Collection[str] = ()) -> list[Result]:
+        """How things stand in the processes that have not ended, or in those with these `ledgers`."""
+        return list(self._running(ledgers).values())
+
+    def so_far(self) -> list[Result]:
+        """The results of the running processes and of those that have ended, oldest first."""
+        return [result for _, result in sorted((self._running() | self._ended.by_order()).items())]
 
     def finish(self) -> list[Result]:
         """One result for each process image that used ONNX Runtime, oldest first."""
+        running = {
+            order: result
+            if self._attached
+            else dataclasses.replace(result, error="the process is still running")
+            for order, result in self._running().items()
+        }
         for path, image in list(self._live.items()):
-            if _is_defunct(image.process):
+            if image.order not in running and is_defunct(image.process):
                 self._close(path, None)
-            elif image.ledger.used:
+        results = [result for _, result in sorted((running | self._ended.by_order()).items())]
+        return results + [Result(path.name, error=problem) for path, problem in self._unreadable.items()]
+
+    def _running(self, ledgers: Collection[str] = ()) -> dict[int, Result]:
+        self._discover()
+        results = {}
+        for path, image in self._live.items():
+            if image.ledger.used and (not ledgers or path.name in ledgers) and not is_defunct(image.process):
+                self._sample(image, "run")
                 result = self._judge(image, None, running=True)
-                self._results[image.order] = dataclasses.replace(result, error="the process is still running")
-        unreadable = [Result(path.name, error=problem) for path, problem in self._unreadable.items()]
-        return [result for _, result in sorted(self._results.items())] + unreadable
+                # One that has ended meanwhile is judged at the next update, with its exit status.
+                if not (result.error and is_defunct(image.process)):
+                    results[image.order] = result
+        linux.return_free_memory()
+        return results
 
     def _discover(self) -> None:
         self._unreadable.clear()
@@ -110,14 +150,17 @@ class ProcessTable:
     def _read_memory(self, image: _Image, *, now: bool) -> None:
         """The keeper is opened early, since a program that drops privileges becomes unreadable."""
         with suppress(ScanError, UsageError), image.ledger.reading():  # judging will report either
-            image.memory = image.memory or MemoryLog(image.ledger, image.keeper.memory())
+            if image.memory is None:
+                memory = ProcessMemory(image.ledger.pid) if self._attached else image.keeper.memory()
+                image.memory = MemoryLog(image.ledger, memory)
             (image.memory.read if now else image.memory.read_if_due)(self._now())
 
     def _close(self, path: Path, ending: Ending | None) -> None:
         image = self._live.pop(path)
         if image.ledger.used:
             self._sample(image, "exit")
-            self._results[image.order] = self._judge(image, ending, running=False)
+            result = self._judge(image, ending, running=False)
+            self._ended.add(image.order, result, alone=result.pid == self.command)
         image.keeper.close()
         path.unlink(missing_ok=True)
 
@@ -125,6 +168,7 @@ class ProcessTable:
         self._read_memory(image, now=True)
         try:
             readings = image.memory.readings() if image.memory else None
+            readings = without_application(readings) if readings and self._attached else readings
             result = (
                 judge_running(image.ledger, readings)
                 if running
@@ -135,11 +179,26 @@ class ProcessTable:
                 error.problem if isinstance(error, UsageError) else f"cannot judge the ledger: {error!r}"
             )
             result = Result(image.ledger.command, error=problem, pid=image.ledger.pid)
+        if self._attached:
+            result = after_attach(result, vanished=not (running or image.ledger.finished))
         seconds = round(self._now() - image.first_seen, 3)
-        return dataclasses.replace(result, timeline=image.timeline.points(), seconds=seconds)
+        return dataclasses.replace(
+            result,
+            timeline=image.timeline.points(),
+            seconds=seconds,
+            recording=image.recording,
+            running=running,
+        )
 
 
-def _is_defunct(process: psutil.Process | None) -> bool:
+def _still_records(image: _Image) -> bool:
+    """For a process with no keeper: it has neither ended nor replaced its program."""
+    with suppress(OSError):
+        return not is_defunct(image.process) and ledger_of(image.ledger.pid) is not None
+    return False
+
+
+def is_defunct(process: psutil.Process | None) -> bool:
     try:
         return process is None or (process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1)
     except psutil.Error:

@@ -13,6 +13,7 @@ import select
 import signal
 import subprocess
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,6 +73,11 @@ class Signals:
     @property
     def detector(self) -> int | None:
         return self._detector.pid if self._detector else None
+
+    def wake_on(self, descriptors: Iterable[int]) -> None:
+        """Have `wait` return as soon as one of these is readable."""
+        for descriptor in descriptors:
+            self._poller.register(descriptor, select.POLLIN)
 
     def restore(self) -> None:
         """Go back to the dispositions that ortprobe was given. The program does so between fork and exec."""

@@ -7,19 +7,16 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
 
-from ortprobe.model.report import Result
 from ortprobe.runner.watch.process_table import ProcessTable
+from ortprobe.runner.watch.reporter import Reporter
 from ortprobe.runner.watch.signals import Received, Signals
 from ortprobe.runner.workspace import Workspace
 from ortprobe.tracer.memory.keeper import is_keeper
 
-# Short programs get a timeline too, and a server is sampled at a cost that does not show.
-_FASTEST_SAMPLE, _SLOWEST_SAMPLE = 0.01, 0.25
 # Workers usually follow their parent within this time. What stays longer is taken for a daemon.
 _LINGER_SECONDS = 2.0
 # Wrappers such as npm pass on a Ctrl-C that ortprobe got as well. No person presses twice so fast.
@@ -47,10 +44,8 @@ class Supervisor:
         self._kill_reason = f"it was still running {grace:g} s after Ctrl-C"
         self.killed: dict[int | None, str] = {}
 
-    def run(self, interim: Callable[[list[Result]], None], interval: float) -> int:
-        """Calls `interim` every `interval` seconds, and gives the command's return code."""
-        began = time.monotonic()
-        next_interim = began + interval
+    def run(self, reporter: Reporter) -> int:
+        """Gives the command's return code."""
         leave_at = math.inf
         while True:
             self._processes.update(self._reap())
@@ -63,12 +58,8 @@ class Supervisor:
                     return self._program.returncode
             if now >= self._kill_at:
                 self._kill()
-            if now >= next_interim:
-                with suppress(OSError):  # a closed standard error is no reason to end the program
-                    interim(self._processes.running())
-                next_interim = time.monotonic() + interval
-            pause = min(max((now - began) / 50, _FASTEST_SAMPLE), _SLOWEST_SAMPLE)
-            received = self._signals.wait(min(pause, next_interim - now, self._kill_at - now))
+            pause = reporter.attend()
+            received = self._signals.wait(min(pause, self._kill_at - time.monotonic()))
             if received is not None:
                 self._relay(received)
 

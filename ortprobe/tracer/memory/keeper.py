@@ -61,6 +61,8 @@ class Keeper:
 
     def _why_missing(self) -> str:
         error = int(self._ledger.header["keeper_error"])
+        if error == errno.EISCONN:
+            return "an attach does not keep the memory of a process that ends"
         if error == errno.ENOTSUP:
             return "it cannot be kept under valgrind, or for a process that adopts orphans"
         if error:
