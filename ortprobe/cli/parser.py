@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ortprobe.cli import check, report, run, tune, watch
+from ortprobe.cli import check, report, run, snapshot, tune, watch
 from ortprobe.util.errors import UsageError
 
 _EPILOG = """examples:
@@ -15,6 +15,7 @@ _EPILOG = """examples:
   ortprobe check model.onnx         does it leak with this model?
   ortprobe run probes.py            do these sequences of calls leak?
   ortprobe watch -- ./server        does this program leak?
+  ortprobe watch --pid 4242         does this running server leak?
   ortprobe tune model.onnx          which settings make this model take less memory?
 
 exit status: 0 clean, 1 a failing finding, 2 bad usage or input, 3 inconclusive"""
@@ -53,7 +54,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(dest="subcommand", metavar="COMMAND")
-    for module in (check, run, watch, report, tune):
+    for module in (check, run, watch, snapshot, report, tune):
         module.add_parser(subparsers)
 
     args, extra = parser.parse_known_args(arguments)
