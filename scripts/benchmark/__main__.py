@@ -16,11 +16,11 @@ from pathlib import Path
 from ortprobe.bindings.library.open import find_library, open_library
 from ortprobe.util.errors import UsageError
 
-from . import detection, from_python, overhead, scale, tools
+from . import detection, from_python, live, overhead, scale, tools
 from .bench import ORTPROBE, Bench, BenchmarkError
 from .servers import section as servers
 
-_SECTIONS = ("overhead", "calls", "pytest", "verdict", "detection", "servers", "scale")
+_SECTIONS = ("overhead", "calls", "pytest", "verdict", "detection", "servers", "scale", "live")
 
 
 def _arguments() -> argparse.Namespace:
@@ -104,6 +104,7 @@ def _run(args: argparse.Namespace, folder: Path) -> None:
             audit="lsan-stacks" in args.tools,
         ),
         "scale": lambda: scale.section(bench, tools.ortprobe_watch()),
+        "live": lambda: live.section(quick=args.quick),
     }
     print(_machine(library))
     if missing := [name for name, tool in found.items() if tool is None]:
