@@ -38,7 +38,7 @@ def _require(condition: object, otherwise: str) -> None:
 def _clean_snapshot(pid: int) -> Result:
     (result,) = snapshot(pid)
     faults = [finding for finding in result.findings if finding.kind != "retained"]
-    _require(not faults and not result.error, f"a snapshot was not clean: {result.error or faults[0]}")
+    _require(not faults and not result.error, f"a snapshot was not clean: {result.error or faults}")
     return result
 
 

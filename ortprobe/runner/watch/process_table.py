@@ -26,6 +26,10 @@ from ortprobe.tracer.memory.process import ProcessMemory
 from ortprobe.tracer.memory.scan import ScanError
 from ortprobe.util.errors import UsageError
 
+# With this many processes waiting, one that ended before it was ever sampled gets no memory parts.
+# They are half the cost of judging it.
+_BACKLOG = 32
+
 
 @dataclass
 class _Image:
@@ -65,10 +69,12 @@ class ProcessTable:
     def update(self, returncodes: Mapping[int, int]) -> None:
         """Sample the live processes and judge the ended ones, given the children just reaped, by pid."""
         self._discover()
-        newest = {image.ledger.pid: image for image in self._live.values()}
-        for path, image in list(self._live.items()):
+        newest = {image.ledger.pid: path for path, image in self._live.items()}
+        # By path, so that each image is let go as soon as it has been judged.
+        for path in list(self._live):
+            image = self._live[path]
             pid = image.ledger.pid
-            if newest[pid] is not image or (pid not in returncodes and image.keeper.has_outlived(pid)):
+            if newest[pid] != path or (pid not in returncodes and image.keeper.has_outlived(pid)):
                 self._close(path, None)
             elif pid in returncodes:
                 code = returncodes[pid]
@@ -165,7 +171,8 @@ class ProcessTable:
         path.unlink(missing_ok=True)
 
     def _judge(self, image: _Image, ending: Ending | None, *, running: bool) -> Result:
-        self._read_memory(image, now=True)
+        if running or image.memory or len(self._live) < _BACKLOG:
+            self._read_memory(image, now=True)
         try:
             readings = image.memory.readings() if image.memory else None
             readings = without_application(readings) if readings and self._attached else readings
