@@ -1,5 +1,6 @@
 """Runs fixtures/watch/server.c or another server, alone or under `ortprobe watch`, and attaches to it."""
 
+import ctypes
 import json
 import os
 import signal
@@ -59,6 +60,11 @@ class Server:
         return found + ["stopped"] * (process.status() == psutil.STATUS_STOPPED)
 
 
+def _allow_debuggers():
+    """PR_SET_PTRACER_ANY: where kernel.yama.ptrace_scope is 1, only an ancestor could attach otherwise."""
+    ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_long(-1), 0, 0, 0)
+
+
 def native(twin, threads=1, megabytes=0):
     return [linked("server.c"), twin, threads, megabytes]
 
@@ -76,6 +82,7 @@ def serving(command, *, watch=None, env=None, **streams):
             env=os.environ | {"TMPDIR": str(folder)} | (env or {}),
             text=True,
             start_new_session=True,
+            preexec_fn=_allow_debuggers,
             **{"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors, **streams},
         ) as process,
     ):

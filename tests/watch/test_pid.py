@@ -83,9 +83,9 @@ def test_a_watched_process_is_sent_to_snapshot():
 
 @pytest.mark.downloads
 def test_a_server_that_drops_tensors_is_found_and_left_running():
-    with serving(native("faulty")) as server:
+    with serving(native("faulty", 4)) as server:
         with attaching(server.pid) as attachment:
-            server.tell("serve 600")
+            server.tell("serve 4000")
             only_fault(server.snapshot(pid=attachment.process.pid), evidence="lost")
             keepers = [p for p in psutil.process_iter(["cmdline"]) if is_keeper(p)]
             assert [p for p in keepers if p.info["cmdline"] == psutil.Process(server.pid).cmdline()] == []
@@ -103,7 +103,7 @@ def test_a_server_that_drops_tensors_is_found_and_left_running():
 @pytest.mark.downloads
 def test_each_attach_counts_only_what_it_saw():
     with serving(native("fixed", 8, 30), env={"NO_REST": "1"}) as server:
-        for dropped in (0, 12, 5, 0):
+        for dropped in (0, 40, 25, 0):
             server.tell("drop 9")
             server.tell("keep 9")
             with attaching(server.pid) as attachment:

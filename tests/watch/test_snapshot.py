@@ -21,8 +21,8 @@ def functions(finding):
 
 
 def test_a_server_that_drops_tensors_is_reported_and_goes_on():
-    with serving(native("faulty"), watch=[]) as server:
-        server.tell("serve 600")
+    with serving(native("faulty", 4), watch=[]) as server:
+        server.tell("serve 4000")
         done = server.snapshot()
         server.tell("serve 10")
     found = only_fault(done, kind="leak", evidence="lost", resource="OrtValue")
