@@ -100,7 +100,7 @@ def _is_alive(process: psutil.Process) -> bool:
 def _snapshots(count: int) -> list[list[str]]:
     progress(f"{count:,} snapshots")
     serving, results, rows = _support("serving"), [], []
-    flags = ["--interval", "1", "--json", "report.json", "--html", "report.html", "--metrics", "metrics.prom"]
+    flags = ["--interval", "5", "--json", "report.json", "--html", "report.html", "--metrics", "metrics.prom"]
     with serving.serving(serving.native("fixed", _THREADS), watch=flags) as server:
         _support("processes").wait_until((server.folder / "metrics.prom").exists)
         for number in range(1, count + 1):
