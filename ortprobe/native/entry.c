@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "attach.h"
 #include "calls/valgrind.h"
 #include "hooks/exit_and_crash.h"
 #include "hooks/malloc.h"
@@ -129,6 +130,18 @@ EXPORT const void *ortprobe_regions_v1(void) {
     } functions = {begin_region, region_end, ignore_process};
     return preloaded ? &functions : NULL;
 }
+
+static void prepare_attach(const char *where) {
+    if (!started) return start(where, true);
+    snprintf(directory, sizeof directory, "%s", where);
+    INSIDE_TRACER;
+    libraries_lock();
+    read_pairs();
+    libraries_unlock();
+}
+
+/* For a debugger to call in a running program. */
+EXPORT int ortprobe_enter(const char *where) { return attach_start(where, started, prepare_attach); }
 
 EXPORT size_t ortprobe_header_size(void) { return sizeof *ledger; }
 
