@@ -49,7 +49,7 @@ def before_teardown(series: Series) -> Series:
 
 def _held(values: Values) -> Values:
     """The levels that lasted for two samples, which a spike does not."""
-    return np.minimum(values, np.concatenate([values[:1], values[:-1]]))
+    return np.asarray(np.minimum(values, np.concatenate([values[:1], values[:-1]])))
 
 
 def _records(times: Values, values: Values) -> Values:
@@ -59,9 +59,8 @@ def _records(times: Values, values: Values) -> Values:
     steps = steps[times[steps] >= WARM_UP * times[-1]]
     gaps = np.diff(times[steps])
     # One step after a long silence, such as a request in flight at the end, does not resume a climb.
-    return (
-        steps[:-1] if len(gaps) > 1 and gaps[-1] > max(RECENT * times[-1], GAPS * gaps[:-1].max()) else steps
-    )
+    stray = len(gaps) > 1 and gaps[-1] > max(RECENT * times[-1], GAPS * gaps[:-1].max())
+    return np.asarray(steps[:-1] if stray else steps)
 
 
 def _climbs(times: Values, values: Values, *, bounded_by_falls: bool) -> bool:

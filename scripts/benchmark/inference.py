@@ -7,7 +7,7 @@ import sys
 import time
 
 import numpy as np
-import onnxruntime
+import onnxruntime  # type: ignore[import-untyped]
 
 
 def main(model: str) -> None:

@@ -15,7 +15,6 @@ WORKLOADS = {
     "session": "create and release a MiniLM session",
     "inference": "MiniLM inference, 32 tokens",
     "python": "the same from Python",
-
 }
 _BARE, _CONTROL = "bare", "bare again (the noise)"
 
