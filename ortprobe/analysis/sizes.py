@@ -58,7 +58,7 @@ def size(cause: Cause, seen: Observation) -> int:
     if head.given_back:
         traits = seen.groups.traits(keys)
         # The call that makes a handle also has scratch memory, which no release frees.
-        released = (traits.freed_with != 0) | head.site.is_python_object
+        released = (traits.freed_with != 0) | (traits.calls == 0) | head.site.is_python_object
         parts = int((traits.peak_sizes - live)[released].sum())
     else:
         parts = int(live.sum()) * head.amount.number // seen.live.amount(head.key).number
