@@ -127,7 +127,9 @@ def _describes(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
             head.kind != "retained" and (part.key, head.key) in seen.reach.holders
         )
     if (head.key != part.key and (part.key, head.key) in seen.reach.holders) and not part.site.by_runtime:
-        return head.evidence == part.evidence
+        # ORT's own pointers can keep a handle reachable when its one wrapper is lost.
+        one_each = head.kind == part.kind == "leak" and head.amount.number == part.amount.number
+        return head.evidence == part.evidence or one_each
     first, second = head.site.outermost, part.site.outermost
     if head.site.is_python_object and part.site.by_runtime and not part.site.in_run:
         # An object keeps its options and its wrapper through Python's own heap, which is not in the graph.

@@ -57,8 +57,8 @@ def test_unloaded_and_loaded_again(loader, version):
     done = watch(loader, "reload", "faulty", runtime)
     assert done.stdout == run_bare(loader, "reload", "faulty", runtime)
     assert done.stdout.count("unloaded") == 3
-    # 1.16.3 itself loses what CreateEnv allocated for good, each time that it is unloaded.
-    lost = [("leak", "heap")] if version == "1.16.3" else []
+    # 1.16.3 itself loses what CreateEnv and its static initialisers allocated, each time that it is unloaded.
+    lost = [("leak", "heap")] * 2 if version == "1.16.3" else []
     assert [each[:2] for each in leaks(watch(loader, "reload", "fixed", runtime).results[0])] == lost
     assert leaks(done.results[0])[len(lost) :] == [("leak", "OrtRunOptions", 3)]
 
@@ -143,6 +143,7 @@ def test_the_sanitizers_own_leak_check_still_works_and_finds_nothing_of_ortprobe
     done = watch(program, "status", "faulty", env=env)
     assert "LeakSanitizer: detected memory leaks" in done.stderr
     if flags:  # this one ends the process before the libraries' exit handlers have run
-        assert done.returncode == 3 and "1 OrtStatus" in explanation(done.results[0])
+        outstanding = [(f["resource"], f["count"]) for f in done.findings if f["evidence"] == "outstanding"]
+        assert done.returncode == 3 and ("OrtStatus", 1) in outstanding
     else:
         only_fault(done, kind="leak", resource="OrtStatus", count=1)
