@@ -28,11 +28,11 @@ static void count_ticker(u32 id) {
     ADD(site_at(id)->tickers, 1);
 }
 
-u32 calls_flush_count(u32 id) {
+u32 calls_flush_count(u32 id, u32 batch) {
     u32 now = ADD(site_at(id)->ticks, 1);
     if (self.scratch) count_ticker(id);
     if (now < EXACT_TICKS || !self.slot) return now;
-    pending_ticks *pending = pending_for(id);
+    pending_ticks *pending = &self.slot->pending[batch];
     u32 unflushed = pending->ticks;
     pending->ticks = 0;
     if (unflushed) ADD(site_at(pending->site)->ticks, unflushed);

@@ -43,16 +43,23 @@ void call_share(call *c);
 /* Beyond this many ticks a thread adds its own in batches, so that threads do not fight over a counter. */
 enum { EXACT_TICKS = 1 << 14, TICK_BATCH = 128 };
 
-INLINE pending_ticks *pending_for(u32 id) { return &self.slot->pending[id * 0x9e3779b1u >> 28]; }
+/* A thread's batches. The two clocks that every call moves have one each, and other sites share the rest. */
+enum { BATCH_ANY_CALL, BATCH_ANY_RELEASE, FIRST_SHARED_BATCH };
 
-u32 calls_flush_count(u32 id);
+u32 calls_flush_count(u32 id, u32 batch);
+
+INLINE u32 calls_tick_in(u32 id, u32 batch) {
+    if (UNLIKELY(!self.slot)) return calls_flush_count(id, batch);
+    pending_ticks *pending = &self.slot->pending[batch];
+    if (UNLIKELY(pending->site != id || pending->ticks == TICK_BATCH)) return calls_flush_count(id, batch);
+    pending->ticks++;
+    return LOAD(site_at(id)->ticks);
+}
 
 /* Adds one to a site's ticks, and returns about how many it has. */
 INLINE u32 calls_tick(u32 id) {
-    if (UNLIKELY(!self.slot || pending_for(id)->site != id || pending_for(id)->ticks == TICK_BATCH))
-        return calls_flush_count(id);
-    pending_for(id)->ticks++;
-    return LOAD(site_at(id)->ticks);
+    u64 shared = LENGTH(self.slot->pending) - FIRST_SHARED_BATCH;
+    return calls_tick_in(id, FIRST_SHARED_BATCH + (u32)(id * 0x9e3779b1u * shared >> 32));
 }
 
 /* The call's site, for naming it in a report. */
@@ -86,7 +93,8 @@ INLINE u64 resource_tag(u8 kind, u32 function, u16 traits, u32 in_call, const ca
  */
 INLINE creation creation_from_cache(u8 kind, u32 function, const caller *from) {
     const call *c = self.call;
-    if (UNLIKELY(!c || !c->dated || self.initialising || self.in_arena)) return (creation){0};
+    /* Read apart: one wide read of both flags would wait for the write to their neighbour. */
+    if (UNLIKELY(!c || !c->dated || LOAD(self.initialising) || LOAD(self.in_arena))) return (creation){0};
     const known_stack *known = site_recall(resource_tag(kind, function, 0, c->site, from), from);
     return (creation){LIKELY(known) ? known->site : 0, c->tick};
 }
@@ -116,8 +124,8 @@ INLINE void call_enter(call *c, bool from_python) {
     if (UNLIKELY(c->outer)) return;
     if (LIKELY(self.slot)) STORE(self.slot->function, c->function);
     self.releasing = 0;
-    if (c->releases) calls_tick(ledger->any_release);
-    else sampler_check(calls_tick(ledger->any_call));
+    if (c->releases) calls_tick_in(ledger->any_release, BATCH_ANY_RELEASE);
+    else sampler_check(calls_tick_in(ledger->any_call, BATCH_ANY_CALL));
 }
 
 INLINE void call_leave(call *c) {

@@ -25,6 +25,9 @@ enum {
 /* System calls that old headers lack, and that an old kernel refuses. */
 enum { PIDFD_OPEN = 434, CLOSE_RANGE = 436 };
 
+/* glibc's other name for clone. ThreadSanitizer intercepts the usual one, and takes it for a fork. */
+extern int __clone(int (*function)(void *), void *stack, int flags, void *argument, ...);
+
 static char stacks[2][STACK] __attribute__((aligned(16)));
 static char lock_path[PATH_MAX];
 
@@ -68,7 +71,7 @@ static int launch(UNUSED void *unused) {
     syscall(SYS_chdir, "/");
     prctl(PR_SET_NAME, "ortprobe-keeper");
     bool ready = lock >= 0 && (confine() || geteuid() != 0);
-    int pid = ready ? clone(keep, stacks[1] + STACK, CLONE_VM, (void *)lock) : -1;
+    int pid = ready ? __clone(keep, stacks[1] + STACK, CLONE_VM, (void *)lock) : -1;
     if (pid > 0) PUBLISH(ledger->keeper, (u32)pid);
     else ledger->keeper_error = (u32)errno;
     return 0;
@@ -99,7 +102,7 @@ void keeper_start(void) {
     u64 all = ~(u64)0, before;
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &all, &before, sizeof all);
     /* With no exit signal the program's wait() does not see it; untraced, a debugger does not take it for a thread. */
-    int pid = clone(launch, stacks[0] + STACK, CLONE_VM | CLONE_VFORK | CLONE_UNTRACED, NULL);
+    int pid = __clone(launch, stacks[0] + STACK, CLONE_VM | CLONE_VFORK | CLONE_UNTRACED, NULL);
     if (pid > 0) waitpid(pid, NULL, (int)__WCLONE);
     else ledger->keeper_error = (u32)errno;
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &before, NULL, sizeof before);
