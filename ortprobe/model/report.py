@@ -41,6 +41,14 @@ class Rate:
 
 
 @dataclass(frozen=True)
+class Node:
+    """A node of the model's graph, as it is after ONNX Runtime has optimised the graph."""
+
+    name: str
+    op_type: str
+
+
+@dataclass(frozen=True)
 class Finding:
     """One cause.
 
@@ -70,6 +78,7 @@ class Finding:
     suppression_reason: str | None = None
     baseline: Standing | None = None
     evidence: Evidence | None = None
+    node: Node | None = None
 
     _CHECKED: ClassVar = {"fails": bool}
 
