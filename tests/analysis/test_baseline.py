@@ -122,3 +122,22 @@ def test_file_names_lose_what_a_rebuild_changes(name, stable):
 )
 def test_a_model_may_be_added_or_taken_away(before, now, standing):
     assert standings([result(before, heap_leak())], [result(now, heap_leak())]) == [standing]
+
+
+def many(shift, sizes, function="RegisterCustomOps"):
+    return [at(10 + shift + line, function, per_iteration=Rate(size)) for line, size in enumerate(sizes)]
+
+
+@pytest.mark.parametrize("shift", [1000, 5000])
+def test_only_what_changed_stands_out_among_many_findings_whose_lines_moved(shift):
+    sizes = [1 + line * 7 % 50 for line in range(1000)]
+    before = [result("p", *many(0, sizes))]
+    assert set(standings(before, [result("p", *many(shift, sizes))])) == {"known"}
+    found = standings(before, [result("p", *many(shift, [*sizes[:-1], 99]))])
+    assert found == ["known"] * 999 + ["worse"]
+
+
+def test_amounts_are_matched_when_only_one_build_has_names():
+    before = [at(None, None, None, offset, per_iteration=Rate(rate)) for offset, rate in ((1, 9), (2, 1))]
+    now = [at(1, "A", per_iteration=Rate(1)), at(2, "B", per_iteration=Rate(9))]
+    assert standings([result("p", *before)], [result("p", *now)]) == ["known", "known"]

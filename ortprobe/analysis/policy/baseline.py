@@ -4,16 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from ortprobe.analysis.policy.fingerprint import (
-    Identity,
-    identity,
-    same_site,
-    shared_length,
-    stable_function,
-    stable_module,
-)
+from ortprobe.analysis.policy.fingerprint import Identity, identity, site, stable_module
+from ortprobe.analysis.policy.matching import match
 from ortprobe.model.messages import MEMORY_RESOURCES, OUTSTANDING_KINDS
 from ortprobe.model.report import Finding, Report, Result, Standing
 
@@ -97,7 +92,7 @@ def _standings(findings: list[Finding], earlier: list[Finding]) -> dict[int, Sta
     for key, causes in _causes(findings).items():
         old = old_causes.get(key, [])
         pairs = _pair(causes, old)
-        spare = [old[index] for index in sorted(set(range(len(old))) - set(pairs.values()))]
+        spare = _spare(old[index] for index in sorted(set(range(len(old))) - set(pairs.values())))
         for index, cause in enumerate(causes):
             standing = _standing(cause, old[pairs[index]], spare) if index in pairs else "new"
             standings.update(dict.fromkeys(cause.indices, standing))
@@ -105,60 +100,33 @@ def _standings(findings: list[Finding], earlier: list[Finding]) -> dict[int, Sta
 
 
 def _pair(causes: list[_Cause], old: list[_Cause]) -> dict[int, int]:
-    """Present causes to old ones, the most alike first."""
-    # Most stacks have not changed at all, and pairing those first keeps the rest of the work small.
-    unchanged = {
-        before.findings[0].stack: index for index, before in enumerate(old) if before.findings[0].stack
-    }
-    pairs = {
-        index: unchanged.pop(cause.findings[0].stack)
-        for index, cause in enumerate(causes)
-        if cause.findings[0].stack in unchanged
-    }
-    taken = set(pairs.values())
-    candidates = [
-        (_likeness(cause, before), -index, -old_index)
-        for index, cause in enumerate(causes)
-        if index not in pairs
-        for old_index, before in enumerate(old)
-        if old_index not in taken and same_site(cause.findings[0], before.findings[0])
-    ]
-    for _, index, old_index in sorted(candidates, reverse=True):
-        if -index not in pairs and -old_index not in taken:
-            pairs[-index] = -old_index
-            taken.add(-old_index)
-    return pairs
-
-
-def _likeness(cause: _Cause, before: _Cause) -> tuple[int, bool, bool, int, int]:
-    now, then = cause.findings[0], before.findings[0]
-    frames = list(zip(now.stack, then.stack, strict=False))
-    names = [[stable_function(frame) or "" for frame in finding.stack] for finding in (now, then)]
-    return (
-        shared_length(names),
-        not _is_worse(cause.findings, before.findings),
-        now.per_iteration == then.per_iteration,
-        sum(a.line == b.line and (a.line is not None or a.offset == b.offset) for a, b in frames),
-        -abs((frames[0][0].line or 0) - (frames[0][1].line or 0)) if frames else 0,
+    return match(
+        [cause.findings[0] for cause in causes],
+        [cause.findings[0] for cause in old],
+        lambda index, old_index: _is_worse(causes[index].findings, old[old_index].findings),
     )
 
 
-def _standing(cause: _Cause, before: _Cause, spare: list[_Cause]) -> Standing:
+def _spare(unclaimed: Iterable[_Cause]) -> dict[str | None, list[_Cause]]:
+    """Those that may have merged into others, by function. With source lines, two places stay two."""
+    spare = defaultdict(list)
+    for cause in unclaimed:
+        if not any(frame.line for frame in cause.findings[0].stack[:1]):
+            spare[site(cause.findings[0])[0]].append(cause)
+    return spare
+
+
+def _standing(cause: _Cause, before: _Cause, spare: dict[str | None, list[_Cause]]) -> Standing:
     """A rebuild can fold two stacks into one, so old causes that nothing else claims are added in."""
     allowance = list(before.findings)
+    function = site(before.findings[0])[0]
     while _is_worse(cause.findings, allowance):
-        extra = next((other for other in spare if _may_have_merged(other, before)), None)
+        near = (spare.get(function), spare.get(None)) if function else spare.values()
+        extra = next(filter(None, near), None)
         if extra is None:
             return "worse"
-        spare.remove(extra)
-        allowance += extra.findings
+        allowance += extra.pop().findings
     return "known"
-
-
-def _may_have_merged(one: _Cause, other: _Cause) -> bool:
-    """Only for stripped code: with source lines, two places stay two places."""
-    first, second = one.findings[0], other.findings[0]
-    return same_site(first, second) and not any(frame.line for frame in first.stack[:1])
 
 
 def _is_graver(now: Finding, before: Finding) -> bool:

@@ -60,13 +60,9 @@ def identity(finding: Finding) -> Identity:
     )
 
 
-def same_site(one: Finding, other: Finding) -> bool:
-    """Whether the innermost frames can be the same code. What either build does not know is not compared."""
-    if not one.stack or not other.stack:
-        return True
-    return all(a is None or b is None or a == b for a, b in zip(*map(_site, (one, other)), strict=True))
-
-
-def _site(finding: Finding) -> tuple[str | None, str | None]:
+def site(finding: Finding) -> tuple[str | None, str | None]:
+    """The innermost frame's function and file, as far as they are known."""
+    if not finding.stack:
+        return None, None
     frame = finding.stack[0]
     return stable_function(frame), frame.file and os.path.basename(frame.file)
