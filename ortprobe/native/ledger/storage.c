@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -227,7 +228,21 @@ bool storage_detach(void) {
     return true;
 }
 
-void storage_restart(void) { begin(); }
+/* ortprobe locks this file while too many ended processes wait to be judged. Each of them holds memory. */
+static void wait_for_brake(void) {
+    KEEP_ERRNO_AND_DEFER_CANCEL;
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/brake", folder);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return;
+    flock(fd, LOCK_SH);
+    close(fd);
+}
+
+void storage_restart(void) {
+    if (storage_is_file()) wait_for_brake();
+    begin();
+}
 
 void storage_set_preparing(bool preparing) {
     for_attaching = true;

@@ -9,7 +9,7 @@ import resource
 import shlex
 import subprocess
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from ortprobe.model.report import Result
 from ortprobe.runner import linux
 from ortprobe.runner.watch import executables
 from ortprobe.runner.watch.executables import Executable
+from ortprobe.runner.watch.fork_brake import ForkBrake
 from ortprobe.runner.watch.process_table import ProcessTable
 from ortprobe.runner.watch.reporter import Interim, Reporter
 from ortprobe.runner.watch.requests import Requests
@@ -53,7 +54,7 @@ def watch(command: Sequence[str], options: Options, signals: Signals, interim: I
         environment = _given_environment()
         if not executable.foreign:
             environment = preload_environment(directory, options.pairs, environment, options.suppress)
-        processes = ProcessTable(directory)
+        processes = ProcessTable(directory, stack.enter_context(closing(ForkBrake(directory))))
         linux.adopt_orphans()
         try:
             program = _spawn(command, executable, environment, signals)

@@ -19,6 +19,7 @@ from ortprobe.measure.memory_log import MemoryLog
 from ortprobe.measure.timeline import Timeline
 from ortprobe.model.report import Phase, Point, Result
 from ortprobe.runner import linux
+from ortprobe.runner.watch.fork_brake import ForkBrake
 from ortprobe.runner.watch.snapshot import ledger_of
 from ortprobe.tracer import LedgerFile, ledger_files
 from ortprobe.tracer.memory.keeper import Keeper
@@ -26,8 +27,8 @@ from ortprobe.tracer.memory.process import ProcessMemory
 from ortprobe.tracer.memory.scan import ScanError
 from ortprobe.util.errors import UsageError
 
-# With this many processes waiting, one that ended before it was ever sampled gets no memory parts.
-# They are half the cost of judging it.
+# With this many processes waiting to be judged, new forks wait too. One that ended before it was ever
+# sampled then gets no memory parts, which are half the cost of judging it.
 _BACKLOG = 32
 
 
@@ -52,7 +53,8 @@ class ProcessTable:
     `attached`: the process was running before, has no keeper, and is meant to go on.
     """
 
-    def __init__(self, directory: Path, *, attached: bool = False) -> None:
+    def __init__(self, directory: Path, brake: ForkBrake | None = None, *, attached: bool = False) -> None:
+        self._brake = brake
         self._attached = attached
         self._directory = directory
         self._began = time.monotonic()
@@ -70,23 +72,29 @@ class ProcessTable:
         """Sample the live processes and judge the ended ones, given the children just reaped, by pid."""
         self._discover()
         newest = {image.ledger.pid: path for path, image in self._live.items()}
-        # By path, so that each image is let go as soon as it has been judged.
-        for path in list(self._live):
-            image = self._live[path]
+        ended: dict[Path, Ending | None] = {}
+        for path, image in self._live.items():
             pid = image.ledger.pid
             if newest[pid] != path or (pid not in returncodes and image.keeper.has_outlived(pid)):
-                self._close(path, None)
+                ended[path] = None
             elif pid in returncodes:
                 code = returncodes[pid]
-                self._close(path, Ending(exit_code=code) if code >= 0 else Ending(signal=-code))
+                ended[path] = Ending(exit_code=code) if code >= 0 else Ending(signal=-code)
             elif (
                 image.process is None
                 or not image.process.is_running()
                 or (self._attached and not _still_records(image))
             ):  # an unreaped child still is
-                self._close(path, None)
+                ended[path] = None
             else:
                 self._sample(image, "run")
+        running = len(self._live) - len(ended)
+        for path, ending in ended.items():
+            if self._brake and len(ledger_files(self._directory)) - running >= _BACKLOG:
+                self._brake.apply()
+            self._close(path, ending)
+        if self._brake:
+            self._brake.release()
 
     def running(self, ledgers: Collection[str] = ()) -> list[Result]:
         """How things stand in the processes that have not ended, or in those with these `ledgers`."""

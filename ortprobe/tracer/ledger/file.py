@@ -85,15 +85,24 @@ class LedgerFile(Ledger):
         return b""
 
     def records(self, table: str) -> Iterator[NDArray[Any]]:
-        shards, part = len(self.header[table]), bytearray()
+        filled = self.header[table]["region"] != 0
+        young = self.header["young"]["record"].reshape(len(filled), -1) if table == "blocks" else None
+        if young is not None:
+            filled |= young["key"].any(axis=1)
+        part = bytearray()
         with open(self.path, "rb") as file:
-            for index in range(shards):
-                if table == "blocks":
-                    part += self.header["young"]["record"].reshape(shards, -1)[index].tobytes()
+            for index in np.flatnonzero(filled).tolist():
+                if young is not None:
+                    part += young[index].tobytes()
                 part += self._slots(file.fileno(), table, index)
-                if len(part) > _PART or index == shards - 1:
-                    slots = np.frombuffer(part, TABLES[table])
-                    taken = np.flatnonzero(slots["key"])
-                    # A record that was being moved is there twice.
-                    yield slots[taken[np.unique(slots["key"][taken], return_index=True)[1]]]
+                if len(part) > _PART:
+                    yield _taken(part, table)
                     part = bytearray()
+        yield _taken(part, table)
+
+
+def _taken(part: bytearray, table: str) -> NDArray[Any]:
+    slots = np.frombuffer(part, TABLES[table])
+    taken = np.flatnonzero(slots["key"])
+    # A record that was being moved is there twice.
+    return slots[taken[np.unique(slots["key"][taken], return_index=True)[1]]]
