@@ -5,23 +5,28 @@ The numbers are field numbers in onnx.proto. A file that is not ONNX gives nothi
 
 from __future__ import annotations
 
+import functools
 import mmap
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+from ortprobe.probes.onnx import ort_format
 from ortprobe.probes.onnx.writer import Shape
 
 T = TypeVar("T")
 
 
 def input_shapes(path: Path) -> list[tuple[str, Shape]]:
-    """The name and shape of each input."""
+    """The name and shape of each input, also for a file in ORT's own format."""
     return _read(path, _input_shapes)
 
 
 def external_data(path: Path) -> list[tuple[str, int]]:
-    """For each initializer that is stored outside the model: its file, and how long that must be."""
+    """For each initializer that is stored outside the model: its file, and how long that must be.
+
+    One that nothing uses is left out, because the runtime drops it unread.
+    """
     return _read(path, _external_data)
 
 
@@ -34,6 +39,9 @@ def _read(path: Path, reader: Callable[[mmap.mmap], Iterator[T]]) -> list[T]:
 
 
 def _input_shapes(data: mmap.mmap) -> Iterator[tuple[str, Shape]]:
+    if ort_format.is_ort_format(data):
+        yield from ort_format.input_shapes(data)
+        return
     for info in _find(data, range(len(data)), 7, 11):
         for name in _find(data, info, 1):
             for kind in _find(data, info, 2):
@@ -41,15 +49,27 @@ def _input_shapes(data: mmap.mmap) -> Iterator[tuple[str, Shape]]:
 
 
 def _external_data(data: mmap.mmap) -> Iterator[tuple[str, int]]:
-    for tensor in _find(data, range(len(data)), 7, 5):
+    whole = range(len(data))
+    used = functools.cache(lambda: {name for graph in _find(data, whole, 7) for name in _used(data, graph)})
+    for tensor in _find(data, whole, 7, 5):
         entries = {
             _text(data, key): _text(data, value)
             for entry in _find(data, tensor, 13)
             for key in _find(data, entry, 1)
             for value in _find(data, entry, 2)
         }
-        if "location" in entries and (14, 1) in _fields(data, tensor):
+        is_external = "location" in entries and (14, 1) in _fields(data, tensor)
+        if is_external and any(_text(data, name) in used() for name in _find(data, tensor, 8)):
             yield entries["location"], int(entries.get("offset", 0)) + int(entries.get("length", 0))
+
+
+def _used(data: mmap.mmap, graph: range) -> Iterator[str]:
+    """The names that a graph's nodes take or that it gives out, and the same for the graphs in its nodes."""
+    yield from (_text(data, name) for name in _find(data, graph, 12, 1))
+    for node in _find(data, graph, 1):
+        yield from (_text(data, name) for name in _find(data, node, 1))
+        for inner in (*_find(data, node, 5, 6), *_find(data, node, 5, 11)):
+            yield from _used(data, inner)
 
 
 def _shapes(data: mmap.mmap, kind: range) -> Iterator[Shape]:
