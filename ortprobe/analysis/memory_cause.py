@@ -234,14 +234,17 @@ def explain(readings: Readings, causes: list[FoundCause], seen: Observation, nam
     memory = replace(memory, sessions=[session.shown for session in sessions])
     # Code that is paged in is no growth, and nor is loading each of the program's models once.
     loading = sum(max(s.added("weights", "setup_heap"), 0) for s in sessions if s.after.count == 1)
+    # What malloc keeps of a built-in probe's frees says nothing about the model, or about the user's program.
+    ignored = ("files", "allocator-free") if readings.frees_on_purpose else ("files",)
     added = (
-        sum(grown.usage.parts[part] - size for part, size in start.usage.parts.items() if part != "files")
+        sum(grown.usage.parts[part] - size for part, size in start.usage.parts.items() if part not in ignored)
         - loading
     )
     if added < max(NOTABLE_BYTES, NOTABLE_SHARE * start.usage.rss):
         return memory
+    candidates = _candidates(start, grown, sessions, causes, seen, namer, at_peak=grown is not end)
     best = max(
-        _candidates(start, grown, sessions, causes, seen, namer, at_peak=grown is not end),
+        (c for c in candidates if not (readings.frees_on_purpose and c.cause == "freed-not-returned")),
         key=lambda c: c.size,
     )
     rest = {part: grown.usage.parts[part] - start.usage.parts[part] for part in ("other", "ort-heap")}

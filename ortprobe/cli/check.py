@@ -46,8 +46,11 @@ def run(args: argparse.Namespace) -> int:
     planned = plan(probe_flags.settings(args, args.files), args.only)
     # A custom-op library that does not load is then refused at once, not after all the other probes.
     planned.sort(key=lambda each: each.name != "custom-ops")
-    probes = [Probe(each.name, each.module, each.function, each.settings) for each in planned]
-    return probe_flags.measure(args, lambda runner: probes)
+    probes = [
+        Probe(each.name, each.module, each.function, each.settings, each.runs_model, each.warmup)
+        for each in planned
+    ]
+    return probe_flags.measure(args, lambda runner: runner.find_inputs(probes))
 
 
 def _list_probes() -> None:

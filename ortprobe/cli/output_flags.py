@@ -7,19 +7,24 @@ import contextlib
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
+from rich.text import Text
+
 from ortprobe.analysis.policy.fail_on import FAIL_ON_CHOICES, check_fail_on, judge
 from ortprobe.analysis.policy.suppressions import load_suppressions, project_suppressions
-from ortprobe.model.report import FailOn, Report, Result
+from ortprobe.model.report import FailOn, Report, Result, RuntimeInfo
 from ortprobe.render import terminal
-from ortprobe.render.screen import Progress, Screen
+from ortprobe.render.screen import Screen
 from ortprobe.render.source import Sources
+from ortprobe.render.streaming import Stream
 from ortprobe.util.atomic_write import check_writable, write_file
 from ortprobe.util.errors import UsageError
 
-_EXIT_STATUS = {"clean": 0, "failed": 1, "inconclusive": 3}
+FAILED = 1
+_EXIT_STATUS = {"clean": 0, "failed": FAILED, "inconclusive": 3}
 _FORMATS = {"json": "JSON", "junit": "JUnit XML", "html": "a self-contained page with plots"}
 # `--json model.onnx` is a forgotten file name, not a wish to lose the model.
 _INPUT_SUFFIXES = frozenset({".onnx", ".ort", ".npz", ".py", ".so", ".toml"})
@@ -102,6 +107,7 @@ class Outputs:
             sys.stderr if taken or (args.print_suppressions and stream is sys.stdout) else stream
         )
         self._toml_screen = self._screen if taken else Screen(stream)
+        self._stream: Stream | None = None
 
     def _check_files(self, saved: str | None) -> None:
         reports = [
@@ -125,16 +131,25 @@ class Outputs:
                     )
             earlier[name] = path
 
-    def progress(self, total: int) -> Progress:
-        return Progress(self._screen, total)
+    def progress(self, names: Sequence[str], builds: Sequence[RuntimeInfo]) -> Stream:
+        """Shows each of these probes' results as it comes. `finish` then adds the rest."""
+        self._stream = Stream(self._screen, names, builds, self._judge, self._render)
+        return self._stream
 
     def finish(self, results: list[Result]) -> int:
         """Judge, show and save. Returns the exit status."""
         return self.publish(self._judge(results))
 
     def _judge(self, results: list[Result]) -> Report:
-        return judge(
+        report = judge(
             results, suppressions=self.suppressions, fail_on=self._args.fail_on, baseline=self.baseline
+        )
+        return replace(report, notes=[*self._stream.notes, *report.notes]) if self._stream else report
+
+    def _render(self, report: Report) -> list[Text]:
+        shown = self._stream.notes if self._stream else None
+        return terminal.render(
+            report, verbose=self._args.verbose, width=self._screen.width, sources=self._sources, shown=shown
         )
 
     def publish(self, report: Report) -> int:
@@ -145,11 +160,8 @@ class Outputs:
                 write_file(path, self._document(name, report))
             except UsageError as error:
                 failures.append(error)
-        screen = self._screen
         try:
-            screen.show(
-                terminal.render(report, verbose=self._args.verbose, width=screen.width, sources=self._sources)
-            )
+            self._screen.show(self._render(report))
             if self._args.print_suppressions:
                 from ortprobe.render import toml
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ortprobe.cli import argument_types
-from ortprobe.cli.output_flags import Outputs, add_output_arguments
+from ortprobe.cli.output_flags import FAILED, Outputs, add_output_arguments
 
 if TYPE_CHECKING:
     from ortprobe.probes.settings import Settings
@@ -140,15 +140,21 @@ def measure(args: argparse.Namespace, choose: Callable[[Runner], Sequence[Probe]
     if args.valgrind:
         valgrind.require()
     with pool() as children:
-        from ortprobe.runner.probe.run import Options, Runner  # while the launcher does its own imports
+        from ortprobe.runner.probe import searching  # while the launcher does its own imports
+        from ortprobe.runner.probe.run import Options, Runner
 
         timeout = args.timeout or (_VALGRIND_TIMEOUT if args.valgrind else _TIMEOUT)
         options = Options(args.jobs or _available_cpus(), timeout, args.iterations, args.valgrind, pairs)
         runner = Runner(children, args.lib, options)
         probes = choose(runner)
-        with outputs.progress(len(probes) * len(runner.builds)) as progress:
+        with outputs.progress([probe.name for probe in probes], runner.builds) as progress:
+            for note in searching.notes(probes):
+                progress.note(note)
             results = runner.run(probes, progress)
-    return outputs.finish(results)
+    status = outputs.finish(results)
+    if status != FAILED:
+        searching.check_flags(probes)
+    return status
 
 
 def _available_cpus() -> int:

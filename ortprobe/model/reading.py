@@ -31,7 +31,10 @@ class Reading:
 
 @dataclass(frozen=True)
 class Readings:
-    """`start` is when the first session was ready. `notes` say what could not be known."""
+    """`start` is when the first session was ready. `notes` say what could not be known.
+
+    `frees_on_purpose`: the work is a built-in probe's, which frees sessions and tensors over and over.
+    """
 
     start: Reading
     peak: Reading
@@ -39,3 +42,4 @@ class Readings:
     timeline: list[Usage]
     device_peak: int = 0
     notes: list[str] = field(default_factory=list)
+    frees_on_purpose: bool = False

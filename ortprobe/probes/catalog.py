@@ -27,12 +27,17 @@ class BuiltIn:
 
 @dataclass(frozen=True)
 class Planned:
-    """One probe to run. Its `settings` hold at most one model."""
+    """One probe to run. Its `settings` hold at most one model, and it may need inputs to run that.
+
+    `warmup` is the number of steps before measuring, or None for the usual number.
+    """
 
     name: str
     module: str
     function: str
     settings: Settings
+    runs_model: bool = False
+    warmup: int | None = None
 
 
 _BUILT_IN = (
@@ -66,6 +71,9 @@ _BUILT_IN = (
         on_request=True,
     ),
 )
+_NEED_INPUTS = frozenset(
+    {"session-and-run", "inference", "inference-no-arena", "io-binding", "run-async", "concurrent-runs"}
+)
 
 
 def catalogue() -> list[BuiltIn]:
@@ -90,7 +98,11 @@ def plan(settings: Settings, only: Sequence[str] = ()) -> list[Planned]:
             by_default = not probe.on_request and (probe.about is not None or not settings.models)
             if asked or (by_default and not only):
                 function = "probe_" + probe.name.replace("-", "_")
-                planned.append(Planned(name, f"{__package__}.{probe.module}", function, own))
+                runs_model = bool(own.models) and probe.name in _NEED_INPUTS
+                # A second step of warm-up is for a session's second run, which these steps never reach.
+                warmup = 1 if own.models and probe.module == "sessions" else None
+                module = f"{__package__}.{probe.module}"
+                planned.append(Planned(name, module, function, own, runs_model, warmup))
     for pattern in unused:
         if fnmatchcase("custom-ops", pattern.replace("_", "-")):
             raise UsageError(
@@ -123,9 +135,9 @@ def _share_dims(dims: dict[str, int], models: Sequence[Path]) -> list[dict[str, 
     if not dims:
         return [{} for _ in models]
     from ortprobe.bindings.values.dimensions import (
-        dimension_names,  # brings numpy, which `--list` can do without
+        settable_names,  # brings numpy, which `--list` can do without
     )
 
-    names = [{each for pair in input_shapes(model) for each in dimension_names(*pair)} for model in models]
+    names = [{each for pair in input_shapes(model) for each in settable_names(*pair)} for model in models]
     known = set().union(*names)
     return [{name: size for name, size in dims.items() if name in own or name not in known} for own in names]

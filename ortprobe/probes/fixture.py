@@ -15,7 +15,9 @@ from ortprobe.bindings.session.options import Keywords
 from ortprobe.bindings.session.provider_plugins import hold_plugin
 from ortprobe.bindings.session.providers import provider_key
 from ortprobe.bindings.session.session import Session
+from ortprobe.bindings.values.candidates import with_values
 from ortprobe.probes.onnx import embedded
+from ortprobe.probes.search_notes import REMEDY
 from ortprobe.probes.settings import Settings
 from ortprobe.util.errors import InconclusiveError, OrtError, UsageError
 
@@ -25,6 +27,10 @@ if TYPE_CHECKING:
     from ortprobe.runtime import Runtime
 
 Steps = Iterator[Callable[[], object]]  # a probe sets up, yields its step, and tears down
+
+
+class InputsError(UsageError):
+    """The user's model does not run on its inputs. That leaves one probe in doubt, and stops no other."""
 
 
 class Subject:
@@ -40,7 +46,8 @@ class Subject:
         return Session(self._ort, self.path if model is None else model, **(self.keywords | changes))
 
     def feeds(self, session: Session) -> dict[str, Any]:
-        return session.example_inputs(self._settings.dims, self._settings.inputs)
+        settings = self._settings
+        return with_values(session.example_inputs(settings.dims, settings.inputs), settings.values)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -52,9 +59,8 @@ class Subject:
                 raise
             file = self._settings.inputs
             inputs = f"the inputs in {file}" if file else "generated inputs"
-            raise UsageError(
-                f"model {self.path} does not run on {inputs}: {plain_message(error)}",
-                "set its dimensions with --dim NAME=N, or give real inputs with --inputs FILE.npz",
+            raise InputsError(
+                f"model {self.path} does not run on {inputs}: {plain_message(error)}", REMEDY
             ) from None
         self._has_run = True
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ortprobe.bindings.load_errors import ModelError
 from ortprobe.probes.fixture import Steps, environment, must_fail, subject
@@ -40,11 +40,12 @@ def probe_session_from_memory(ort: Runtime, settings: Settings) -> Steps:
 def probe_session_and_run(ort: Runtime, settings: Settings) -> Steps:
     """Kernels and providers set things up on a session's first run, which no other step repeats."""
     with subject(ort, settings) as model:
-        with model.session() as session:
-            feeds = model.feeds(session)
+        feeds: dict[str, Any] = {}
 
         def step() -> None:
             with model.session(arena=False) as session:
+                if not feeds:
+                    feeds.update(model.feeds(session))
                 model.run(session, feeds)
 
         yield step

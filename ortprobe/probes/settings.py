@@ -8,7 +8,10 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Settings:
-    """The second parameter of a probe. Each field comes from the flag of that name."""
+    """The second parameter of a probe. Each field but `values` comes from the flag of that name.
+
+    `check` adds the sizes that its search finds to `dims`. `values` has the inputs to fill with one value.
+    """
 
     models: tuple[Path, ...] = ()
     custom_ops: tuple[Path, ...] = ()
@@ -17,3 +20,4 @@ class Settings:
     provider_options: dict[str, str] = field(default_factory=dict)
     inputs: Path | None = None
     dims: dict[str, int] = field(default_factory=dict)
+    values: dict[str, int] = field(default_factory=dict)

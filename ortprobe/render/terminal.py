@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from rich.cells import cell_len
@@ -38,33 +38,45 @@ _STYLES = {
 }
 
 
-def render(report: Report, *, verbose: bool, width: int | None, sources: Sources) -> list[Text]:
-    """`width` is the terminal's, or None where lines may be of any length."""
+def render(
+    report: Report,
+    *,
+    verbose: bool,
+    width: int | None,
+    sources: Sources,
+    shown: Collection[str] | None = None,
+) -> list[Text]:
+    """`width` is the terminal's, or None where lines may be of any length.
+
+    `shown` is given if each result's line was printed as it came. It has the notes that were printed too.
+    """
+    streamed, said = shown is not None, shown or ()
     report = replace(report, results=for_showing(report.results))
     builds = Builds(report)
     found = summary.groups(report)
     watched = any(result.pid is not None for result in report.results)
     wanted = [group for group in found if verbose or is_shown(group.finding)]
-    shown = wanted[: _MOST_FINDINGS_VERBOSE if verbose else _MOST_FINDINGS]
-    blocks = [list(_comparison(report, builds, width, verbose)), list(_verdicts(builds))]
-    for group in shown:
+    first = wanted[: _MOST_FINDINGS_VERBOSE if verbose else _MOST_FINDINGS]
+    blocks = [list(_comparison(report, builds, width, verbose, streamed))]
+    blocks.append([] if streamed else list(_verdicts(builds)))
+    for group in first:
         blocks.append(list(_finding(group.finding, group.result.signal, sources, verbose)))
         if len(report.results) > 1:
             blocks[-1].append(Text("  " + group.where(builds, every=verbose), "dim"))
-    if len(wanted) > len(shown):
+    if len(wanted) > len(first):
         hint = "--json saves all" if verbose else "-v shows more, and --json saves all"
-        blocks.append([Text(f"and {plural(len(wanted) - len(shown), 'more finding')}; {hint}")])
+        blocks.append([Text(f"and {plural(len(wanted) - len(first), 'more finding')}; {hint}")])
     left_open = [] if verbose else [group for group in found if messages.is_left_open(group.finding)]
     blocks.append(list(_left_open(left_open, len(report.results))))
     blocks += _memory(report, builds, verbose)
     if verbose:
         blocks += [list(_counts(result, builds)) for result in report.results]
-    blocks.append(list(_notes(report, builds, verbose or watched)))
+    blocks.append(list(_notes(report, builds, verbose or watched, said)))
     closing = [] if verbose else list(_hidden(report, len(found) - len(wanted) - len(left_open), watched))
     style = _STYLES[verdict_cell(report.verdict, report.results).tone]
     verdict = Text.assemble((outcome.sentence(report), style), ": ", summary.conclusion(report, found))
     blocks.append([*closing, verdict])
-    return [line for block in blocks if block for line in (Text(), *block)][1:]
+    return [line for block in blocks if block for line in (Text(), *block)][0 if streamed else 1 :]
 
 
 def is_shown(finding: Finding) -> bool:
@@ -81,19 +93,30 @@ def _labelled(label: str, text: str, style: str = "") -> Iterator[Text]:
 def _verdicts(builds: Builds) -> Iterator[Text]:
     results = builds.unplaced()
     names = [builds.name(result) for result in results]
-    cells = [verdict_cell(result.verdict, [result]) for result in results]
-    verdict_width = max((len(cell.text) for cell in cells), default=0)
-    name_width = min(max(map(cell_len, names), default=0), _WIDEST_NAME_COLUMN)
-    for result, name, cell in zip(results, names, cells, strict=True):
-        reason = messages.reason(result)
-        first, *rest = [""] if reason is None else paragraph(reason)
-        parts = (summary.summary(result), first)
-        text = "; ".join(filter(None, parts if result.verdict == "failed" else parts[::-1]))
-        line = Text.assemble((cell.text, _STYLES[cell.tone]), _gap(cell.text, verdict_width), name)
-        if text:
-            line.append(_gap(name, name_width) + text, "dim" if cell.tone == "clean" else "")
-        yield line
-        yield from (Text("    " + text) for text in rest)
+    verdict_width = max((len(verdict_cell(each.verdict, [each]).text) for each in results), default=0)
+    width = name_width(names)
+    for result, name in zip(results, names, strict=True):
+        yield from verdict_line(result, name, verdict_width, width)
+
+
+def name_width(names: Iterable[str]) -> int:
+    return min(max(map(cell_len, names), default=0), _WIDEST_NAME_COLUMN)
+
+
+def verdict_line(result: Result, name: str, verdict_width: int, width: int) -> Iterator[Text]:
+    cell, reason = verdict_cell(result.verdict, [result]), messages.reason(result)
+    first, *rest = [""] if reason is None else paragraph(reason)
+    parts = (summary.summary(result), first)
+    text = "; ".join(filter(None, parts if result.verdict == "failed" else parts[::-1]))
+    line = Text.assemble((cell.text, _STYLES[cell.tone]), _gap(cell.text, verdict_width), name)
+    if text:
+        line.append(_gap(name, width) + text, "dim" if cell.tone == "clean" else "")
+    yield line
+    yield from (Text("    " + text) for text in rest)
+
+
+def note_lines(text: str) -> Iterator[Text]:
+    return _labelled("note: ", text, "bold")
 
 
 def _gap(text: str, width: int) -> str:
@@ -119,8 +142,28 @@ def _styled(text: str, style: str) -> Text:
     return Text.assemble((text, style))
 
 
-def _comparison(report: Report, builds: Builds, width: int | None, verbose: bool) -> Iterator[Text]:
+def _comparison(
+    report: Report, builds: Builds, width: int | None, verbose: bool, streamed: bool
+) -> Iterator[Text]:
     rows = builds.table() if verbose else list(_capped(builds.table()))
+    yield from _table(list(_telling(rows)) if streamed else rows, builds, width)
+    reasons: dict[str, list[str]] = {}
+    for result in report.results if rows and not streamed else ():
+        if result.pid is None and result.runtimes and (reason := messages.reason(result)) is not None:
+            reasons.setdefault(reason, []).append(builds.name(result))
+    for reason, names in reasons.items():
+        yield from _labelled(", ".join(names) + ": ", reason, "dim")
+    yield from (Text(f"{label}: {printable(build.path)}", "dim") for build, label in builds.labels.items())
+
+
+def _telling(rows: list[Row]) -> Iterator[Row]:
+    """Without the probes that have no finding and one verdict on every build: their lines said it all."""
+    for row, below in zip(rows, [*rows[1:], None], strict=False):
+        if not row.is_probe or len(set(row.cells)) > 1 or (below and not below.is_probe):
+            yield row
+
+
+def _table(rows: list[Row], builds: Builds, width: int | None) -> Iterator[Text]:
     if not rows:
         return
     labels = list(builds.labels.values())
@@ -132,13 +175,6 @@ def _comparison(report: Report, builds: Builds, width: int | None, verbose: bool
     yield from (
         lines if width is None or all(line.cell_len <= width for line in lines) else _narrow(grid, width)
     )
-    reasons: dict[str, list[str]] = {}
-    for result in report.results:
-        if result.pid is None and result.runtimes and (reason := messages.reason(result)) is not None:
-            reasons.setdefault(reason, []).append(builds.name(result))
-    for reason, names in reasons.items():
-        yield from _labelled(", ".join(names) + ": ", reason, "dim")
-    yield from (Text(f"{label}: {printable(build.path)}", "dim") for build, label in builds.labels.items())
 
 
 def _capped(rows: list[Row]) -> Iterator[Row]:
@@ -269,22 +305,22 @@ def _counts(result: Result, builds: Builds) -> Iterator[Text]:
 
 
 def _result_notes(report: Report) -> dict[str, list[Result]]:
-    """Each note once. A skipped probe's notes are its reason, which is shown with its verdict."""
+    """Each note that the report lacks, once. A skipped probe's are its reason, shown with its verdict."""
     notes: dict[str, list[Result]] = {}
     for result in report.results:
         for note in [] if result.skipped and result.error is None else dict.fromkeys(result.notes):
             notes.setdefault(note, []).append(result)
-    return notes
+    return {text: results for text, results in notes.items() if text not in report.notes}
 
 
-def _notes(report: Report, builds: Builds, every: bool) -> Iterator[Text]:
+def _notes(report: Report, builds: Builds, every: bool, said: Collection[str]) -> Iterator[Text]:
     for note, results in _result_notes(report).items() if every else ():
         names = ", ".join(map(builds.name, results))
         yield from _labelled(
             "note: " if len(results) == len(report.results) else f"note ({names}): ", note, "bold"
         )
     for note in report.notes:
-        yield from _labelled("note: ", note, "bold")
+        yield from () if note in said else note_lines(note)
 
 
 def _hidden(report: Report, findings: int, watched: bool) -> Iterator[Text]:

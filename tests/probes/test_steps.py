@@ -105,3 +105,11 @@ def test_the_probes_of_error_statuses_hand_one_to_the_runtime(ort):
         with step_of(ort, name) as step, ort.track() as tracker:
             step()
         assert tracker.counts()["OrtStatus"].created >= 1
+
+
+@pytest.mark.parametrize("name", OF_A_MODEL)
+def test_the_probes_that_need_inputs_are_those_that_ask_for_a_search(ort, name, tmp_path):
+    path = models.save(embedded.reshape(), tmp_path / "m.onnx")
+    (planned,) = plan(Settings(models=(path,)), [name])
+    with pytest.raises(UsageError, match="does not run") if planned.runs_model else contextlib.nullcontext():
+        run_twice(ort, name, models=(path,))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -37,12 +38,22 @@ def dimension_names(name: str, shape: Sequence[int | str | None]) -> list[str]:
     return names
 
 
+def settable_names(name: str, shape: Sequence[int | str | None]) -> list[str]:
+    """All that --dim takes. An axis whose symbol names nothing, such as "?", also answers to its place."""
+    places = [f"{name}:{axis}" for axis, size in enumerate(shape) if _is_placeholder(size)]
+    return dimension_names(name, shape) + places
+
+
+def _is_placeholder(size: int | str | None) -> bool:
+    return isinstance(size, str) and bool(re.fullmatch(r"\W+|-1|None", size))
+
+
 class Dimensions:
     """One size per name, so that inputs which share a symbol agree."""
 
     def __init__(self, inputs: Sequence[ValueInfo], chosen: Mapping[str, int], model: str) -> None:
         tensors = [info.innermost() for info in inputs]
-        self._names = list(dict.fromkeys(n for t in tensors for n in dimension_names(t.name, t.shape)))
+        self._names = list(dict.fromkeys(n for t in tensors for n in settable_names(t.name, t.shape)))
         for name, size in chosen.items():
             if name not in self._names:
                 known = f"it has: {', '.join(self._names)}" if self._names else "its shapes are all fixed"
@@ -71,11 +82,27 @@ class Dimensions:
         """Gives a symbol its size unless it has one, and returns the size that holds."""
         return self._sizes.setdefault(symbol, size)
 
+    def sizes(self) -> dict[str, int]:
+        """Those that are settled so far."""
+        return dict(self._sizes)
+
+    @staticmethod
+    def controls(info: ValueInfo, axis: int) -> list[str]:
+        """The names to set in order to change one axis."""
+        size = info.shape[axis]
+        if size is None or _is_placeholder(size):
+            return [f"{info.name}:{axis}"]
+        names = dimension_names(info.name, [size])
+        return names[1:] or names
+
     def shape(self, info: ValueInfo) -> tuple[int, ...]:
-        return tuple(
-            size if isinstance(size, int) else self._size(size or f"{info.name}:{axis}", info, axis)
-            for axis, size in enumerate(info.shape)
-        )
+        return tuple(self._axis(info, axis) for axis in range(len(info.shape)))
+
+    def _axis(self, info: ValueInfo, axis: int) -> int:
+        size, place = info.shape[axis], f"{info.name}:{axis}"
+        if isinstance(size, int):
+            return size
+        return self._size(place if size is None or place in self._sizes else size, info, axis)
 
     def _size(self, name: str, info: ValueInfo, axis: int) -> int:
         if name not in self._sizes:
@@ -116,6 +143,7 @@ class Dimensions:
         return self.length
 
 
+@functools.cache
 def _formula(symbol: str) -> ast.expr | None:
     """The arithmetic in a symbol such as "past_sequence_length + 1"; None for a plain name."""
     if re.search(r"[a-z]-[a-z]", symbol, re.I):  # a hyphen, as in "batch-size"

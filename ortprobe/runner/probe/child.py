@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from ortprobe.bindings.ffi import compiled_ffi
@@ -16,8 +17,10 @@ from ortprobe.contract import functions, vendor_pairs
 from ortprobe.measure import record
 from ortprobe.model.report import RuntimeInfo
 from ortprobe.probes import Settings, plan
+from ortprobe.probes.fixture import InputsError
+from ortprobe.probes.search import search
 from ortprobe.runner.probe import scripts, tasks
-from ortprobe.runner.probe.tasks import Answer, ListProbes, OpenLibrary, RunProbe
+from ortprobe.runner.probe.tasks import Answer, FindInputs, ListProbes, OpenLibrary, RunProbe
 from ortprobe.runtime import load
 from ortprobe.tracer import attach
 from ortprobe.tracer.memory.process import ProcessMemory
@@ -42,6 +45,8 @@ def main(directory: Path) -> None:
         if isinstance(task, OpenLibrary):
             library = open_library(find_library(task.library))
             answer = Answer(runtime=RuntimeInfo(str(library.path), library.version))
+        elif isinstance(task, FindInputs):
+            answer = _search(task, directory / tasks.ANSWER_FILE)
         else:
             # Even a listing keeps its ledger here, where it is removed whatever the script does.
             attached = attach(directory)
@@ -56,15 +61,37 @@ def main(directory: Path) -> None:
         tasks.save(directory / tasks.ANSWER_FILE, answer)
 
 
+def _search(task: FindInputs, file: Path) -> Answer:
+    library = open_library(find_library(task.library))
+    try:
+        found = search(
+            library,
+            task.settings,
+            task.earlier,
+            task.timeout,
+            lambda attempts: tasks.save(file, Answer(attempts=tuple(attempts))),
+        )
+    except UnsupportedError as error:
+        return Answer(skipped=error.problem)
+    return Answer(search=found)
+
+
 def _run(task: RunProbe) -> Answer:
     probe = task.probe
     ort = load(task.library)
+    if probe.search and not probe.search.choice:
+        return Answer(error=f"no inputs were found that model {probe.settings.models[0]} runs on")
     script = probe.source if isinstance(probe.source, Path) else None
     module = scripts.import_script(script) if script else importlib.import_module(str(probe.source))
     try:
         step = scripts.as_step(getattr(module, probe.function), probe.function, ort, probe.settings)
         memory = ProcessMemory(os.getpid()) if probe.settings.models else None
-        return Answer(recording=record(step, task.iterations, memory=memory))
+        recording = record(step, task.iterations, probe.warmup, memory)
+        if recording.memory and not script:
+            recording = replace(recording, memory=replace(recording.memory, frees_on_purpose=True))
+        return Answer(recording=recording)
+    except InputsError as error:
+        return Answer(error=str(error))
     except UnsupportedError as error:
         return Answer(skipped=error.problem)
     except UsageError as error:

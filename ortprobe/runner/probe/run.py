@@ -13,7 +13,7 @@ from ortprobe.contract.types import Pair
 from ortprobe.measure import Ending, judge_probe
 from ortprobe.model.report import Result, RuntimeInfo
 from ortprobe.runner import linux
-from ortprobe.runner.probe import valgrind
+from ortprobe.runner.probe import searching, valgrind
 from ortprobe.runner.probe.pool import Finished, Pool
 from ortprobe.runner.probe.tasks import PREFIX, Answer, ListProbes, OpenLibrary, Probe, RunProbe
 from ortprobe.tracer import LedgerFile, ledger_files
@@ -62,6 +62,11 @@ class Runner:
                 raise UsageError(f"no probes in {script}", f"define one, such as `def {PREFIX}session(ort):`")
         return functions
 
+    def find_inputs(self, probes: Sequence[Probe]) -> list[Probe]:
+        """The same probes, with sizes and values that their models run on."""
+        timeout = max(self._options.timeout, _MINIMUM_LOAD_SECONDS)
+        return searching.with_inputs(self._pool, probes, self.builds, self._options.jobs, timeout)
+
     def run(self, probes: Sequence[Probe], progress: Progress) -> list[Result]:
         """One result for each build and probe, in that order. Bad input that a probe meets ends the run."""
         options = self._options
@@ -82,7 +87,7 @@ class Runner:
             result = _result(probe.name, build, finished, options)
             models = probe.settings.models
             results[finished.index] = dataclasses.replace(
-                result, model=models[0].name if len(models) == 1 else result.model
+                searching.noted(result, probe), model=models[0].name if len(models) == 1 else result.model
             )
             progress.done(results[finished.index])
         return [

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from ortprobe.contract.types import Pair
     from ortprobe.measure import Recording
     from ortprobe.model.report import RuntimeInfo
+    from ortprobe.probes.search import Search
+    from ortprobe.probes.search_notes import Attempt
     from ortprobe.probes.settings import Settings
     from ortprobe.util.errors import UsageError
 
@@ -22,12 +24,18 @@ PREFIX = "probe_"
 
 @dataclass(frozen=True)
 class Probe:
-    """`source` is the path of a user's script, or the name of a module of built-in probes."""
+    """`source` is the path of a user's script, or the name of a module of built-in probes.
+
+    A probe that `runs_model` gets the `search` for that model's inputs.
+    """
 
     name: str
     source: Path | str
     function: str
     settings: Settings
+    runs_model: bool = False
+    warmup: int | None = None
+    search: Search | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,16 @@ class ListProbes:
 
 
 @dataclass(frozen=True)
+class FindInputs:
+    """Search for inputs that the one model in `settings` runs on, going on after the `earlier` attempts."""
+
+    settings: Settings
+    library: Path
+    timeout: float
+    earlier: tuple[Attempt, ...] = ()
+
+
+@dataclass(frozen=True)
 class RunProbe:
     probe: Probe
     library: Path
@@ -53,12 +71,15 @@ class RunProbe:
     pairs: tuple[Pair, ...]
 
 
-Task = OpenLibrary | ListProbes | RunProbe
+Task = OpenLibrary | ListProbes | FindInputs | RunProbe
 
 
 @dataclass(frozen=True)
 class Answer:
-    """The result of a task, or one reason why there is none: `refusal`, `skipped` or `error`."""
+    """The result of a task, or one reason why there is none: `refusal`, `skipped` or `error`.
+
+    A search that was cut short leaves its `attempts`, of which the last was in progress.
+    """
 
     runtime: RuntimeInfo | None = None
     functions: tuple[str, ...] = ()
@@ -67,6 +88,8 @@ class Answer:
     skipped: str | None = None
     error: str | None = None
     traceback: str | None = None
+    search: Search | None = None
+    attempts: tuple[Attempt, ...] = ()
 
 
 def save(path: Path, value: Task | Answer) -> None:

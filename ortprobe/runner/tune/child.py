@@ -19,6 +19,7 @@ from ortprobe.bindings.library.open import Library, open_library
 from ortprobe.bindings.load_errors import plain_message
 from ortprobe.bindings.session.environment import hold_environment
 from ortprobe.bindings.session.session import Session
+from ortprobe.bindings.values.candidates import with_values
 from ortprobe.bindings.values.convert import create_feeds
 from ortprobe.model.report import RuntimeInfo
 from ortprobe.runner.linux import die_with
@@ -112,9 +113,9 @@ class _Runner:
         """Runs one shape on every calling thread. The time includes releasing the outputs, and trimming."""
         library, session = self._library, self._session
         with ExitStack() as stack:
-            feeds = create_feeds(
-                library, stack, session.example_inputs(shape, self._workload.inputs), session.inputs
-            )
+            arrays = with_values(session.example_inputs(shape, self._workload.inputs), self._workload.values)
+            feeds = create_feeds(library, stack, arrays, session.inputs)
+            del arrays  # the runtime has its own copy, and only that is to be measured
             runs = list(self._map(self._run, [feeds] * self._workload.concurrency))
         outputs = [each for value in runs[0][1] for each in digest_value(library, value)]
         start = time.perf_counter()

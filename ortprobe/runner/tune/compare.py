@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ortprobe.analysis.tune.results import Measurement, Range, Tuning
 from ortprobe.analysis.tune.settings import DEFAULT, Setting
 from ortprobe.bindings.load_errors import model_name
-from ortprobe.runner.tune import failures, mix
+from ortprobe.runner.tune import failures, mix, other_inputs
 from ortprobe.runner.tune.jobs import Job, Loaded, Workload
 from ortprobe.runner.tune.mix import Shape
 from ortprobe.runner.tune.other_load import OtherLoad
@@ -56,7 +56,19 @@ def compare(
     guess = not options.ranges and not workload.inputs
     ranges = mix.guess_ranges(loaded.inputs) if guess else list(options.ranges)
     progress(0, total, "trying the largest shape")  # so that a range that cannot fit costs one run
-    (trial,) = _try_default(workload, [mix.largest(ranges)], options).steps
+    job, outcome = _run_default(workload, [mix.largest(ranges)], options)
+    searched = []
+    if outcome.failure and outcome.failure.kind == "run":
+        progress(0, total, "searching for inputs")
+        if found := other_inputs.find(workload, options.ranges, options.timeout):
+            ranges = [each for each in ranges if not found.dims.keys() & each.names]
+            ranges += [Range((name,), range(size, size + 1)) for name, size in found.dims.items()]
+            workload = replace(workload, values=found.values)
+            job, outcome = _run_default(workload, [mix.largest(ranges)], options)
+            searched = [other_inputs.note(found)]
+    if outcome.failure:
+        raise failures.error(job, outcome, options.max_memory)
+    (trial,) = outcome.steps
 
     shapes = mix.mix(ranges, options.shapes)
     rounds = _Rounds(workload, settings, shapes, _FOOTPRINT * trial.peak, options, progress)
@@ -66,7 +78,7 @@ def compare(
         rounds.run(1)
 
     measurements = rounds.measurements()
-    notes = _notes(workload, ranges, guess, loaded, measurements[0])
+    notes = searched + _notes(workload, ranges, guess, loaded, measurements[0])
     if (share := others.share()) > _BUSY:
         notes.append(f"other programs used {share:.0%} of the CPUs, so the latencies are rough")
     return Tuning(
@@ -87,9 +99,14 @@ def _memory_limit(options: Options) -> int:
     return min(limit, options.max_memory or limit)
 
 
-def _try_default(workload: Workload, shapes: Sequence[Shape], options: Options) -> Outcome:
+def _run_default(workload: Workload, shapes: Sequence[Shape], options: Options) -> tuple[Job, Outcome]:
     job = Job(workload, DEFAULT, shapes, _memory_limit(options))
     (outcome,) = run_in_turns([job], options.timeout, lambda job: None)
+    return job, outcome
+
+
+def _try_default(workload: Workload, shapes: Sequence[Shape], options: Options) -> Outcome:
+    job, outcome = _run_default(workload, shapes, options)
     if outcome.failure:
         raise failures.error(job, outcome, options.max_memory)
     return outcome

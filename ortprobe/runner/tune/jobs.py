@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -16,7 +16,10 @@ from ortprobe.runner.tune.mix import Shape
 
 @dataclass(frozen=True)
 class Workload:
-    """What is the same for every setting. `threads` is None for ORT's own choice."""
+    """What is the same for every setting. `threads` is None for ORT's own choice.
+
+    `values` has the inputs that are filled with one value.
+    """
 
     library: Path
     model: Path
@@ -24,6 +27,7 @@ class Workload:
     inputs: Path | None
     threads: int | None
     concurrency: int
+    values: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
