@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ortprobe.measure import Tracker, probe, track
-    from ortprobe.model.report import Finding, Frame, Report, Result
+    from ortprobe.model.report import Finding, Frame, Node, Report, Result
     from ortprobe.runtime import Runtime, add_pairs, load
     from ortprobe.util.errors import InconclusiveError, LeakError, OrtError, UnsupportedError, UsageError
 
@@ -16,6 +16,7 @@ __all__ = [
     "Frame",
     "InconclusiveError",
     "LeakError",
+    "Node",
     "OrtError",
     "Report",
     "Result",

@@ -58,6 +58,7 @@ CALLED_BY_TRACER = [
     "ReleaseTensorTypeAndShapeInfo",
 ]
 OPERATOR_MEMBERS = {
+    "CREATE_KERNEL": "CreateKernel",
     "CREATE_KERNEL_V2": "CreateKernelV2",
     "KERNEL_COMPUTE_V2": "KernelComputeV2",
     "INFER_OUTPUT_SHAPE": "InferOutputShapeFn",

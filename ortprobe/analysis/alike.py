@@ -14,6 +14,7 @@ def _likeness(result: Result) -> object:
     """All that decides a verdict, apart from amounts."""
     findings = frozenset(
         (f.kind, f.evidence, f.resource, f.created_by, f.during, f.owner, f.detail, f.stack, f.other_stack)
+        + (f.node, f.nodes)
         for f in result.findings
         if f.kind != "retained" or f.evidence
     )

@@ -11,8 +11,8 @@ from ortprobe.analysis import hints, sizes
 from ortprobe.analysis.causes import Cause
 from ortprobe.analysis.stacks import Stacks, place
 from ortprobe.analysis.verdict import Observation, SiteVerdict
-from ortprobe.model.report import Finding, Kind, Rate
-from ortprobe.model.snapshot import Amount, Misuse, Namer, Site
+from ortprobe.model.report import Finding, Kind, Node, Rate
+from ortprobe.model.snapshot import Amount, Key, Misuse, Namer, NodeFinder, Site
 
 _OTHER_ACTION: dict[Kind, str] = {
     "double-release": "first released",
@@ -83,14 +83,26 @@ def _same_fix(head: SiteVerdict, stacks: Stacks) -> Hashable:
     return context, head.held_until, site.created_by, _during(site), stacks.identity(site)
 
 
-def resource_findings(causes: Iterable[Cause], seen: Observation, namer: Namer) -> list[Finding]:
+def _with_nodes(finding: Finding, keys: Iterable[Key], nodes_of: NodeFinder) -> Finding:
+    """`keys` are all the sites that the finding stands for. If one has no node, the finding has none."""
+    each = [nodes_of(key) for key in keys]
+    nodes = tuple({id_: node for found in each for id_, node in found.items()}.values()) if all(each) else ()
+    return replace(finding, node=nodes[0]) if len(nodes) == 1 else replace(finding, nodes=nodes)
+
+
+def resource_findings(
+    causes: Iterable[Cause], seen: Observation, namer: Namer, nodes_of: NodeFinder
+) -> list[Finding]:
     """The one that costs most comes first."""
     causes = [cause for cause in causes if cause.head.evidence and not cause.head.group.excused]
     stacks = Stacks((cause.head.site for cause in causes), namer)
     alike: dict[Hashable, list[Cause]] = {}
     for cause in causes:
         alike.setdefault(_same_fix(cause.head, stacks), []).append(cause)
-    found = [_finding(same, stacks, seen) for same in alike.values()]
+    found = [
+        _with_nodes(_finding(same, stacks, seen), (cause.head.key for cause in same), nodes_of)
+        for same in alike.values()
+    ]
     return sorted(
         found, key=lambda finding: (finding.kind == "retained", -(finding.bytes or 0), -finding.count)
     )
@@ -136,9 +148,10 @@ def _is_operator(stacks: Stacks, site: Site | None) -> bool:
     )
 
 
-def misuse_findings(misuses: list[Misuse], namer: Namer) -> list[Finding]:
+def misuse_findings(misuses: list[Misuse], namer: Namer, nodes_of: NodeFinder) -> list[Finding]:
     stacks = Stacks((site for m in misuses for site in (m.offender, m.other) if site), namer)
     found: dict[Hashable, Finding] = {}
+    offenders: dict[Hashable, list[Key]] = {}
     for misuse in misuses:
         offender, other = misuse.offender, misuse.other
         if misuse.kind == "mismatched-free" and (
@@ -147,6 +160,7 @@ def misuse_findings(misuses: list[Misuse], namer: Namer) -> list[Finding]:
             continue
         key = misuse.kind, misuse.resource, misuse.harmless, offender.created_by, stacks.identity(offender)
         owner = offender.owner
+        offenders.setdefault(key, []).append(misuse.offender_key)
         found[key] = Finding(
             misuse.kind,
             misuse.resource,
@@ -162,7 +176,7 @@ def misuse_findings(misuses: list[Misuse], namer: Namer) -> list[Finding]:
             other_action=_OTHER_ACTION[misuse.kind] if other else None,
             other_stack=stacks.whole(other) if other else (),
         )
-    return list(found.values())
+    return [_with_nodes(finding, offenders[key], nodes_of) for key, finding in found.items()]
 
 
 def explains_crash(misuses: Iterable[Misuse], during: str | None) -> bool:
@@ -174,9 +188,7 @@ def explains_crash(misuses: Iterable[Misuse], during: str | None) -> bool:
     return False
 
 
-def crash_finding(site: Site, during: str | None, signal: str, namer: Namer) -> Finding:
-    owner = site.owner
+def crash_finding(site: Site, during: str | None, node: Node | None, signal: str, namer: Namer) -> Finding:
+    owner = site.owner.name if site.owner else None
     stack = Stacks([site], namer).whole(site)
-    return Finding(
-        "crash", None, during=during, owner=owner.name if owner else None, detail=signal, stack=stack
-    )
+    return Finding("crash", None, during=during, owner=owner, detail=signal, stack=stack, node=node)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ortprobe.analysis.memory_cause import NOTABLE_BYTES, NOTABLE_SHARE
+from ortprobe.analysis.policy.fingerprint import without_method_names
 from ortprobe.model.memory import Cause, Memory
 from ortprobe.model.messages import OUTSTANDING_KINDS
 from ortprobe.model.outcome import round_size
@@ -58,7 +59,8 @@ def _ids(report: Report) -> str:
 def _result(new: Result, old: Result) -> Result:
     began, ended = old.seconds or 0, new.seconds or 0
     notes = [f"amounts are what was added between {began:,.1f} s and {ended:,.1f} s of the watch"]
-    before = _partners(new.findings, old.findings)
+    # One-time memory has no names of methods, and may be a leak in the next report.
+    before = _partners(without_method_names(new.findings), without_method_names(old.findings))
     if any(f.kind in ("leak", "growth") and index not in before for index, f in enumerate(new.findings)):
         notes.append("a finding that the older report does not have is shown with its whole amount")
     increases = (_increase(finding, before.get(index)) for index, finding in enumerate(new.findings))

@@ -9,15 +9,18 @@ from dataclasses import dataclass
 from ortprobe.analysis.findings import crash_finding, explains_crash
 from ortprobe.analysis.rss_notes import process_notes
 from ortprobe.analysis.verdict import Observation
+from ortprobe.measure.method_names import MethodNames
 from ortprobe.measure.probing import too_few_iterations
 from ortprobe.measure.scanning import Scanned, scan_ended, scan_running
 from ortprobe.measure.scope import Scope, name_addresses
+from ortprobe.measure.threads import threads_at_time_out
 from ortprobe.model.reading import Readings
 from ortprobe.model.report import Finding, Point, Result
 from ortprobe.model.snapshot import Recording, Snapshot
 from ortprobe.tracer import LedgerFile
 from ortprobe.tracer.ledger import layout
 from ortprobe.tracer.ledger.history import read_series
+from ortprobe.tracer.ledger.nodes import crashed_node
 from ortprobe.tracer.memory.keeper import Keeper
 from ortprobe.util.text import signal_name
 
@@ -39,7 +42,9 @@ def _crash(scope: Scope, ledger: LedgerFile, ending: Ending) -> list[Finding]:
     during = ledger.call_in_progress()
     if ending.signal not in _FAULTS or explains_crash(scope.misuses(), during):
         return []
-    return [crash_finding(ledger.crash_site(), during, signal_name(ending.signal or 0), name_addresses)]
+    site, node = ledger.crash_site(), crashed_node(ledger)
+    finding = crash_finding(site, during, node, signal_name(ending.signal or 0), name_addresses)
+    return [MethodNames([site]).finding(finding)]
 
 
 def _why_inconclusive(ledger: LedgerFile, ending: Ending) -> str | None:
@@ -89,7 +94,11 @@ def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, endi
         findings = _crash(scope, ledger, ending) + scope.findings(
             seen, retained=recording.torn_down if recording and seen.exited else None
         )
-        outcome = {"exit_code": ending.exit_code, "signal": ending.signal}
+        outcome = {
+            "exit_code": ending.exit_code,
+            "signal": ending.signal,
+            "threads": threads_at_time_out(ledger),
+        }
         if not recording:
             error = error or "the probe did not run to its end"
             return scope.result(name, findings, scope.outstanding(left), error=error, **outcome)

@@ -17,11 +17,14 @@ from ortprobe.analysis.memory_cause import explain
 from ortprobe.analysis.policy.fail_on import check_fail_on, judge
 from ortprobe.analysis.policy.suppressions import load_suppressions, project_suppressions
 from ortprobe.analysis.verdict import Observation
+from ortprobe.measure.method_names import MethodNames
 from ortprobe.model.reading import Readings
-from ortprobe.model.report import Counts, Finding, Frame, Report, Result
-from ortprobe.model.snapshot import Address, Misuse, Site, Snapshot
+from ortprobe.model.report import Counts, Finding, Frame, Node, Report, Result
+from ortprobe.model.snapshot import Address, Key, Misuse, Site, Snapshot
 from ortprobe.tracer import Ledger
 from ortprobe.tracer.ledger import layout
+from ortprobe.tracer.ledger.nodes import nodes_of
+from ortprobe.tracer.ledger.tables import SITE_MASK
 
 
 def name_addresses(addresses: Iterable[Address]) -> dict[Address, tuple[Frame, ...]]:
@@ -55,6 +58,7 @@ class Scope:
         self._counters = {} if from_start else ledger.counters()
         self._calls = 0 if from_start else ledger.calls()
         self._unmodelled = 0 if from_start else int(ledger.header["unmodelled_calls"])
+        self._epoch = 0 if from_start else int(ledger.header["epoch"])
         self._same: dict[str, bool] = {}
         self._left_out = False
         self.causes: list[Cause] = []
@@ -102,17 +106,23 @@ class Scope:
     def misuses(self) -> list[Misuse]:
         return [misuse for misuse in self.ledger.activity(self._counters)[1] if self.covers(misuse.offender)]
 
+    def _nodes(self, key: Key) -> dict[int, Node]:
+        return nodes_of(self.ledger.log, key & SITE_MASK, self._epoch)
+
     def misuse_findings(self) -> list[Finding]:
-        return misuse_findings(self.misuses(), name_addresses)
+        misuses = self.misuses()
+        names = MethodNames(site for m in misuses for site in (m.offender, m.other) if site)
+        return [names.finding(finding) for finding in misuse_findings(misuses, name_addresses, self._nodes)]
 
     def findings(self, seen: Observation, *, retained: Snapshot | None = None) -> list[Finding]:
         """Misuse, then leaks and growth; then a summary of the rest of `retained`."""
         causes = find_causes(seen, name_addresses)
         self.causes = [cause for cause in causes if self.covers(cause.head.site)]
         self._left_out = any(cause.head.kind != "retained" for cause in set(causes) - set(self.causes))
-        found = self.misuse_findings() + resource_findings(self.causes, seen, name_addresses)
+        found = self.misuse_findings() + resource_findings(self.causes, seen, name_addresses, self._nodes)
         found = in_callers_words(found, self.causes, seen, self.ledger.modules, name_addresses)
-        return found + (
+        names = MethodNames(cause.head.site for cause in self.causes if cause.head.evidence)
+        return [names.finding(finding) for finding in found] + (
             retained_findings(causes, replace(seen, live=retained), name_addresses) if retained else []
         )
 

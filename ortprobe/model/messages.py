@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import os
 import re
+from itertools import takewhile
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from ortprobe.model import languages
+from ortprobe.model import languages, nodes
 from ortprobe.util.text import number, paragraph, plural, printable, signal_name, size
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from ortprobe.model.report import Finding, Frame, Report, Result
+    from ortprobe.model.report import Finding, Frame, Report, Result, Threads
 
 OUTSTANDING_KINDS = frozenset({"leak", "growth", "retained"})
 MEMORY_RESOURCES = frozenset({"heap", "arena"})
@@ -28,6 +29,8 @@ _OWN_PROBES = os.path.join(os.path.dirname(os.path.dirname(__file__)), "probes",
 _NOTABLE_BYTES = 1024
 # C++ names can run to thousands of characters. Full stacks keep them whole.
 _LONGEST_FUNCTION = 90
+# Threads that spin are each in a place of their own. Full stacks have them all.
+_MOST_THREAD_PLACES = 5
 
 _NOUNS = {
     "fd": ("fd", "fds"),
@@ -187,6 +190,10 @@ def title(finding: Finding, signal: int | None = None) -> str:
     return f"{finding.kind}: {headline(finding, signal)}" + (f" [{remark}]" if remark else "")
 
 
+def _is_kernel(frame: Frame) -> bool:
+    return re.fullmatch(r"onnxruntime::.*::Compute", frame.function or "") is not None
+
+
 def _event(verb: str | None, by: str | None, stack: tuple[Frame, ...]) -> Iterator[Line]:
     """What happened and where; below a stripped frame, also the first line that one can open."""
     if not (by or stack):
@@ -199,7 +206,9 @@ def _event(verb: str | None, by: str | None, stack: tuple[Frame, ...]) -> Iterat
     # In these languages a short helper often stands between the binding and the code that keeps the handle.
     helped = stack and (is_javascript(stack[0]) or (stack[0].file or "").endswith(".go"))
     caller = next((frame for frame in stack[1:2] if helped and readable is stack[0] and frame.line), None)
-    for frame in dict.fromkeys((readable, caller, python)):
+    # Inside a stripped ORT, the kernel says more than the allocator that it called.
+    kernel = next((frame for frame in takewhile(lambda f: not f.line, stack) if _is_kernel(frame)), None)
+    for frame in dict.fromkeys((kernel, readable, caller, python)):
         if frame and frame is not stack[0] and not (frame.file or "").startswith(_OWN_PROBES):
             yield Line("fact", f"called from {place(frame)}", frame)
 
@@ -272,6 +281,10 @@ def body(finding: Finding) -> list[Line]:
     users = languages.beyond_binding(finding.stack) if languages.is_users_hint(finding.hint) else ()
     by = finding.created_by if outstanding else finding.misused_by
     lines = list(_event(verb, by, users or finding.stack))
+    if finding.node or finding.nodes:
+        lines.append(
+            Line("fact", nodes.in_node(finding.node) if finding.node else nodes.in_any_of(finding.nodes))
+        )
     creator = None if outstanding else finding.created_by
     if other_verb in ("created", "allocated", "borrowed"):
         lines += _event(other_verb, creator, finding.other_stack)
@@ -323,10 +336,24 @@ def importance(finding: Finding) -> tuple[bool, bool, bool, int, int]:
     )
 
 
+def threads_title(threads: Threads) -> str:
+    """Such as "1 thread during Run, in node layer7/Gemm (QGemm)"."""
+    where = [threads.during and f"during {threads.during}", threads.node and nodes.in_node(threads.node)]
+    return printable(f"{plural(threads.count, 'thread')} {', '.join(filter(None, where))}".strip())
+
+
+def _threads_lines(result: Result) -> Iterator[str]:
+    for threads in result.threads[:_MOST_THREAD_PLACES]:
+        yield threads_title(threads)
+        yield from ("  " + line.text for line in _event(None, None, threads.stack))
+    if rest := sum(threads.count for threads in result.threads[_MOST_THREAD_PLACES:]):
+        yield f"and {plural(rest, 'more thread')}"
+
+
 def reason(result: Result) -> str | None:
-    """Why a result is skipped or cannot be called clean."""
+    """Why a result is skipped or cannot be called clean. After a time-out, also where its threads stood."""
     if result.error is not None:
-        return result.error
+        return "\n".join([result.error, *_threads_lines(result)])
     return "; ".join(result.notes) or "no reason given" if result.skipped else None
 
 

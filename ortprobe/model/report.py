@@ -55,6 +55,7 @@ class Finding:
     For misuse, `stack` is the offending call, `misused_by` names it, and `other_stack` shows where the
     resource was `other_action` ("created", "first released", "borrowed", "allocated", "still needed").
     `baseline` is set where a baseline decided whether the finding fails.
+    `node` is set where one graph node ran the code at `stack`, and `nodes` where several did.
     """
 
     kind: Kind
@@ -79,6 +80,7 @@ class Finding:
     baseline: Standing | None = None
     evidence: Evidence | None = None
     node: Node | None = None
+    nodes: tuple[Node, ...] = ()
 
     _CHECKED: ClassVar = {"fails": bool}
 
@@ -87,6 +89,16 @@ class Finding:
 
     def __str__(self) -> str:
         return messages.finding_text(self)
+
+
+@dataclass(frozen=True)
+class Threads:
+    """`count` threads that stood in the same place when a probe ran out of time."""
+
+    count: int = 1
+    during: str | None = None
+    node: Node | None = None
+    stack: tuple[Frame, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -126,6 +138,7 @@ class Result:
 
     `error` says why the result cannot be called clean. `pid` is set for watched processes alone.
     `model` is the name of the model's file, and `input_shapes` has the shape that each input was given.
+    `threads` says where they stood at a time-out.
 
     The rest are for watched processes. `recording` is the same in all reports from one watch of one process.
     `running`: it had not ended. `paused`: the seconds that it stood still for this result. `processes`: how
@@ -153,6 +166,7 @@ class Result:
     paused: float | None = None
     processes: int = 1
     since: float | None = None
+    threads: list[Threads] = field(default_factory=list)
 
     _DERIVED: ClassVar = ("name", "verdict")
     _CHECKED: ClassVar = {"verdict": Verdict}

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortprobe.model.reading import Readings
-from ortprobe.model.report import Frame, Kind, Point
+from ortprobe.model.report import Frame, Kind, Node, Point
 
 MEMORY = frozenset({"heap", "arena", "mapping", "fd", "thread", "library"})
 
@@ -159,6 +159,10 @@ Key = int
 """Names a group of live resources: a site, with bits above it for what else tells groups apart."""
 
 
+NodeFinder = Callable[[Key], Mapping[int, Node]]
+"""Gives the graph nodes in which a group's site was used, each under a number that identifies it."""
+
+
 def _nothing() -> NDArray[np.int64]:
     return np.zeros(0, np.int64)
 
@@ -302,6 +306,7 @@ class Misuse:
     release_with: str | None = None
     harmless: bool = False
     borrowed: bool = False
+    offender_key: Key = 0
 
 
 class Totals(NamedTuple):

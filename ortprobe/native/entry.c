@@ -13,6 +13,7 @@
 #include "hooks/malloc.h"
 #include "hooks/os_resources.h"
 #include "hooks/static_init.h"
+#include "hooks/time_out.h"
 #include "hooks/unload.h"
 #include "hooks/vendor.h"
 #include "ledger/heap_table.h"
@@ -165,6 +166,8 @@ EXPORT u32 ortprobe_text(const char *text) {
 }
 
 EXPORT void ortprobe_hook_method(word definition) { python_hook_method(definition); }
+
+EXPORT void ortprobe_listen_for_time_out(int stop, int show_python) { time_out_listen(stop, show_python); }
 
 EXPORT u32 ortprobe_next_epoch(void) { return ADD(ledger->epoch, 1); }
 

@@ -8,7 +8,7 @@ from importlib import resources
 from itertools import chain
 
 from ortprobe.model import messages, outcome
-from ortprobe.model.report import Report, Result
+from ortprobe.model.report import Frame, Report, Result
 from ortprobe.render import memory, memory_html, summary
 from ortprobe.render.comparison import Builds, verdict_cell
 from ortprobe.render.markup import paragraphs, tag
@@ -116,10 +116,13 @@ def _details(group: summary.Group, builds: Builds, sources: Sources, several: bo
             yield tag("pre", code)
     if several:
         yield tag("p", group.where(builds, every=True), "faint")
-    for heading, stack in messages.stacks(group.finding):
-        label = tag("summary", f"{heading} ({plural(len(stack), 'frame')})")
-        frames = "".join(tag("li", str(frame)) for frame in stack)
-        yield f'<details>{label}<ol class="stack" start="0">{frames}</ol></details>'
+    yield from (_stack(heading, stack) for heading, stack in messages.stacks(group.finding))
+
+
+def _stack(heading: str, stack: tuple[Frame, ...]) -> str:
+    label = tag("summary", f"{heading} ({plural(len(stack), 'frame')})")
+    frames = "".join(tag("li", str(frame)) for frame in stack)
+    return f'<details>{label}<ol class="stack" start="0">{frames}</ol></details>'
 
 
 def _more(found: list[summary.Group]) -> Iterator[str]:
@@ -145,7 +148,9 @@ def _results(report: Report, builds: Builds, answers: list[memory.Answer]) -> It
         if inputs := ", ".join(filter(None, (result.model, *shapes))):
             yield tag("p", inputs, "faint")
         if result.error is not None:
-            yield paragraphs(result.error, "tone inconclusive")
+            yield paragraphs(messages.reason(result) or "", "tone inconclusive")
+        for threads in result.threads:
+            yield _stack(f"stack of {messages.threads_title(threads)}", threads.stack)
         is_stacked = any(result is other for other in stacked)
         yield plots(result.timeline, in_seconds=result.pid is not None, with_rss=not is_stacked)
         yield from (paragraphs(note, "faint") for note in result.notes)

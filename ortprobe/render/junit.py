@@ -64,6 +64,9 @@ def _case(suite: Element, result: Result, name: str) -> None:
     elif result.verdict == "skipped":
         SubElement(case, "skipped", message=" ".join(reason))
     others = [_findings([f for f in findings if not f.fails], result), *map(_note, result.notes)]
+    for threads in result.threads:
+        frames = (f"  #{index} {frame}" for index, frame in enumerate(threads.stack))
+        others.append("\n".join([f"stack of {messages.threads_title(threads)}:", *frames]))
     if result.memory and result.memory.cause:
         sentences = [*result.memory.explanation, *result.memory.advice]
         lines = [line for sentence in sentences for line in paragraph(sentence)]

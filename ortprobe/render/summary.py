@@ -63,6 +63,8 @@ def groups(report: Report) -> list[Group]:
                 finding.held_until,
                 finding.detail,
                 finding.evidence,
+                finding.node,
+                finding.nodes,
                 result.signal,
             ),
             messages.standing(finding),

@@ -58,6 +58,7 @@ def render(report: Report, *, verbose: bool, width: int | None, sources: Sources
     blocks.append(list(_left_open(left_open, len(report.results))))
     blocks += _memory(report, builds, verbose)
     if verbose:
+        blocks += [list(_threads(result, builds)) for result in report.results]
         blocks += [list(_counts(result, builds)) for result in report.results]
     blocks.append(list(_notes(report, builds, verbose or watched)))
     closing = [] if verbose else list(_hidden(report, len(found) - len(wanted) - len(left_open), watched))
@@ -177,6 +178,12 @@ def _finding(finding: Finding, signal: int | None, sources: Sources, verbose: bo
     for heading, stack in messages.stacks(finding) if verbose else ():
         yield Text(f"  {heading}:", "dim")
         yield from (Text(f"    #{index} {frame}", "dim") for index, frame in enumerate(stack))
+
+
+def _threads(result: Result, builds: Builds) -> Iterator[Text]:
+    for threads in result.threads:
+        yield Text(f"{builds.name(result)}: stack of {messages.threads_title(threads)}:", "dim")
+        yield from (Text(f"  #{index} {frame}", "dim") for index, frame in enumerate(threads.stack))
 
 
 def _left_open(found: list[summary.Group], results: int) -> Iterator[Text]:

@@ -79,6 +79,10 @@ class Tracer(Ledger):
         """Catches up with libraries that were loaded without announcing themselves."""
         self._library.ortprobe_scan()
 
+    def listen_for_time_out(self, stop: int, show_python: int) -> None:
+        """See native/hooks/time_out.h."""
+        self._library.ortprobe_listen_for_time_out(stop, show_python)
+
     def next_epoch(self) -> int:
         """Whatever is made from now on has at least this epoch."""
         return int(self._library.ortprobe_next_epoch())

@@ -43,6 +43,10 @@ def _role(file: str) -> int:
     )
 
 
+def is_users(file: str) -> bool:
+    return _role(file) == _USER and file != "<string>"
+
+
 class PythonFrames:
     """Calling it returns the ledger's id for the caller's stack of user frames."""
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from ortprobe.analysis.policy.fingerprint import (
     Identity,
     identity,
+    named_like,
     same_site,
     shared_length,
     stable_function,
@@ -94,7 +95,7 @@ def _standings(findings: list[Finding], earlier: list[Finding]) -> dict[int, Sta
     """Each old cause excuses one present cause at most, so a second leak cannot hide behind the first."""
     old_causes = _causes(earlier)
     standings: dict[int, Standing] = {}
-    for key, causes in _causes(findings).items():
+    for key, causes in _causes(named_like(findings, earlier)).items():
         old = old_causes.get(key, [])
         pairs = _pair(causes, old)
         spare = [old[index] for index in sorted(set(range(len(old))) - set(pairs.values()))]

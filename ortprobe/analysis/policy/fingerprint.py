@@ -6,6 +6,7 @@ import functools
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import takewhile
 
 from ortprobe.model.messages import bare_function
@@ -30,7 +31,26 @@ def stable_module(name: str | None) -> str | None:
 
 
 def stable_function(frame: Frame) -> str | None:
-    return frame.function and _stable_name(frame.function)
+    """None for a method that is known by its slot alone, which moves from build to build."""
+    return _stable_name(frame.function) if frame.function and "::{virtual#" not in frame.function else None
+
+
+def _is_method_name(frame: Frame) -> bool:
+    return not frame.file and (frame.function or "").startswith("onnxruntime::")
+
+
+def _unnamed(stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    return tuple(replace(frame, function=None) if _is_method_name(frame) else frame for frame in stack)
+
+
+def without_method_names(findings: list[Finding]) -> list[Finding]:
+    return [replace(f, stack=_unnamed(f.stack), other_stack=_unnamed(f.other_stack)) for f in findings]
+
+
+def named_like(findings: list[Finding], earlier: list[Finding]) -> list[Finding]:
+    """Without the names of ORT's methods if `earlier` has none, as in reports from before they were found."""
+    has_names = any(_is_method_name(frame) for finding in earlier for frame in finding.stack)
+    return findings if has_names else without_method_names(findings)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,7 +1,7 @@
 /* Everything that depends on the processor. Implemented in x86_64/ and aarch64/. */
 #pragma once
 
-#define STUB_COUNT 32768
+#define STUB_COUNT 49152
 #define FIRST_DIRECT_STUB 24576
 #define STUB_SIZE 16
 #define BINDING_SIZE 32
@@ -15,6 +15,7 @@
 #if defined(__x86_64__)
 #define SECCOMP_ARCHITECTURE AUDIT_ARCH_X86_64
 enum {
+    ARCH_HOOKS_KERNELS = true,
     REGISTER_ARGUMENTS = 6,
     SAVED_REGISTERS = 6,
     RELOC_SLOT = R_X86_64_JUMP_SLOT,
@@ -30,6 +31,7 @@ INLINE word arch_thread_pointer(void) {
 #elif defined(__aarch64__)
 #define SECCOMP_ARCHITECTURE AUDIT_ARCH_AARCH64
 enum {
+    ARCH_HOOKS_KERNELS = false, /* a status is returned through x8, which a hook in C would lose */
     REGISTER_ARGUMENTS = 8,
     SAVED_REGISTERS = 10,
     RELOC_SLOT = R_AARCH64_JUMP_SLOT,
@@ -69,6 +71,9 @@ INLINE word *argument(frame *f, int index) {
 extern const char arch_stubs[];
 /* Calls `function` with the frame's arguments, whatever their number and types. */
 word arch_forward(frame *f, word function);
+
+/* On a hook that stacks pass through, as if it were not there. */
+#define SEE_THROUGH __attribute__((section("see_through"), noinline))
 
 /* Return addresses from `from` outwards, up to and including the first in the tracer or in Python.
  * `places` gets how many words above `from` each one is kept, or 0 where that is not known.

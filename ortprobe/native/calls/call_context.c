@@ -76,17 +76,11 @@ creation calls_outside(void) {
 }
 
 u32 calls_learn_site(u8 kind, u32 function, u16 traits, u32 in_call, const caller *from, u64 tag) {
-    return site_learn(&(site_key){.kind = kind, .traits = traits, .function = function, .call = in_call}, from, tag);
+    site_key key = {.kind = kind, .traits = traits, .function = function, .call = in_call};
+    return nodes_note(site_learn(&key, from, tag));
 }
 
-u32 call_make_site(call *c) {
-    creation outer = {0};
-    if (UNLIKELY(c->outer || self.pooled)) {
-        if (c->outer) outer = call_creation(c->outer);
-        else if (!c->shares) outer = calls_outside();
-        c->tick = outer.tick;
-        c->dated = outer.site;
-    }
+INLINE u32 find_site(call *c, creation outer) {
     u64 more = mix((u64)c->subject << 32 | c->place, (u64)c->runtime << 40 | (u64)c->traits << 24);
     u64 tag = site_tag(c->from, outer.site, c->function, more);
     const known_stack *known = site_recall(tag, c->from);
@@ -99,6 +93,17 @@ u32 call_make_site(call *c) {
                     .subject = c->subject,
                     .place = c->place};
     return c->site = site_learn(&key, c->from, tag);
+}
+
+u32 call_make_site(call *c) {
+    creation outer = {0};
+    if (LIKELY(!c->outer && !self.pooled)) return find_site(c, outer);
+    if (c->outer) outer = call_creation(c->outer);
+    else if (!c->shares) outer = calls_outside();
+    c->tick = outer.tick;
+    c->dated = outer.site;
+    /* A call's site may first be needed from inside a node that began later. */
+    return !self.node || (word)c < (word)self.node ? nodes_note(find_site(c, outer)) : find_site(c, outer);
 }
 
 void call_date(call *c) {

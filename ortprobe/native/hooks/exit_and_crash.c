@@ -60,6 +60,7 @@ static void on_fault(int number) {
         ledger->crash_call = call_current().site;
         bool reached_fault = false;
         _Unwind_Backtrace(note_frame, &reached_fault);
+        ledger->crash_node = nodes_record_current();
     }
     raise(number);
 }

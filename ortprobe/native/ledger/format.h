@@ -15,12 +15,13 @@ enum {
     MAX_THREADS = 512,
     MAX_RUNTIMES = 32,
     MAX_FRAMES = 32,
+    MOST_NODES = 16,   /* that are listed for one site */
     LOG_UNIT = 16,     /* an id is an offset from the header, in these units */
     LOG_END = 1 << 28, /* so that an id fits in 24 bits */
     OFFSET_BITS = 40,  /* a frame is a module's id above an offset of this many bits */
 };
 
-enum { ENTRY_TEXT = 1, ENTRY_MODULE, ENTRY_SITE, ENTRY_SAMPLE };
+enum { ENTRY_TEXT = 1, ENTRY_MODULE, ENTRY_SITE, ENTRY_SAMPLE, ENTRY_NODE, ENTRY_STOPPED };
 
 /* Followed by `state_size` bytes that may change, then `key_size` bytes that identify the entry. */
 typedef struct {
@@ -106,9 +107,26 @@ typedef struct {
     u32 freed_by;     /* a text: the API function in progress at the latest free; or FREED_AT_EXIT */
     u32 freed_with;   /* the site of the handle whose release has freed most, as far as one counter can tell */
     u32 votes;        /* that counter: see series.c */
+    u32 nodes;        /* the newest of the graph nodes that it was used in, which the lock does not guard */
+    u16 node_count, outside_nodes; /* the second: it was also used outside any node, or in an unknown one */
 } site;               /* followed by its site_key */
 
 enum { FREED_AT_EXIT = 1 };
+
+/* A graph node in which a site was used, last in `epoch`. */
+typedef struct {
+    u64 hash;
+    u32 name, op_type; /* texts */
+    u32 previous, epoch;
+} node_use;
+
+/* Where a thread stood when its process ran out of time. */
+typedef struct {
+    u32 previous, thread;
+    u32 call, node;
+    u32 depth, unused;
+    u64 frames[MAX_FRAMES];
+} stopped_thread;
 
 /* The live amounts of the sites that changed. A large sample takes several entries with the same `calls`. */
 typedef struct {
@@ -261,7 +279,8 @@ typedef struct {
     ready_sample ready;
     u64 crash_frames[MAX_FRAMES];
     char command[256];
-    u8 padding[16];
+    u32 crash_node, last_stopped;
+    u8 padding[8];
     runtime_entry runtimes[MAX_RUNTIMES];
     handle_type types[MAX_TYPES];
     /* A forked child starts with everything from here on cleared. */

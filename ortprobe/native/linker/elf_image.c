@@ -127,3 +127,19 @@ bool image_write(word *where, word value) {
     errno = saved;
     return ok;
 }
+
+void image_write_all(const image_patch *patches, size_t count) {
+    /* The last page of RELRO may stay writable. */
+    for (; count && image_access((word)patches[count - 1].where) != PF_R; count--)
+        image_write(patches[count - 1].where, patches[count - 1].value);
+    if (!count) return;
+    word start = (word)patches->where & ~((word)getpagesize() - 1), size = (word)(patches[count - 1].where + 1) - start;
+    int saved = errno;
+    pthread_mutex_lock(&mutex);
+    if (mprotect((void *)start, size, PROT_READ | PROT_WRITE) == 0) {
+        for (size_t i = 0; i < count; i++) PUBLISH(*patches[i].where, patches[i].value);
+        mprotect((void *)start, size, PROT_READ);
+    }
+    pthread_mutex_unlock(&mutex);
+    errno = saved;
+}

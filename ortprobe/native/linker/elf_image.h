@@ -19,5 +19,10 @@ word *image_vtable(const module *m, const char *type_name);
 
 /* Stores one word, in read-only pages too. */
 bool image_write(word *where, word value);
+typedef struct {
+    word *where, value;
+} image_patch;
+/* The same for many words of one segment, in ascending order, with one change of protection. */
+void image_write_all(const image_patch *patches, size_t count);
 /* In a forked child. */
 void image_restart(void);

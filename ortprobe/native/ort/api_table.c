@@ -9,6 +9,7 @@
 #include "ort/arena.h"
 #include "ort/dispatch.h"
 #include "ort/hidden_api.h"
+#include "ort/kernels.h"
 #include "ort/originals.h"
 
 /* A newer table is followed this far past the known slots. */
@@ -103,6 +104,7 @@ static const char *hook(const api_base *base, int minor, int runtime) {
 }
 
 void runtimes_attach(module *m) {
+    if (!(m->flags & MODULE_RUNTIME) && m->flags & MODULE_OWNED && image_defines(m, "GetProvider")) kernels_hook(m);
     if (!(m->flags & MODULE_RUNTIME) || !m->id) return;
     int runtime = 0;
     while (runtime < MAX_RUNTIMES && ledger->runtimes[runtime].module && ledger->runtimes[runtime].module != m->id)
@@ -124,4 +126,5 @@ void runtimes_attach(module *m) {
                                       : hook(base, minor, runtime);
     entry->refusal = refusal ? intern_text(refusal) : 0;
     if (!refusal) arena_hook(m);
+    if (!refusal) kernels_hook(m);
 }

@@ -6,6 +6,7 @@
 #include "linker/elf_image.h"
 #include "linker/stubs.h"
 #include "ort/handles.h"
+#include "ort/kernels.h"
 #include "ort/rules.h"
 
 static word on_operator_callback(frame *f, const binding *b) {
@@ -14,16 +15,25 @@ static word on_operator_callback(frame *f, const binding *b) {
     return status;
 }
 
+/* Its third argument is the OrtKernelInfo. */
+static word on_create_kernel(frame *f, const binding *b) {
+    ON_LEAVING(node_leave) running_node node;
+    node_enter(&node, f->registers[2], NULL);
+    return on_operator_callback(f, b);
+}
+
 void callbacks_hook_operator(word custom_op) {
     static const struct {
         size_t offset;
         u32 since;
     } members[] = {{OFFSET_CREATE_KERNEL_V2, 16}, {OFFSET_KERNEL_COMPUTE_V2, 16}, {OFFSET_INFER_OUTPUT_SHAPE, 17}};
     INSIDE_TRACER;
+    kernels_hook_constructor((word *)(custom_op + OFFSET_CREATE_KERNEL));
     for (size_t i = 0; i < LENGTH(members); i++) {
         word *member = (word *)(custom_op + members[i].offset);
         if (*(u32 *)custom_op < members[i].since || !*member || is_stub(*member)) continue;
-        binding *b = stub_shared(FRAMED(on_operator_callback), *member, 0);
+        bool creates = members[i].offset == OFFSET_CREATE_KERNEL_V2;
+        binding *b = stub_shared(FRAMED(creates ? on_create_kernel : on_operator_callback), *member, 0);
         if (b) image_write(member, stub_address(b));
     }
 }

@@ -16,7 +16,7 @@ from ortprobe.contract import functions, vendor_pairs
 from ortprobe.measure import record
 from ortprobe.model.report import RuntimeInfo
 from ortprobe.probes import Settings, plan
-from ortprobe.runner.probe import scripts, tasks
+from ortprobe.runner.probe import scripts, tasks, time_out
 from ortprobe.runner.probe.tasks import Answer, ListProbes, OpenLibrary, RunProbe
 from ortprobe.runtime import load
 from ortprobe.tracer import attach
@@ -49,6 +49,7 @@ def main(directory: Path) -> None:
                 answer = Answer(functions=scripts.probe_names(scripts.import_script(task.script)))
             else:
                 attached.add_pairs(task.pairs)
+                time_out.listen(attached.listen_for_time_out)
                 answer = _run(task)
     except UsageError as error:
         answer = Answer(refusal=UsageError(error.problem, error.remedy))

@@ -22,6 +22,7 @@ from pathlib import Path
 import psutil
 
 from ortprobe.runner import linux
+from ortprobe.runner.probe import time_out
 
 # Enough for a traceback or a screen of prints, and small enough to stand in a report.
 OUTPUT_BYTES = 4000
@@ -132,8 +133,16 @@ class _Launcher:
             left = child.began + child.start.timeout - time.monotonic()
             if left > 0:
                 wait = min(wait, left)
-            elif not child.timed_out:
-                child.timed_out = True
+                continue
+            child.timed_out = True
+            # Under another program, such as valgrind, the threads are not the child's alone.
+            if (
+                child.start.command is None
+                and -left < time_out.PATIENCE_SECONDS
+                and time_out.ask_threads(child.pid)
+            ):
+                wait = min(wait, time_out.POLL_SECONDS)
+            else:
                 os.kill(child.pid, signal.SIGKILL)
         return wait
 
@@ -171,7 +180,7 @@ class _Launcher:
             child.start.directory,
             child.pid,
             returncode,
-            child.timed_out and returncode == -signal.SIGKILL,
+            child.timed_out and returncode < 0,
             time.monotonic() - child.began,
             child.output,
             child.written,

@@ -15,8 +15,10 @@ BLOCK_IS_HANDLE = 0x8000000000
 BLOCK_LARGEST = 0x1FFFFFFFFF
 BLOCK_SITE_SHIFT = 0x28
 ENTRY_MODULE = 0x2
+ENTRY_NODE = 0x5
 ENTRY_SAMPLE = 0x4
 ENTRY_SITE = 0x3
+ENTRY_STOPPED = 0x6
 ENTRY_TEXT = 0x1
 FAMILY_ANY = 0x0
 FAMILY_MALLOC = 0x1
@@ -56,6 +58,7 @@ MODULE_PROGRAM = 0x80
 MODULE_RUNTIME = 0x10
 MODULE_SYSTEM = 0x1
 MODULE_VENDOR = 0x40
+MOST_NODES = 0x10
 OFFSET_BITS = 0x28
 SHARDS = 0x100
 SITE_ARENA = 0x4
@@ -119,7 +122,7 @@ SITE_KEY = _struct(
 )
 
 SITE = _struct(
-    104,
+    112,
     ("entry", 0, LOG_ENTRY),
     ("ticks", 8, "<u4"),
     ("clock", 12, "<u4"),
@@ -140,6 +143,28 @@ SITE = _struct(
     ("freed_by", 92, "<u4"),
     ("freed_with", 96, "<u4"),
     ("votes", 100, "<u4"),
+    ("nodes", 104, "<u4"),
+    ("node_count", 108, "<u2"),
+    ("outside_nodes", 110, "<u2"),
+)
+
+NODE_USE = _struct(
+    24,
+    ("hash", 0, "<u8"),
+    ("name", 8, "<u4"),
+    ("op_type", 12, "<u4"),
+    ("previous", 16, "<u4"),
+    ("epoch", 20, "<u4"),
+)
+
+STOPPED_THREAD = _struct(
+    280,
+    ("previous", 0, "<u4"),
+    ("thread", 4, "<u4"),
+    ("call", 8, "<u4"),
+    ("node", 12, "<u4"),
+    ("depth", 16, "<u4"),
+    ("frames", 24, ("<u8", (32,))),
 )
 
 SAMPLE_HEAD = _struct(
@@ -285,6 +310,8 @@ LEDGER_HEADER = _struct(
     ("ready", 96, READY_SAMPLE),
     ("crash_frames", 128, ("<u8", (32,))),
     ("command", 384, "S256"),
+    ("crash_node", 640, "<u4"),
+    ("last_stopped", 644, "<u4"),
     ("runtimes", 656, (RUNTIME_ENTRY, (32,))),
     ("types", 1168, (HANDLE_TYPE, (256,))),
     ("blocks", 3216, (SHARD, (256,))),

@@ -114,6 +114,13 @@ class Log:
         _, start, end = self._entry(id_, layout.ENTRY_TEXT)
         return os.fsdecode(bytes(self._memory[start:end]))
 
+    def record(self, id_: int, kind: int, shape: np.dtype[Any]) -> Any:
+        """An entry that is one struct."""
+        _, start, end = self._entry(id_, kind)
+        if end - start != shape.itemsize:
+            raise DamagedError(f"entry {id_} has the wrong size")
+        return np.frombuffer(bytes(self._memory[start:end]), shape)[0]
+
     def module(self, id_: int) -> Module:
         state, start, end = self._entry(id_, layout.ENTRY_MODULE)
         (flags,) = struct.unpack_from("<I", self._memory, state)
@@ -225,7 +232,9 @@ class Log:
         harmless = bool(key.traits & layout.TRAIT_HARMLESS)
         borrowed = bool(key.traits & layout.TRAIT_LENT) or key.kind == layout.SITE_BORROWED_RELEASE
         kind, offender = _MISUSES[key.kind], self.site(key.call)
-        return Misuse(kind, resource, count, offender, other, created_by, release_with, harmless, borrowed)
+        return Misuse(
+            kind, resource, count, offender, other, created_by, release_with, harmless, borrowed, key.call
+        )
 
     def samples(self, newest: int) -> Iterator[tuple[int, NDArray[Any]]]:
         """Each part of a sample, newest first: the number of calls, and its rows."""

@@ -12,12 +12,12 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from ortprobe.model.report import Frame
-from ortprobe.tracer.symbols import dwarf, go_table, programs
+from ortprobe.tracer.symbols import dwarf, go_table, methods, programs
 from ortprobe.tracer.symbols.demangle import readable
 from ortprobe.tracer.symbols.elf import ElfFile, read_elf, separate_debug_file
 from ortprobe.tracer.symbols.source_line import SourceLine
 
-__all__ = ["symbolize"]
+__all__ = ["method_name", "symbolize"]
 
 
 def symbolize(addresses: Iterable[tuple[str, int]]) -> dict[tuple[str, int], tuple[Frame, ...]]:
@@ -36,6 +36,11 @@ def symbolize(addresses: Iterable[tuple[str, int]]) -> dict[tuple[str, int], tup
             known.update(_look_up(path, missing))
         named.update({(path, address): known[address] for address in wanted})
     return named
+
+
+def method_name(path: str, address: int) -> str | None:
+    """For an address in a stripped ORT or provider. The first call for a file reads all its classes."""
+    return methods.method_at(path, _identity(path), address)
 
 
 @lru_cache(maxsize=512)

@@ -16,7 +16,7 @@ DEBUG_ROOT = "/usr/lib/debug"
 
 _MAGIC = b"\x7fELF\x02\x01"  # 64-bit, little-endian
 _SECTION_HEADER = struct.Struct("<IIQQQQI20x")
-_SYMBOL = [("name", "<u4"), ("info", "u1"), ("other", "u1"), ("in", "<u2"), ("at", "<u8"), ("size", "<u8")]
+SYMBOL = [("name", "<u4"), ("info", "u1"), ("other", "u1"), ("in", "<u2"), ("at", "<u8"), ("size", "<u8")]
 _SHT_SYMTAB, _SHT_NOBITS, _SHT_DYNSYM = 2, 8, 11
 _SHF_EXECINSTR = 4
 _STT_FUNC = 2
@@ -125,7 +125,7 @@ def _crc(path: str) -> bytes | None:
 def _search(table: bytes, names: bytes, addresses: list[int]) -> dict[int, str]:
     import numpy  # Late, because a clean run names no address.
 
-    symbols = numpy.frombuffer(table, dtype=_SYMBOL)
+    symbols = numpy.frombuffer(table, dtype=SYMBOL)
     symbols = symbols[((symbols["info"] & 15) == _STT_FUNC) & (symbols["in"] != 0) & (symbols["size"] != 0)]
     symbols = symbols[numpy.argsort(symbols["at"])]
     starts = numpy.ascontiguousarray(symbols["at"])

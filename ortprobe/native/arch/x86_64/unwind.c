@@ -15,6 +15,12 @@ static u64 rules[RULES] __attribute__((aligned(64)));
 
 INLINE size_t home(word pc) { return pc & (RULES - 1); }
 
+/* The linker defines these. */
+extern const char __start_see_through[] __attribute__((visibility("hidden")));
+extern const char __stop_see_through[] __attribute__((visibility("hidden")));
+
+INLINE bool is_see_through(word pc) { return pc > (word)__start_see_through && pc <= (word)__stop_see_through; }
+
 static COLD u64 learn(word pc) {
     size_t free_way = home(pc);
     for (size_t way = WAYS; way--;) {
@@ -26,8 +32,8 @@ static COLD u64 learn(word pc) {
     if (!m) return STOP;
     frame_rule found;
     u64 rule = STOP;
-    if (!module_ends_stacks(m) && cfi_rule(m->eh_frame_hdr, pc - 1, &found) && found.distance < (1 << 30) &&
-        found.saved_frame_pointer < 8 << SAVED_BITS)
+    if ((!module_ends_stacks(m) || is_see_through(pc)) && cfi_rule(m->eh_frame_hdr, pc - 1, &found) &&
+        found.distance < (1 << 30) && found.saved_frame_pointer < 8 << SAVED_BITS)
         rule = found.distance / 8 << DISTANCE_SHIFT | (found.from_frame_pointer ? FROM_FRAME_POINTER : 0) |
                found.saved_frame_pointer / 8;
     else if (!module_ends_stacks(m) && go_calls_c_at(m, pc)) rule = INTO_GO;
@@ -41,7 +47,8 @@ __attribute__((no_sanitize("address", "thread"))) int arch_unwind(const caller *
     word bp = from->frame_pointer, pc = from->pc;
     for (int depth = 0;;) {
         places[depth] = (word)(sp - 1 - (const word *)from);
-        pcs[depth++] = pc;
+        pcs[depth] = pc;
+        depth += !is_see_through(pc);
         if (depth == room) return depth;
         u64 rule = LOAD(rules[home(pc)]) ^ pc << RULE_BITS;
         if (UNLIKELY(rule >> RULE_BITS)) rule = learn(pc);

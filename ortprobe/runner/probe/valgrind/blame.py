@@ -11,7 +11,7 @@ from itertools import takewhile
 from ortprobe.model.report import Finding, Frame
 from ortprobe.runner.probe.valgrind.noise import is_noise, native_part, role
 from ortprobe.runner.probe.valgrind.output import Error, RawFrame
-from ortprobe.tracer.symbols import symbolize
+from ortprobe.tracer.symbols import method_name, symbolize
 from ortprobe.tracer.symbols.demangle import readable
 
 # How memcheck's remark ends, and what the stack after it shows.
@@ -84,6 +84,8 @@ def _name(frames: set[RawFrame], biases: Mapping[str, int]) -> dict[RawFrame, tu
         found = symbols[located[raw]] if raw in located else (Frame(os.path.basename(raw.path) or None),)
         if raw.function and not found[-1].function:  # The file has gone since, or was loaded twice.
             found = (replace(found[-1], function=readable(raw.function), file=raw.file, line=raw.line),)
+        if raw in located and not found[-1].function:
+            found = (replace(found[-1], function=method_name(*located[raw])),)
         named[raw] = found
     return named
 

@@ -1,0 +1,40 @@
+/* The graph node that a thread is working on, and the nodes in which each site has been used.
+ *
+ * A node is no part of a site's identity, so a kernel that many nodes share still has one site. Entering a node only
+ * notes a pointer. Its name is read when something is made in it. */
+#pragma once
+
+#include "calls/node_layout.h"
+#include "ledger/thread.h"
+
+/* Lives on the stack of the hook that entered the node. */
+typedef struct running_node {
+    struct running_node *outer;
+    word info;     /* ORT's OpKernelInfo */
+    word *trusted; /* set once the layout has been confirmed for this kernel class; may be NULL */
+    enum { NODE_UNREAD, NODE_READ, NODE_UNREADABLE } state;
+    node_names names;
+} running_node;
+
+/* Declare the node with ON_LEAVING(node_leave). */
+INLINE void node_enter(running_node *n, word info, word *trusted) {
+    n->outer = self.node;
+    n->info = info;
+    n->trusted = trusted;
+    n->state = NODE_UNREAD;
+    /* A signal handler reads the node. */
+    __atomic_signal_fence(__ATOMIC_RELEASE);
+    self.node = n;
+    self.in_node = true;
+}
+
+INLINE void node_leave(const running_node *n) {
+    self.node = n->outer;
+    self.in_node = n->outer;
+}
+
+/* Notes that the site, which may be 0, is being used in the thread's node, or outside all nodes. Returns the site. */
+u32 nodes_note(u32 site);
+
+/* For signal handlers: a new entry for the thread's node, or 0. */
+u32 nodes_record_current(void);

@@ -1,0 +1,116 @@
+#include "ort/kernels.h"
+
+#include <string.h>
+
+#include "calls/call_context.h"
+#include "linker/elf_image.h"
+#include "linker/stubs.h"
+
+/* Compute follows the two destructors. Each build is checked for that. */
+enum { COMPUTE_SLOT = 2 };
+/* Node names are an extra, so they leave this many stubs to the hooks that a verdict needs. */
+enum { SPARED_STUBS = 8192 };
+enum { BATCH = 256, DEEPEST_CLASS = 16 };
+
+typedef word (*callback)(word, word, word);
+
+/* An operator that a kernel invokes by itself has a node too, but none of the model's. */
+INLINE bool is_invoked_by_kernel(void) { return self.node && self.call && !self.call->shares; }
+
+/* The first argument is where the status goes. A kernel's second word is its OpKernelInfo. */
+static SEE_THROUGH word on_compute(word status, word kernel, word context, binding *b) {
+    if (UNLIKELY(is_invoked_by_kernel())) return ((callback)b->original)(status, kernel, context);
+    ON_LEAVING(node_leave) running_node node;
+    node_enter(&node, ((const word *)kernel)[1], &b->data);
+    return ((callback)b->original)(status, kernel, context);
+}
+
+static SEE_THROUGH word on_create_kernel(word op, word api, word info, const binding *b) {
+    ON_LEAVING(node_leave) running_node node;
+    node_enter(&node, info, NULL);
+    return ((callback)b->original)(op, api, info);
+}
+
+static bool is_spare(const binding *b) { return b && b < bindings + STUB_COUNT - SPARED_STUBS; }
+
+void kernels_hook_constructor(word *member) {
+    if (!ARCH_HOOKS_KERNELS || !module_at(*member) || is_stub(*member)) return;
+    binding *b = stub_shared(DIRECT(on_create_kernel), *member, 0);
+    if (b) image_write(member, stub_address(b));
+}
+
+/* The library's data that is read-only after relocation, where vtables and type information lie. */
+typedef struct {
+    word *start, *end;
+} span;
+
+static bool holds(span data, word address, size_t words) {
+    return address % sizeof(word) == 0 && address >= (word)data.start && address + words * sizeof(word) <= (word)data.end;
+}
+
+/* Type information is a vtable pointer, the name, then the bases. */
+static bool is_named(const word *type, const char *name) {
+    return image_access((word)&type[1]) && image_access(type[1]) && !strcmp((const char *)type[1], name);
+}
+
+static bool is_kind(const word *type, const char *kind) {
+    const word *vtable = (const word *)type[0];
+    return type[0] % sizeof(word) == 0 && image_access((word)(vtable - 1)) && is_named((const word *)vtable[-1], kind);
+}
+
+/* Whether objects of the class begin with a `base`, and so have its slots in their first vtable. */
+static bool begins_with(span data, word address, word base, int depth) {
+    const word *type = (const word *)address;
+    if (address == base) return true;
+    if (depth == DEEPEST_CLASS || !holds(data, address, 3)) return false;
+    if (is_kind(type, "N10__cxxabiv120__si_class_type_infoE")) return begins_with(data, type[2], base, depth + 1);
+    size_t count = is_kind(type, "N10__cxxabiv121__vmi_class_type_infoE") ? type[2] >> 32 : 0;
+    /* Each base is followed by its offset above 8 bits of flags, of which the lowest says that it is virtual. */
+    for (const word *at = type + 3; count-- && holds(data, (word)at, 2); at += 2)
+        if (!(at[1] >> 8) && !(at[1] & 1) && begins_with(data, at[0], base, depth + 1)) return true;
+    return false;
+}
+
+/* A class's first vtable is a zero, the type information, then the slots. */
+static bool may_be_vtable(span data, const word *at) { return !at[0] && holds(data, at[1], 2); }
+
+static bool is_pure(word function) {
+    const module *m = module_at(function);
+    return m && image_defines(m, "__cxa_pure_virtual") == function;
+}
+
+/* OpKernel's type information, if Compute, its one pure method, is in the expected slot. Otherwise 0. */
+static word find_base(span data) {
+    for (const word *at = data.start; at + 2 + COMPUTE_SLOT < data.end; at++)
+        if (may_be_vtable(data, at) && is_pure(at[2 + COMPUTE_SLOT]) &&
+            is_named((const word *)at[1], "N11onnxruntime8OpKernelE"))
+            return at[1];
+    return 0;
+}
+
+static void hook_classes(const module *m, span data) {
+    word base = find_base(data);
+    image_patch patches[BATCH];
+    size_t count = 0;
+    for (word *at = data.start; base && at + 2 + COMPUTE_SLOT < data.end; at++) {
+        word *slot = at + 2 + COMPUTE_SLOT;
+        if (!may_be_vtable(data, at) || module_at(*slot) != m || !(image_access(*slot) & PF_X) ||
+            !begins_with(data, at[1], base, 0))
+            continue;
+        binding *b = stub_new(DIRECT(on_compute), *slot, false, (word)slot);
+        if (!is_spare(b)) break;
+        patches[count++] = (image_patch){slot, stub_address(b)};
+        if (count < BATCH) continue;
+        image_write_all(patches, count);
+        count = 0;
+    }
+    image_write_all(patches, count);
+}
+
+void kernels_hook(const module *m) {
+    for (const Elf64_Phdr *s = m->segments; ARCH_HOOKS_KERNELS && s < m->segments + m->segment_count; s++) {
+        word start = m->base + s->p_vaddr;
+        if (s->p_type == PT_GNU_RELRO)
+            hook_classes(m, (span){(word *)((start + 7) & ~(word)7), (word *)((start + s->p_memsz) & ~(word)7)});
+    }
+}
