@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ortprobe.model.report import Result
+from ortprobe.model.report import Finding, Result
 
 # More alike processes than this are kept as one result, and more than that are shown as one.
 MOST_KEPT, MOST_SHOWN = 100, 16
 
 
+def _places(finding: Finding) -> tuple[object, ...]:
+    return finding.stack, finding.other_stack, finding.node, finding.nodes
+
+
 def _likeness(result: Result) -> object:
     """All that decides a verdict, apart from amounts."""
     findings = frozenset(
-        (f.kind, f.evidence, f.resource, f.created_by, f.during, f.owner, f.detail, f.stack, f.other_stack)
-        + (f.node, f.nodes)
+        (f.kind, f.evidence, f.resource, f.created_by, f.during, f.owner, f.detail, *_places(f))
         for f in result.findings
         if f.kind != "retained" or f.evidence
     )

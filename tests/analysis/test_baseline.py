@@ -18,6 +18,14 @@ def at(line, function="RegisterCustomOps", file="/src/ops.cc", offset=None, **ch
     return domain_leak(stack=(Frame("libmyops.so", function, file, line, offset),), **changes)
 
 
+def inside(*frames, each=8192):
+    """A leak in a stripped ORT. A frame is an offset, or an offset and a name."""
+    pairs = [frame if isinstance(frame, tuple) else (frame, None) for frame in frames]
+    stack = tuple(Frame("libonnxruntime.so.1.14.0", name, offset=offset) for offset, name in pairs)
+    return heap_leak(each=each, stack=stack)
+
+
+COMPUTE = "onnxruntime::Gemm<float>::Compute"
 ONCE = {"per_iteration": None, "count": 1, "bytes": 312}
 CASES = {
     "unchanged": ([at(41)], [at(41)], ["known"]),
@@ -25,6 +33,18 @@ CASES = {
     "lines and folders moved": ([at(41)], [at(77, file="/ci/42/ops.cc")], ["known"]),
     "optimised": ([at(41)], [at(41, "RegisterCustomOps.isra.0")], ["known"]),
     "stripped": ([at(41)], [at(None, None, None, 0x40)], ["known"]),
+    "named since": ([inside(1, 2)], [inside((1, COMPUTE), 2)], ["known"]),
+    "named since, and hides behind no mended leak": (
+        [inside(1, 2, each=64), inside(1, 3)],
+        [inside(1, (2, COMPUTE), each=128)],
+        ["worse"],
+    ),
+    "another kernel": ([inside((1, COMPUTE))], [inside((9, "onnxruntime::Relu::Compute"))], ["new"]),
+    "a slot moved": (
+        [inside((1, "onnxruntime::Conv::{virtual#5}"))],
+        [inside((9, "onnxruntime::Conv::{virtual#6}"))],
+        ["known"],
+    ),
     "more iterations": ([heap_leak()], [heap_leak(iterations=500)], ["known"]),
     "smaller": ([heap_leak()], [heap_leak(each=64)], ["known"]),
     "a handle's size follows the runtime": ([at(41)], [at(41, per_iteration=Rate(1, 328))], ["known"]),

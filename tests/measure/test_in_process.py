@@ -10,7 +10,7 @@ import ortprobe
 
 def test_the_public_surface_is_what_was_promised():
     promised = (
-        "Finding Frame InconclusiveError LeakError OrtError Report Result Runtime Tracker "
+        "Finding Frame InconclusiveError LeakError Node OrtError Report Result Runtime Tracker "
         "UnsupportedError UsageError add_pairs load probe track"
     )
     assert ortprobe.__all__ == promised.split()

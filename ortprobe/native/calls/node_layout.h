@@ -15,5 +15,5 @@ typedef struct {
     u64 hash;
 } node_names;
 
-/* `info` is an OpKernelInfo. Unless it is `trusted`, the kernel is asked whether each address can be read. */
+/* `info` is an OpKernelInfo. Unless it is `trusted`, Linux is asked whether each address can be read. */
 bool node_read(word info, bool trusted, node_names *names);

@@ -30,9 +30,9 @@ static bool add(site *s, const node_names *names) {
     }
     u32 id = new_use(names);
     if (!id) return false;
-    /* An exchange, because threads add to the list without a lock. */
-    if (!__atomic_compare_exchange_n(&s->nodes, &(u32){use_at(id)->previous = newest}, id, false, __ATOMIC_RELEASE,
-                                     __ATOMIC_RELAXED))
+    use_at(id)->previous = newest;
+    /* An exchange, because threads add to the list without a lock. The one that loses looks again. */
+    if (!__atomic_compare_exchange_n(&s->nodes, &newest, id, false, __ATOMIC_RELEASE, __ATOMIC_RELAXED))
         return add(s, names);
     ADD(s->node_count, 1);
     return true;

@@ -45,7 +45,7 @@ typedef struct {
 } span;
 
 static bool holds(span data, word address, size_t words) {
-    return address % sizeof(word) == 0 && address >= (word)data.start && address + words * sizeof(word) <= (word)data.end;
+    return address % sizeof(word) == 0 && address >= (word)data.start && address <= (word)(data.end - words);
 }
 
 /* Type information is a vtable pointer, the name, then the bases. */

@@ -55,8 +55,13 @@ class _Data:
     """The words of the read-only data that holds pointers, as the loader would leave them at address 0."""
 
     def __init__(self, elf: ElfFile) -> None:
-        self.start = elf.by_name[b".data.rel.ro"].address
-        raw = elf.contents(b".data.rel.ro")
+        # Some linkers keep .data.rel.ro.local apart.
+        parts = sorted(
+            (s.address, name) for name, s in elf.by_name.items() if name.startswith(b".data.rel.ro")
+        )
+        self.start, raw = parts[0][0], b""
+        for address, section_name in parts:
+            raw = raw.ljust(address - self.start, b"\0") + elf.contents(section_name)
         self.words: list[Word] = np.frombuffer(raw, "<i8", len(raw) // 8).tolist()
         self._strings = elf.contents(b".rodata")
         self._strings_start = elf.by_name[b".rodata"].address
