@@ -191,7 +191,7 @@ def title(finding: Finding, signal: int | None = None) -> str:
 
 
 def _is_kernel(frame: Frame) -> bool:
-    return re.fullmatch(r"onnxruntime::.*::Compute", frame.function or "") is not None
+    return re.fullmatch(r"onnxruntime::.*::Compute(Internal)?", frame.function or "") is not None
 
 
 def _event(verb: str | None, by: str | None, stack: tuple[Frame, ...]) -> Iterator[Line]:

@@ -34,10 +34,10 @@ CASES = {
     "optimised": ([at(41)], [at(41, "RegisterCustomOps.isra.0")], ["known"]),
     "stripped": ([at(41)], [at(None, None, None, 0x40)], ["known"]),
     "named since": ([inside(1, 2)], [inside((1, COMPUTE), 2)], ["known"]),
-    "named since, and hides behind no mended leak": (
+    "named since, and not taken for each other": (
         [inside(1, 2, each=64), inside(1, 3)],
-        [inside(1, (2, COMPUTE), each=128)],
-        ["worse"],
+        [inside(1, (2, COMPUTE), each=128), inside(1, (3, COMPUTE), each=64)],
+        ["worse", "known"],
     ),
     "another kernel": ([inside((1, COMPUTE))], [inside((9, "onnxruntime::Relu::Compute"))], ["new"]),
     "a slot moved": (

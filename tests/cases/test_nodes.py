@@ -28,9 +28,7 @@ MODELS = {
     "branch": node_models.in_branch("leak"),
     "fused": node_models.fused_qgemm(),
 }
-QUICK = (
-    "nothing,leak,leak-status,leak-at-creation,leak-outside,release-twice,crash,shared,many,unnamed,branch"
-)
+ENDING = ["nothing", "leak*", "release-twice", "crash", "shared", "many", "unnamed", "branch"]
 # The two kinds of std::string, with and without KernelInfo_GetNodeName.
 VERSIONS = builds("1.10.0", "1.14.0", "1.20.1")
 SAVED = Path(__file__).with_name("saved")
@@ -52,7 +50,7 @@ def run(folder, *args, version=INSTALLED):
 
 @pytest.fixture(scope="module", params=VERSIONS)
 def probes(request, folder):
-    only = [word for name in QUICK.split(",") for word in ("--only", name)]
+    only = [word for name in ENDING for word in ("--only", name)]
     return run(folder, "run", PROBES / "nodes.py", *only, version=request.param)
 
 

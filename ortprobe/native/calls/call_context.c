@@ -2,6 +2,7 @@
 
 #include <signal.h>
 
+#include "calls/nodes.h"
 #include "ledger/keeper.h"
 #include "linker/modules.h"
 
@@ -77,7 +78,11 @@ creation calls_outside(void) {
 
 u32 calls_learn_site(u8 kind, u32 function, u16 traits, u32 in_call, const caller *from, u64 tag) {
     site_key key = {.kind = kind, .traits = traits, .function = function, .call = in_call};
-    return nodes_note(site_learn(&key, from, tag));
+    if (!self.node || !tag || !self.scratch) return nodes_note(site_learn(&key, from, tag));
+    /* While a site may yet meet another node, it is cached under a second tag, so that each use comes here. */
+    const known_stack *known = site_recall(~tag, from);
+    u32 id = nodes_note(known ? known->site : site_learn(&key, from, ~tag));
+    return nodes_are_settled(id) ? site_learn(&key, from, tag) : id;
 }
 
 INLINE u32 find_site(call *c, creation outer) {

@@ -3,7 +3,6 @@
  * Each outermost call site has a clock that counts its calls. A resource's tick says which repetition made it. */
 #pragma once
 
-#include "calls/nodes.h"
 #include "calls/sampler.h"
 #include "calls/stack_cache.h"
 #include "calls/valgrind.h"
@@ -95,7 +94,7 @@ INLINE u64 resource_tag(u8 kind, u32 function, u16 traits, u32 in_call, const ca
 INLINE creation creation_from_cache(u8 kind, u32 function, const caller *from) {
     const call *c = self.call;
     /* Read apart: one wide read of both flags would wait for the write to their neighbour. */
-    if (UNLIKELY(!c || !c->dated || LOAD(self.initialising) || LOAD(self.in_arena_or_node))) return (creation){0};
+    if (UNLIKELY(!c || !c->dated || LOAD(self.initialising) || LOAD(self.in_arena))) return (creation){0};
     const known_stack *known = site_recall(resource_tag(kind, function, 0, c->site, from), from);
     return (creation){LIKELY(known) ? known->site : 0, c->tick};
 }
@@ -107,7 +106,6 @@ INLINE creation creation_here(u8 kind, u32 function, u16 traits, const caller *f
     u64 tag = resource_tag(kind, function, traits, now.site, from);
     const known_stack *known = site_recall(tag, from);
     now.site = LIKELY(known) ? known->site : calls_learn_site(kind, function, traits, now.site, from, tag);
-    if (self.in_node && known) nodes_note(now.site);
     return now;
 }
 

@@ -1,7 +1,5 @@
 #include "calls/nodes.h"
 
-#include "ledger/intern.h"
-
 static node_use *use_at(u32 id) { return (node_use *)((log_entry *)entry_at(id) + 1); }
 
 static u32 text_of(node_text text) { return intern_entry(ENTRY_TEXT, 0, text.start, text.length, NULL, NULL); }
@@ -40,7 +38,7 @@ static bool add(site *s, const node_names *names) {
 
 u32 nodes_note(u32 id) {
     site *s = site_at(id);
-    if (!id || LOAD(s->outside_nodes) || (self.node && LOAD(s->node_count) >= MOST_NODES)) return id;
+    if (!id || LOAD(s->outside_nodes) || (self.node && nodes_are_settled(id))) return id;
     if (!self.node || !read_names(self.node) || !add(s, &self.node->names)) STORE(s->outside_nodes, true);
     return id;
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "calls/node_layout.h"
+#include "ledger/intern.h"
 #include "ledger/thread.h"
 
 /* Lives on the stack of the hook that entered the node. */
@@ -25,12 +26,13 @@ INLINE void node_enter(running_node *n, word info, word *trusted) {
     /* A signal handler reads the node. */
     __atomic_signal_fence(__ATOMIC_RELEASE);
     self.node = n;
-    self.in_node = true;
 }
 
-INLINE void node_leave(const running_node *n) {
-    self.node = n->outer;
-    self.in_node = n->outer;
+INLINE void node_leave(const running_node *n) { self.node = n->outer; }
+
+/* Whether no further use can change what is known of the site's nodes. */
+INLINE bool nodes_are_settled(u32 id) {
+    return !id || LOAD(site_at(id)->outside_nodes) || LOAD(site_at(id)->node_count) >= MOST_NODES;
 }
 
 /* Notes that the site, which may be 0, is being used in the thread's node, or outside all nodes. Returns the site. */

@@ -5,6 +5,7 @@
 #include <unistd.h>
 #include <unwind.h>
 
+#include "calls/nodes.h"
 #include "hooks/os_resources.h"
 
 extern int __cxa_thread_atexit_impl(void (*)(void *), void *, void *);

@@ -10,6 +10,7 @@
 #include <unwind.h>
 
 #include "calls/call_context.h"
+#include "calls/nodes.h"
 #include "linker/modules.h"
 
 static int python_signal;

@@ -35,14 +35,17 @@ static void empty(shard *s) {
     s->version++;
 }
 
-/* `tickers` stays, because each thread remembers that it has been counted. */
+/* `tickers` stays, because each thread remembers that it has been counted. So it is with the nodes. */
 static void forget_counts(site *s) {
     *s = (site){.entry = s->entry,
                 .clock = s->clock,
                 .origin = s->origin,
                 .last_handle_site = s->last_handle_site,
                 .previous = s->previous,
-                .tickers = s->tickers};
+                .tickers = s->tickers,
+                .nodes = s->nodes,
+                .node_count = s->node_count,
+                .outside_nodes = s->outside_nodes};
 }
 
 void reset_begin(void) {

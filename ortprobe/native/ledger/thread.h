@@ -46,25 +46,19 @@ typedef struct {
     struct call *call; /* the innermost API call in progress */
     thread_slot *slot; /* NULL before the first API call, and beyond MAX_THREADS */
     thread_scratch *scratch;
-    struct running_node *node; /* the innermost graph node in progress */
     word freeing;     /* the block that `operator delete` is passing on to `free` */
     u64 arena_growth; /* bytes of regions that arenas have taken on this thread */
     u32 releasing;    /* the site of the handle that the outermost call is releasing */
     u8 busy;          /* inside the tracer: hooks pass through */
     u8 initialising;  /* how many statics it is initialising */
-    union {
-        struct {
-            bool in_arena; /* inside an arena's Alloc or Free */
-            bool in_node;
-        };
-        u16 in_arena_or_node; /* one test for the heap's usual case */
-    };
+    bool in_arena;    /* inside an arena's Alloc or Free */
     bool allocating;  /* inside `operator new`, whose `malloc` is the same block */
     bool pooled;      /* started by ORT */
     bool in_vendor_call;
     bool loaded;  /* has called dlopen since its last scan */
     u8 unloading; /* how many calls of dlclose it is in */
     bool enrolled;
+    struct running_node *node; /* the innermost graph node in progress */
 } thread_state;
 
 /* Initial-exec: the general model can allocate on first use, inside the malloc hook. */

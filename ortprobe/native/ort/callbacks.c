@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "calls/nodes.h"
 #include "linker/elf_image.h"
 #include "linker/stubs.h"
 #include "ort/handles.h"

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "calls/call_context.h"
+#include "calls/nodes.h"
 #include "linker/elf_image.h"
 #include "linker/stubs.h"
 

@@ -17,7 +17,11 @@ from ortprobe.tracer.symbols.elf import ElfFile, read_elf
 from ortprobe.tracer.symbols.vtables import PURE_VIRTUAL, Class, Vtable, Word, read_vtables
 
 # The pure virtual methods of ORT's interfaces, in order. Their slots move, so each build is asked for them.
-_INTERFACES = {"N11onnxruntime8OpKernelE": ("Compute",), "N11onnxruntime10IAllocatorE": ("Alloc", "Free")}
+_INTERFACES = {
+    "N11onnxruntime8OpKernelE": ("Compute",),
+    "N11onnxruntime4cuda10CudaKernelE": ("ComputeInternal",),
+    "N11onnxruntime10IAllocatorE": ("Alloc", "Free"),
+}
 _NAMESPACE = "onnxruntime::"
 # Version 1, with the encodings that every linker uses for the table of function starts.
 _FRAME_TABLE = b"\x01\x1b\x03\x3b"
