@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from ortprobe.analysis.policy.fingerprint import Identity, identity, site, stable_module
+from ortprobe.analysis.policy.fingerprint import Identity, identity, named_like, site, stable_module
 from ortprobe.analysis.policy.matching import match
 from ortprobe.model.messages import MEMORY_RESOURCES, OUTSTANDING_KINDS
 from ortprobe.model.report import Finding, Report, Result, Standing
@@ -89,7 +89,7 @@ def _standings(findings: list[Finding], earlier: list[Finding]) -> dict[int, Sta
     """Each old cause excuses one present cause at most, so a second leak cannot hide behind the first."""
     old_causes = _causes(earlier)
     standings: dict[int, Standing] = {}
-    for key, causes in _causes(findings).items():
+    for key, causes in _causes(named_like(findings, earlier)).items():
         old = old_causes.get(key, [])
         pairs = _pair(causes, old)
         spare = _spare(old[index] for index in sorted(set(range(len(old))) - set(pairs.values())))

@@ -5,6 +5,7 @@
 #include <unistd.h>
 #include <unwind.h>
 
+#include "calls/nodes.h"
 #include "hooks/os_resources.h"
 
 extern int __cxa_thread_atexit_impl(void (*)(void *), void *, void *);
@@ -60,6 +61,7 @@ static void on_fault(int number) {
         ledger->crash_call = call_current().site;
         bool reached_fault = false;
         _Unwind_Backtrace(note_frame, &reached_fault);
+        ledger->crash_node = nodes_record_current();
     }
     raise(number);
 }

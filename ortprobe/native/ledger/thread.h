@@ -5,6 +5,7 @@
 #include "ledger/storage.h"
 
 struct call;
+struct running_node;
 
 /* When and where a resource was made. */
 typedef struct {
@@ -57,6 +58,7 @@ typedef struct {
     bool loaded;  /* has called dlopen since its last scan */
     u8 unloading; /* how many calls of dlclose it is in */
     bool enrolled;
+    struct running_node *node; /* the innermost graph node in progress */
 } thread_state;
 
 /* Initial-exec: the general model can allocate on first use, inside the malloc hook. */
