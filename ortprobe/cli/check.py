@@ -5,13 +5,14 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from ortprobe.cli import argument_types, probe_flags
+from ortprobe.cli import argument_types, bug_report, probe_flags
 
 _EXAMPLES = """examples:
   ortprobe check
   ortprobe check model.onnx --dim batch=4
   ortprobe check model.onnx --lib ort-1.14 --lib ort-1.15 --html report.html
   ortprobe check model.onnx --provider CUDA --provider-option device_id=0
+  ortprobe check model.onnx --bug-report bug
   ortprobe check --custom-ops libmyops.so"""
 
 
@@ -32,6 +33,7 @@ def add_parser(subparsers: Any) -> None:
         help=".onnx or .ort (default: embedded models)",
     )
     parser.add_argument("--list", action="store_true", help="list the built-in probes and exit")
+    bug_report.add_argument(parser)
     probe_flags.add_arguments(parser)
     parser.set_defaults(run=run)
 
@@ -47,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     # A custom-op library that does not load is then refused at once, not after all the other probes.
     planned.sort(key=lambda each: each.name != "custom-ops")
     probes = [Probe(each.name, each.module, each.function, each.settings) for each in planned]
-    return probe_flags.measure(args, lambda runner: probes)
+    return probe_flags.measure(args, lambda runner: probes, bug_report.prepare(args, probes))
 
 
 def _list_probes() -> None:

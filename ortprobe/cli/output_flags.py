@@ -139,6 +139,7 @@ class Outputs:
 
     def publish(self, report: Report) -> int:
         """Show and save a judged report. One output that fails does not cost the others."""
+        self.published = report
         failures = []
         for name, path in self._files.items():
             try:

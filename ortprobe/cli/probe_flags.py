@@ -15,8 +15,9 @@ from ortprobe.cli import argument_types
 from ortprobe.cli.output_flags import Outputs, add_output_arguments
 
 if TYPE_CHECKING:
+    from ortprobe.model.report import Report
     from ortprobe.probes.settings import Settings
-    from ortprobe.runner.probe.run import Runner
+    from ortprobe.runner.probe.run import Options, Runner
     from ortprobe.runner.probe.tasks import Probe
 
 # A time-out is there to end a hang. A large model on a slow machine must not meet it.
@@ -130,7 +131,11 @@ def distinct(paths: Sequence[Path]) -> tuple[Path, ...]:
     return tuple(first.values())
 
 
-def measure(args: argparse.Namespace, choose: Callable[[Runner], Sequence[Probe]]) -> int:
+def measure(
+    args: argparse.Namespace,
+    choose: Callable[[Runner], Sequence[Probe]],
+    afterwards: Callable[[Report, Options], None] = lambda report, options: None,
+) -> int:
     """Run the probes that `choose` gives on every build, and report."""
     from ortprobe.runner.probe import valgrind
     from ortprobe.runner.probe.pool import pool
@@ -148,7 +153,9 @@ def measure(args: argparse.Namespace, choose: Callable[[Runner], Sequence[Probe]
         probes = choose(runner)
         with outputs.progress(len(probes) * len(runner.builds)) as progress:
             results = runner.run(probes, progress)
-    return outputs.finish(results)
+    status = outputs.finish(results)
+    afterwards(outputs.published, options)
+    return status
 
 
 def _available_cpus() -> int:

@@ -21,7 +21,7 @@ _SUFFIX = "ExecutionProvider"
 _LOG_DECORATION = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\d \S+ \[\w:[^]]*\] ")  # colours, time and place
 
 # Providers with an options object of their own: its name in the C API, and the append function's ending.
-_WITH_OPTIONS = {
+WITH_OPTIONS = {
     "cuda": ("CUDA", "CUDA_V2"),
     "tensorrt": ("TensorRT", "TensorRT_V2"),
     "rocm": ("ROCM", "ROCM"),
@@ -29,9 +29,9 @@ _WITH_OPTIONS = {
     "dnnl": ("Dnnl", "Dnnl"),
 }
 # Providers with an append function of their own that takes keys and values.
-_WITH_PAIRS = {"openvino": "OpenVINO_V2", "vitisai": "VitisAI"}
+WITH_PAIRS = {"openvino": "OpenVINO_V2", "vitisai": "VitisAI"}
 # SessionOptionsAppendExecutionProvider wants these spellings, which differ from the providers' own names.
-_SHORT_NAMES = {
+SHORT_NAMES = {
     name.lower(): name
     for name in ("AZURE", "CoreML", "DML", "JS", "QNN", "SNPE", "WEBNN", "WebGPU", "XNNPACK")
 }
@@ -121,8 +121,8 @@ def _append_built_in(library: Library, options: Any, name: str, keys: list[str],
             f"it has: {', '.join(available.values())}; "
             "choose another build with --lib, or name a plug-in with --provider-library",
         )
-    if key in _WITH_OPTIONS and library.has(f"Create{_WITH_OPTIONS[key][0]}ProviderOptions"):
-        kind, ending = _WITH_OPTIONS[key]
+    if key in WITH_OPTIONS and library.has(f"Create{WITH_OPTIONS[key][0]}ProviderOptions"):
+        kind, ending = WITH_OPTIONS[key]
         own = getattr(api, f"Create{kind}ProviderOptions")()
         try:
             if keys:
@@ -130,15 +130,15 @@ def _append_built_in(library: Library, options: Any, name: str, keys: list[str],
             getattr(api, f"SessionOptionsAppendExecutionProvider_{ending}")(options, own)
         finally:
             getattr(api, f"Release{kind}ProviderOptions")(own)
-    elif key in _WITH_PAIRS and library.has(f"SessionOptionsAppendExecutionProvider_{_WITH_PAIRS[key]}"):
-        getattr(api, f"SessionOptionsAppendExecutionProvider_{_WITH_PAIRS[key]}")(options, keys, values)
+    elif key in WITH_PAIRS and library.has(f"SessionOptionsAppendExecutionProvider_{WITH_PAIRS[key]}"):
+        getattr(api, f"SessionOptionsAppendExecutionProvider_{WITH_PAIRS[key]}")(options, keys, values)
     elif key == "cuda":
         defaults = {"gpu_mem_limit": str(2**64 - 1), "do_copy_in_default_stream": "1"}
         _append_struct(library, options, "CUDA", defaults | dict(zip(keys, values, strict=True)))
     elif key == "openvino":
         _append_struct(library, options, "OpenVINO", dict(zip(keys, values, strict=True)))
     else:
-        short = _SHORT_NAMES.get(key, available[key].removesuffix(_SUFFIX))
+        short = SHORT_NAMES.get(key, available[key].removesuffix(_SUFFIX))
         api.SessionOptionsAppendExecutionProvider(options, short, keys, values)
 
 

@@ -17,7 +17,7 @@ from ortprobe.measure import record
 from ortprobe.model.report import RuntimeInfo
 from ortprobe.probes import Settings, plan
 from ortprobe.runner.probe import scripts, tasks
-from ortprobe.runner.probe.tasks import Answer, ListProbes, OpenLibrary, RunProbe
+from ortprobe.runner.probe.tasks import Answer, Call, ListProbes, OpenLibrary, RunProbe
 from ortprobe.runtime import load
 from ortprobe.tracer import attach
 from ortprobe.tracer.memory.process import ProcessMemory
@@ -42,6 +42,8 @@ def main(directory: Path) -> None:
         if isinstance(task, OpenLibrary):
             library = open_library(find_library(task.library))
             answer = Answer(runtime=RuntimeInfo(str(library.path), library.version))
+        elif isinstance(task, Call):
+            answer = Answer(value=task.function(load(task.library), *task.arguments))
         else:
             # Even a listing keeps its ledger here, where it is removed whatever the script does.
             attached = attach(directory)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ortprobe.contract.types import Pair
@@ -53,7 +54,16 @@ class RunProbe:
     pairs: tuple[Pair, ...]
 
 
-Task = OpenLibrary | ListProbes | RunProbe
+@dataclass(frozen=True)
+class Call:
+    """Answer with what `function(ort, *arguments)` returns. Nothing is traced."""
+
+    library: Path
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+
+Task = OpenLibrary | ListProbes | RunProbe | Call
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,7 @@ class Answer:
     """The result of a task, or one reason why there is none: `refusal`, `skipped` or `error`."""
 
     runtime: RuntimeInfo | None = None
+    value: Any = None
     functions: tuple[str, ...] = ()
     recording: Recording | None = None
     refusal: UsageError | None = None

@@ -1,0 +1,1 @@
+"""Writes `reproduce.c` from the pieces in parts/, compiles it and runs it."""

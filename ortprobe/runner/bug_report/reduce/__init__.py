@@ -1,0 +1,1 @@
+"""Makes a case small, and takes what is private out of it. Needs the `onnx` package."""

@@ -1,0 +1,104 @@
+"""From the user's model to the one in the bug report."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from ortprobe.probes.onnx import embedded
+from ortprobe.probes.settings import Settings
+from ortprobe.runner.bug_report import jobs
+from ortprobe.runner.bug_report.children import Children
+from ortprobe.runner.bug_report.folder import MODEL
+from ortprobe.runner.bug_report.reduce.case import Case, load_model, save, save_model, walk
+from ortprobe.runner.bug_report.reduce.cut import EXTENDED, cut
+from ortprobe.runner.bug_report.reduce.scrub import scrub
+from ortprobe.runner.bug_report.reduce.trials import STAGE_MINUTES, Trials
+from ortprobe.runner.bug_report.reduce.values import kept_attributes, replace_values
+from ortprobe.runner.bug_report.target import Sighting, find_again, kind_of
+from ortprobe.runner.bug_report.work import WORK
+from ortprobe.runner.probe.tasks import Probe
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The model that was written to the report's files, and the finding as that model has it.
+
+    With `settings` a probe runs it. `values` are the user's own that it still holds, and `texts` the rest of
+    the user's, both in words. `origin` has the names that its nodes had. `note` says why it may be large.
+    """
+
+    sighting: Sighting
+    settings: Settings
+    feeds: dict[str, Any] = field(default_factory=dict)
+    outputs: tuple[str, ...] = ()
+    operators: list[str] = field(default_factory=list)
+    origin: list[str] = field(default_factory=list)
+    attributes: list[str] = field(default_factory=list)
+    values: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    note: str | None = None
+    is_ort_format: bool = False
+
+
+def make_sample(
+    children: Children, probe: Probe, sighting: Sighting, files: Path, say: Callable[[str], None]
+) -> Sample:
+    settings = probe.settings
+    if not settings.models:
+        (files / MODEL).write_bytes(embedded.one_node("Relu", ""))
+        return Sample(sighting, settings, note="the fault needs no model, so this one is a placeholder")
+
+    feeds, outputs = children.ask(sighting.build, jobs.inputs_and_outputs, settings) or ({}, ())
+    bare = replace(settings, models=(), inputs=None, dims={})
+    model = load_model(settings.models[0]) or _converted(children, probe, sighting)
+    if model is None:
+        shutil.copyfile(settings.models[0], files / MODEL)
+        values = ["the whole model", *(["the inputs, in reproduce.c"] if settings.inputs else [])]
+        note = "it is your .ort file as it was, since the fault did not survive a conversion to ONNX"
+        return Sample(sighting, settings, feeds, outputs, values=values, note=note, is_ort_format=True)
+
+    trials = Trials(children, probe, sighting, Case(model, feeds, bare), say)
+    repeats = cut(trials)
+    note = (
+        None if repeats else "it is not cut, since the fault did not show again when the probe was repeated"
+    )
+    if trials.out_of_time:
+        note = f"cutting stopped after {STAGE_MINUTES} minutes, so a smaller part may have the fault too"
+    origin = [node.name for node in walk(trials.case.model, onnx.NodeProto) if node.name]
+    if repeats:
+        trials.say("removing names and metadata, and replacing weights")
+    texts = scrub(trials, can_try=repeats)
+    generated = [] if settings.inputs else list(feeds.values())
+    if not WORK[kind_of(probe)].runs:  # the feeds are not written, so they need no trial
+        generated = list(trials.case.feeds.values())
+    values = replace_values(trials, generated, can_try=repeats)
+
+    case = trials.case
+    save_model(case, files)
+    return Sample(
+        trials.sighting,
+        save(case, children.new_folder()),
+        case.feeds,
+        tuple(info.name for info in case.model.graph.output),
+        [f"{n.domain}::{n.op_type}".removeprefix("::") for n in walk(case.model, onnx.NodeProto)],
+        origin,
+        kept_attributes(case),
+        values,
+        texts,
+        note,
+    )
+
+
+def _converted(children: Children, probe: Probe, sighting: Sighting) -> onnx.ModelProto | None:
+    """An .ort model as ONNX, if it still has the fault then."""
+    path = children.new_folder() / MODEL
+    if not children.ask(sighting.build, jobs.save_optimised, probe.settings, EXTENDED, path, False):
+        return None
+    result = children.probe(sighting.build, replace(probe, settings=replace(probe.settings, models=(path,))))
+    return load_model(path) if result and find_again(sighting, result) else None
