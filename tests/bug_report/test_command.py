@@ -14,7 +14,9 @@ SECRETS = np.array([1234.5, 2345.5, 3456.5, 4567.5], np.float32)
 def private_model(operator):
     nodes = [
         helper.make_node("Add", ["secret_input", "secret_weight"], ["secret_sum"], "secret/Add"),
-        faulty(operator, "secret_sum", "secret_copy", name='secret*/"\x1b', doc_string="secret", key="secret"),
+        faulty(
+            operator, "secret_sum", "secret_copy", name='secret*/"\x1b', doc_string="secret", key="secret"
+        ),
         helper.make_node("Neg", ["secret_copy"], ["y"]),
     ]
     weights = [numpy_helper.from_array(SECRETS, "secret_weight")]

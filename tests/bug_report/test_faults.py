@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from support import build, downloads, models, providers
+from support import downloads, models, providers
 from support.bug_reports import bug_report, faulty, model_of, operators, with_operators
 from support.cli import run_python
 
@@ -49,7 +49,13 @@ def test_a_node_that_exists_only_after_fusion(tmp_path):
     bug = bug_report(tmp_path, buried(), *builds, "--dim", "rows=32", "--only", "inference-no-arena")
     assert_qgemm_alone(bug)
     onnx.checker.check_model(bug.model)
-    for words in ("QGemm", "8,192 B", "glibc", "1.14.0` | yes | exited with status 1", "1.15.1` | no | exited"):
+    for words in (
+        "QGemm",
+        "8,192 B",
+        "glibc",
+        "1.14.0` | yes | exited with status 1",
+        "1.15.1` | no | exited",
+    ):
         assert words in bug.issue
     assert str(downloads.runtime("1.14.0").parent) not in bug.issue
 
@@ -131,7 +137,8 @@ def test_a_leak_in_registering_needs_no_model(tmp_path):
     bug = bug_report(tmp_path, models.matmul(), "--custom-ops", library, "--only", "custom-ops")
     assert "placeholder" in bug.issue
     assert bug.op_types == ["Relu"]
-    assert build.ROOT.name
+    assert "reproduces it" in bug.done.stderr
+    assert "LD_PRELOAD=path/to/libpython" in bug.issue
 
 
 def test_a_leak_in_a_provider(tmp_path):

@@ -6,7 +6,7 @@ from onnx import TensorProto, helper
 from support import models
 from support.bug_reports import Folder, faulty, model_of, operators
 
-from ortprobe import RawArray
+from ortprobe.bindings.values.element_types import RawArray
 from ortprobe.probes import Settings, catalogue
 from ortprobe.runner.bug_report.program.checks import Check
 from ortprobe.runner.bug_report.program.source import Program, source

@@ -16,8 +16,8 @@ def operators(*, fixed=False):
     return build.compile_library("bug_ops.c", defines=["FIXED"] * fixed)
 
 
-def faulty(name, source="x", target="y", **keywords):
-    return helper.make_node(name, [source], [target], domain=DOMAIN, **keywords)
+def faulty(operator, source="x", target="y", **keywords):
+    return helper.make_node(operator, [source], [target], domain=DOMAIN, **keywords)
 
 
 def model_of(nodes, weights=(), inputs=None):
@@ -51,7 +51,9 @@ class Folder:
         """The program's exit status. Old compilers default to gnu89."""
         if not (self.path / "reproduce").exists():
             strict = ["-std=gnu89", "-Wall", "-Wextra", "-Werror"]
-            subprocess.run(["cc", *strict, "reproduce.c", "-o", "reproduce", "-ldl"], cwd=self.path, check=True)
+            subprocess.run(
+                ["cc", *strict, "reproduce.c", "-o", "reproduce", "-ldl"], cwd=self.path, check=True
+            )
         command = ["./reproduce", runtime or watching.installed_runtime(), "model.onnx", *libraries]
         return subprocess.run(command, cwd=self.path, env=env, timeout=300).returncode
 

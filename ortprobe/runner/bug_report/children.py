@@ -59,11 +59,14 @@ class Children:
         value: T | None = finished.answer.value if finished.answer else None
         return value
 
-    def command(self, words: Sequence[object]) -> Ended:
+    def command(self, words: Sequence[object], **environment: str) -> Ended:
         command = list(map(str, words))
         # The command takes the place of the child, so the task is never read.
         (finished,) = self._pool.run(
-            [OpenLibrary(None)], jobs=1, timeout=self._timeout, wrap=lambda child, folder: (command, {})
+            [OpenLibrary(None)],
+            jobs=1,
+            timeout=self._timeout,
+            wrap=lambda child, folder: (command, environment),
         )
         status = finished.exit.returncode
         how = (

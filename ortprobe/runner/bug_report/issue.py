@@ -14,7 +14,7 @@ from importlib.metadata import version
 from ortprobe.model import messages
 from ortprobe.model.report import Finding, RuntimeInfo
 from ortprobe.runner.bug_report.program.source import Program
-from ortprobe.runner.bug_report.program.verify import Verified
+from ortprobe.runner.bug_report.program.verify import Verified, preloads
 from ortprobe.runner.bug_report.sample import Sample
 from ortprobe.util.text import plural, printable
 
@@ -100,7 +100,8 @@ def _system() -> str:
 
 def _how_to_run(sample: Sample, program: Program, verified: Verified) -> Iterator[str]:
     libraries = [shlex.quote(f"path/to/{path.name}") for path in program.libraries]
-    command = " ".join(["./reproduce path/to/libonnxruntime.so model.onnx", *libraries])
+    preloaded = [f"LD_PRELOAD=path/to/{path.name}" for path in preloads(program)]
+    command = " ".join([*preloaded, "./reproduce path/to/libonnxruntime.so model.onnx", *libraries])
     yield _block(["cc reproduce.c -o reproduce -ldl", command], "sh")
     if program.work.arena and not program.arena:
         yield "The program turns the CPU arena off, so that the arena's buffers show as heap."

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ortprobe.bindings.session.providers import provider_key
+from ortprobe.contract import session_makers
 from ortprobe.contract.types import ALLOCATOR_BLOCK
 from ortprobe.model import messages
 from ortprobe.model.report import Report, RuntimeInfo
@@ -49,7 +50,7 @@ def make_bug_report(
     with workspace() as folders, pool() as processes:
         children = Children(processes, folders.files, options, patience)
         files = children.new_folder()
-        probe, sighting = _with_a_rate(children, probe, sighting)
+        probe, sighting = _better_probe(children, probe, sighting)
         sample = make_sample(children, probe, sighting, files, say)
 
         say(f"  compiling and running {PROGRAM}")
@@ -66,16 +67,18 @@ def make_bug_report(
         say(f"  {printable(line)}")
 
 
-def _with_a_rate(children: Children, probe: Probe, sighting: Sighting) -> tuple[Probe, Sighting]:
-    """What a session loses once does not grow with its runs. It grows if each step makes a session."""
+def _better_probe(children: Children, probe: Probe, sighting: Sighting) -> tuple[Probe, Sighting]:
+    """A fault of creating a session needs no run. And what a session loses once grows only with sessions."""
     finding = sighting.finding
-    if finding.kind not in messages.OUTSTANDING_KINDS or finding.per_iteration or not probe.settings.models:
+    needs_rate = finding.kind in messages.OUTSTANDING_KINDS
+    in_creation = finding.during in session_makers()
+    if not WORK[kind_of(probe)].runs or not (in_creation or (needs_rate and not finding.per_iteration)):
         return probe, sighting
-    (planned,) = plan(Settings(), ["session-and-run"])
+    (planned,) = plan(Settings(), ["session" if in_creation else "session-and-run"])
     other = Probe(planned.name, planned.module, planned.function, probe.settings)
     result = children.probe(sighting.build, other)
     again = result and find_again(sighting, result)
-    return (other, again) if again and again.finding.per_iteration else (probe, sighting)
+    return (other, again) if again and (again.finding.per_iteration or not needs_rate) else (probe, sighting)
 
 
 def _program(children: Children, probe: Probe, sample: Sample) -> Program:

@@ -49,7 +49,7 @@ class Sample:
 def make_sample(
     children: Children, probe: Probe, sighting: Sighting, files: Path, say: Callable[[str], None]
 ) -> Sample:
-    settings = probe.settings
+    settings, runs = probe.settings, WORK[kind_of(probe)].runs
     if not settings.models:
         (files / MODEL).write_bytes(embedded.one_node("Relu", ""))
         return Sample(sighting, settings, note="the fault needs no model, so this one is a placeholder")
@@ -75,16 +75,22 @@ def make_sample(
         trials.say("removing names and metadata, and replacing weights")
     texts = scrub(trials, can_try=repeats)
     generated = [] if settings.inputs else list(feeds.values())
-    if not WORK[kind_of(probe)].runs:  # the feeds are not written, so they need no trial
+    if not runs:  # the program then has no inputs
         generated = list(trials.case.feeds.values())
     values = replace_values(trials, generated, can_try=repeats)
 
     case = trials.case
     save_model(case, files)
+    settings = save(case, children.new_folder())
+    feeds = case.feeds
+    weights = {weight.name for weight in case.model.graph.initializer}
+    if runs and any(info.name not in feeds and info.name not in weights for info in case.model.graph.input):
+        # No run gave a value for this input, so the probes generated one.
+        feeds = (children.ask(sighting.build, jobs.inputs_and_outputs, settings) or ({}, ()))[0] | feeds
     return Sample(
         trials.sighting,
-        save(case, children.new_folder()),
-        case.feeds,
+        settings,
+        feeds,
         tuple(info.name for info in case.model.graph.output),
         [f"{n.domain}::{n.op_type}".removeprefix("::") for n in walk(case.model, onnx.NodeProto)],
         origin,

@@ -5,10 +5,15 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
+import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import SymbolTableSection
+
+from ortprobe.bindings.library.elf import exports
 from ortprobe.model.report import RuntimeInfo
 from ortprobe.runner.bug_report.children import Children, Ended
 from ortprobe.runner.bug_report.program.checks import UNJUDGED, Check
@@ -25,6 +30,20 @@ class Verified:
     detail: str = ""
 
 
+def preloads(program: Program) -> list[Path]:
+    """Python's library, if the user's libraries expect to be loaded into Python, as those in wheels do."""
+    if not any(map(_calls_python, program.libraries)):
+        return []
+    return [Path(sysconfig.get_config_var("LIBDIR"), sysconfig.get_config_var("INSTSONAME"))]
+
+
+def _calls_python(library: Path) -> bool:
+    with library.open("rb") as file:
+        table = ELFFile(file).get_section_by_name(".dynsym")
+        symbols = table.iter_symbols() if isinstance(table, SymbolTableSection) else ()
+        return any(symbol.name.startswith("Py") and symbol["st_shndx"] == "SHN_UNDEF" for symbol in symbols)
+
+
 def verify(
     children: Children, program: Program, checks: Sequence[Check], model: Path, builds: Sequence[RuntimeInfo]
 ) -> Verified:
@@ -34,12 +53,19 @@ def verify(
         text = source(program, next(iter(checks), UNJUDGED))
         return Verified(text, {}, "it was not run, since no C compiler was found", "install cc, or set CC")
 
+    if not exports(builds[0].path, "OrtGetApiBase"):
+        text = source(program, next(iter(checks), UNJUDGED))
+        return Verified(text, {}, "it was not run, since this build is a Python module that C cannot call")
+
+    preloaded = " ".join(map(str, [os.environ.get("LD_PRELOAD", ""), *preloads(program)]))
     folder = children.new_folder()
     file, binary = folder / "reproduce.c", folder / "reproduce"
 
     def run(build: RuntimeInfo) -> Ended:
         libraries = (path.absolute() for path in program.libraries)
-        return children.command([binary, Path(build.path).absolute(), model, *libraries])
+        return children.command(
+            [binary, Path(build.path).absolute(), model, *libraries], LD_PRELOAD=preloaded
+        )
 
     # A program that misses the fault would exit with 0, and so call every build fixed. The last never does.
     for check in [*checks, UNJUDGED]:

@@ -23,6 +23,8 @@ def cut(trials: Trials) -> bool:
     The node at fault may exist only after fusion, so the optimised graph is tried first.
     """
     trials.begin_stage()
+    if trials.case.size < 2:
+        return True
     if trials.attempt(_optimised(trials, EXTENDED)):
         trials.say(f"ONNX Runtime optimises the model to {plural(trials.case.size, 'node')}")
     elif not trials.attempt(trials.case):
