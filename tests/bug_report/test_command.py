@@ -23,7 +23,8 @@ def private_model(operator):
     model = onnx.load_from_string(model_of(nodes, weights, [models.tensor("secret_input", ["secret_size"])]))
     model.doc_string = model.graph.name = model.producer_name = model.domain = "secret"
     helper.set_model_props(model, {"secret": "secret"})
-    return model.SerializeToString()
+    # The runtime also takes a name that is not UTF-8.
+    return model.SerializeToString().replace(b"secret_sum", b"secret_\xff\xfe!")
 
 
 @pytest.fixture
@@ -121,5 +122,5 @@ def test_a_missing_onnx_package_is_named(tmp_path):
 
 
 def test_a_process_with_a_runtime_never_imports_onnx():
-    code = "import sys, ortprobe.runner.probe.child, ortprobe.runner.bug_report.jobs; print('onnx' in sys.modules)"
-    assert run_python(code) == "False\n"
+    imports = "import sys, ortprobe.runner.probe.child, ortprobe.runner.bug_report.jobs"
+    assert run_python(f"{imports}; print('onnx' in sys.modules)") == "False\n"

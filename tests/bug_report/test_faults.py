@@ -1,5 +1,6 @@
 """Each kind of fault and of model gives a small model, and a program that tells faulty from fixed."""
 
+import itertools
 import os
 
 import numpy as np
@@ -20,7 +21,7 @@ def buried():
     """Five layers. The file has no QGemm, but ONNX Runtime fuses one out of the third."""
     nodes, weights = [], {"scale": np.float32(0.05), "zero": np.uint8(128), "quantised": WEIGHT}
     names = ["x", "h1", "h2", "h3", "h4", "y"]
-    for layer, (x, y) in enumerate(zip(names, names[1:], strict=False)):
+    for layer, (x, y) in enumerate(itertools.pairwise(names)):
         if layer == 2:
             nodes += [
                 node("QuantizeLinear", [x, "scale", "zero"], ["q"]),
@@ -72,7 +73,8 @@ def test_external_weights_and_a_leak_in_the_arena(tmp_path):
 def test_a_model_in_ort_format(tmp_path):
     code = """import sys, ortprobe
 ort = ortprobe.load(sys.argv[1])
-ort.session(sys.argv[2], configure=lambda options: ort.api.SetOptimizedModelFilePath(options, sys.argv[3])).close()"""
+save = lambda options: ort.api.SetOptimizedModelFilePath(options, sys.argv[3])
+ort.session(sys.argv[2], configure=save).close()"""
     runtime, path = downloads.runtime("1.14.0"), tmp_path / "mine.ort"
     run_python(code, runtime, models.save(models.qgemm(), tmp_path / "source.onnx"), path)
     assert path.read_bytes()[4:8] == b"ORTM"

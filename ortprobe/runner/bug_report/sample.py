@@ -15,7 +15,7 @@ from ortprobe.probes.settings import Settings
 from ortprobe.runner.bug_report import jobs
 from ortprobe.runner.bug_report.children import Children
 from ortprobe.runner.bug_report.folder import MODEL
-from ortprobe.runner.bug_report.reduce.case import Case, load_model, save, save_model, walk
+from ortprobe.runner.bug_report.reduce.case import Case, as_text, load_model, save, save_model, walk
 from ortprobe.runner.bug_report.reduce.cut import EXTENDED, cut
 from ortprobe.runner.bug_report.reduce.scrub import scrub
 from ortprobe.runner.bug_report.reduce.trials import STAGE_MINUTES, Trials
@@ -56,6 +56,7 @@ def make_sample(
 
     feeds, outputs = children.ask(sighting.build, jobs.inputs_and_outputs, settings) or ({}, ())
     bare = replace(settings, models=(), inputs=None, dims={})
+    note: str | None
     model = load_model(settings.models[0]) or _converted(children, probe, sighting)
     if model is None:
         shutil.copyfile(settings.models[0], files / MODEL)
@@ -63,6 +64,7 @@ def make_sample(
         note = "it is your .ort file as it was, since the fault did not survive a conversion to ONNX"
         return Sample(sighting, settings, feeds, outputs, values=values, note=note, is_ort_format=True)
 
+    feeds = {as_text(name): value for name, value in feeds.items()}
     trials = Trials(children, probe, sighting, Case(model, feeds, bare), say)
     repeats = cut(trials)
     note = (

@@ -67,11 +67,27 @@ def load_model(path: Path) -> ModelProto | None:
         model = onnx.load_model_from_string(path.read_bytes())
     except DecodeError:
         return None
+    _make_names_text(model)
     for tensor in external_weights(model):
         for entry in tensor.external_data:
             if entry.key == "location":
                 entry.value = str(path.absolute().parent / entry.value)
     return model if model.HasField("graph") else None
+
+
+def as_text(name: str | bytes) -> str:
+    data = name if isinstance(name, bytes) else name.encode("utf-8", "surrogateescape")
+    return data.decode("utf-8", "backslashreplace")
+
+
+def _make_names_text(model: ModelProto) -> None:
+    """The runtime takes names that are not UTF-8. Protobuf reads them as bytes, and will not write them."""
+    for message in walk(model, Message):
+        if isinstance(getattr(message, "name", None), bytes):
+            message.name = as_text(message.name)
+        if isinstance(message, onnx.NodeProto):
+            for names in (message.input, message.output):
+                names[:] = [as_text(name) for name in names]
 
 
 def external_bytes(tensor: TensorProto) -> bytes:

@@ -160,6 +160,6 @@ def lift(model: ModelProto, index: int, attribute: str) -> None:
     lifted = GraphProto(node=[*nodes, *body.node])
     made: Collection[str] = _made_by(body.node)
     for field, items in (("node", lifted.node), ("output", [i for i in body.output if i.name in made])):
-        graph.ClearField(field)  # type: ignore[arg-type]
+        graph.ClearField(field)
         getattr(graph, field).extend(items)
     graph.value_info.extend(body.value_info)

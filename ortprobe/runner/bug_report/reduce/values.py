@@ -157,7 +157,7 @@ class _Generator:
         kind = element_type(tensor.data_type)
         array = self._array(kind, math.prod(tensor.dims))
         for field in (*_DATA_FIELDS, "external_data"):
-            tensor.ClearField(field)  # type: ignore[arg-type]
+            tensor.ClearField(field)
         if kind is STRING:
             tensor.string_data.extend(text.encode() for text in array)
         else:
@@ -169,7 +169,7 @@ class _Generator:
         attribute.ints[:] = [0] * len(attribute.ints) if self._zeros else range(len(attribute.ints))
         attribute.strings[:] = [text.encode() for text in self._array(STRING, len(attribute.strings))]
         for field, value in {"f": float(floats(1)[0]), "i": int(not self._zeros), "s": b"text"}.items():
-            if attribute.HasField(field):  # type: ignore[arg-type]
+            if attribute.HasField(field):
                 setattr(attribute, field, value)
 
     def like(self, value: Any) -> Any:
