@@ -15,8 +15,9 @@ from ortprobe.cli import argument_types
 from ortprobe.cli.output_flags import FAILED, Outputs, add_output_arguments
 
 if TYPE_CHECKING:
+    from ortprobe.model.report import Report
     from ortprobe.probes.settings import Settings
-    from ortprobe.runner.probe.run import Runner
+    from ortprobe.runner.probe.run import Options, Runner
     from ortprobe.runner.probe.tasks import Probe
 
 # A time-out is there to end a hang. A large model on a slow machine must not meet it.
@@ -130,7 +131,11 @@ def distinct(paths: Sequence[Path]) -> tuple[Path, ...]:
     return tuple(first.values())
 
 
-def measure(args: argparse.Namespace, choose: Callable[[Runner], Sequence[Probe]]) -> int:
+def measure(
+    args: argparse.Namespace,
+    choose: Callable[[Runner], Sequence[Probe]],
+    afterwards: Callable[[Report, Options], None] = lambda report, options: None,
+) -> int:
     """Run the probes that `choose` gives on every build, and report."""
     from ortprobe.runner.probe import valgrind
     from ortprobe.runner.probe.pool import pool
@@ -154,6 +159,7 @@ def measure(args: argparse.Namespace, choose: Callable[[Runner], Sequence[Probe]
     status = outputs.finish(results)
     if status != FAILED:
         searching.check_flags(probes)
+    afterwards(outputs.published, options)
     return status
 
 

@@ -20,7 +20,7 @@ from ortprobe.probes import Settings, plan
 from ortprobe.probes.fixture import InputsError
 from ortprobe.probes.search import search
 from ortprobe.runner.probe import scripts, tasks, time_out
-from ortprobe.runner.probe.tasks import Answer, FindInputs, ListProbes, OpenLibrary, RunProbe
+from ortprobe.runner.probe.tasks import Answer, Call, FindInputs, ListProbes, OpenLibrary, RunProbe
 from ortprobe.runtime import load
 from ortprobe.tracer import attach
 from ortprobe.tracer.memory.process import ProcessMemory
@@ -47,6 +47,8 @@ def main(directory: Path) -> None:
             answer = Answer(runtime=RuntimeInfo(str(library.path), library.version))
         elif isinstance(task, FindInputs):
             answer = _search(task, directory / tasks.ANSWER_FILE)
+        elif isinstance(task, Call):
+            answer = Answer(value=task.function(load(task.library), *task.arguments))
         else:
             # Even a listing keeps its ledger here, where it is removed whatever the script does.
             attached = attach(directory)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ortprobe.contract.types import Pair
@@ -71,7 +72,16 @@ class RunProbe:
     pairs: tuple[Pair, ...]
 
 
-Task = OpenLibrary | ListProbes | FindInputs | RunProbe
+@dataclass(frozen=True)
+class Call:
+    """Answer with what `function(ort, *arguments)` returns. Nothing is traced."""
+
+    library: Path
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+
+Task = OpenLibrary | ListProbes | FindInputs | RunProbe | Call
 
 
 @dataclass(frozen=True)
@@ -82,6 +92,7 @@ class Answer:
     """
 
     runtime: RuntimeInfo | None = None
+    value: Any = None
     functions: tuple[str, ...] = ()
     recording: Recording | None = None
     refusal: UsageError | None = None
