@@ -42,5 +42,8 @@ include(CheckIPOSupported)
 check_ipo_supported(RESULT CAN_OPTIMISE_AT_LINK LANGUAGES C)
 set_target_properties(ortprobe PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${CAN_OPTIMISE_AT_LINK})
 
-install(TARGETS ortprobe LIBRARY DESTINATION ortprobe/tracer)
+add_library(ortprobe_plugin SHARED ${SOURCE}/plugin/library/plugin.c)
+target_compile_options(ortprobe_plugin PRIVATE -Wall -Wextra $<$<BOOL:${ORTPROBE_WERROR}>:-Werror>)
+
+install(TARGETS ortprobe ortprobe_plugin LIBRARY DESTINATION ortprobe/tracer)
 install(DIRECTORY cdefs DESTINATION ortprobe PATTERN __pycache__ EXCLUDE)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from ortprobe.bindings.allocator import Allocator
 from ortprobe.bindings.custom_ops.python_op import CustomOp
 from ortprobe.bindings.library.open import Library, find_library
 from ortprobe.bindings.session.session import Session
@@ -47,6 +48,16 @@ class Runtime(Library):
     ) -> CustomOp:
         """An operator whose kernel is `compute(context)`, for the sessions made while it is open."""
         return CustomOp(self, domain, name, compute, *args, **options)
+
+    def allocator(
+        self,
+        memory_info: Any = None,
+        *,
+        shared: bool = False,
+        fail_if: Callable[[str, int], object] | None = None,
+    ) -> Allocator:
+        """An `OrtAllocator` of your own, which counts its blocks and fails when told to."""
+        return Allocator(self, memory_info, shared=shared, fail_if=fail_if)
 
     def track(self, *, suppress: Any = None, fail_on: str | Collection[str] = "growth") -> Tracker:
         """Track this runtime's handles, whoever makes them: `with ort.track() as tracker`."""

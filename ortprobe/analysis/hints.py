@@ -48,8 +48,9 @@ def _for_handle(head: SiteVerdict) -> str | None:
     if head.kind == "retained":
         return None
     if head.group.returned:
+        what = "status" if head.site.resource == "OrtStatus" else "object"
         return (
-            "a callback returned this status to ORT, which did not free it; the "
+            f"a callback returned this {what} to ORT, which did not free it; the "
             "callback is right, so try a newer ORT"
         )
     if head.kind == "growth":

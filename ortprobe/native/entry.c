@@ -166,6 +166,11 @@ EXPORT u32 ortprobe_text(const char *text) {
 
 EXPORT void ortprobe_hook_method(word definition) { python_hook_method(definition); }
 
+/* For callbacks in Python, which have no hook: from now on the handle is ORT's to release. */
+EXPORT void ortprobe_hand_over(word handle) {
+    if (recording()) handles_return(handle);
+}
+
 EXPORT u32 ortprobe_next_epoch(void) { return ADD(ledger->epoch, 1); }
 
 /* Brings up to date what the hooks cannot follow by themselves. */

@@ -31,6 +31,7 @@ _PYTHON_MODULE = "onnxruntime.capi.onnxruntime_pybind11_state"
 
 class Tracer(Ledger):
     def __init__(self, directory: Path | None) -> None:
+        self.directory = directory
         self._library = library.load()
         if self._library.ortprobe_header_size() != layout.LEDGER_HEADER.itemsize:
             raise UsageError(
@@ -78,6 +79,10 @@ class Tracer(Ledger):
     def scan(self) -> None:
         """Catches up with libraries that were loaded without announcing themselves."""
         self._library.ortprobe_scan()
+
+    def hand_over(self, handle: int) -> None:
+        """A callback gives this handle to ORT, which is to blame if it is never released."""
+        self._library.ortprobe_hand_over(handle)
 
     def next_epoch(self) -> int:
         """Whatever is made from now on has at least this epoch."""

@@ -25,6 +25,7 @@ _SIGNATURES = {
     "ortprobe_set_place_finder": ("void", "pointer"),
     "ortprobe_text": ("id", "text"),
     "ortprobe_hook_method": ("void", "size"),
+    "ortprobe_hand_over": ("void", "size"),
     "ortprobe_next_epoch": ("id",),
     "ortprobe_refresh": ("void",),
     "ortprobe_copy": ("size", "id", "pointer", "size"),

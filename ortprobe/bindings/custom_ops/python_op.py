@@ -27,6 +27,9 @@ class CustomOp:
     `OrtShapeInferContext*`. Either may return an `OrtStatus*`, which is handed to the runtime. An exception
     in either is raised by the session. `inputs` and `outputs` list element types: names, dtypes or numbers.
 
+    `create_kernel(info)` gets the raw `OrtKernelInfo*` of each node, which is valid during that call. It may
+    fail in the same ways. Any other result is the node's `state(context)`, and goes to `destroy_kernel(state)`.
+
     Sessions made inside the `with` block get the operator without being told.
     """
 
@@ -40,7 +43,14 @@ class CustomOp:
         inputs: Sequence[Any] = ("float32",),
         outputs: Sequence[Any] = ("float32",),
         infer_shapes: Callable[[Any], object] | None = None,
+        create_kernel: Callable[[Any], object] | None = None,
+        destroy_kernel: Callable[[Any], object] | None = None,
     ) -> None:
+        if destroy_kernel and not create_kernel:
+            raise UsageError(
+                f"operator {name} has destroy_kernel= without create_kernel=",
+                "give both: the first gets what the second returned",
+            )
         self.domain, self.name = domain, name
         self._library = library
         self._structs: OpStructs = op_structs(library)
@@ -55,6 +65,8 @@ class CustomOp:
             [element_type(kind).code for kind in outputs],
             compute,
             infer_shapes,
+            create_kernel,
+            destroy_kernel,
         )
         with ExitStack() as stack:
             self._struct = self._structs.take(self._kernel)
@@ -73,6 +85,10 @@ class CustomOp:
     def input(self, context: Any, index: int = 0) -> Any:
         """Inside `compute`: a copy of an input."""
         return read_value(self._library, self._library.api.KernelContext_GetInput(context, index))
+
+    def state(self, context: Any) -> Any:
+        """Inside `compute`: what `create_kernel` returned for this node, or None."""
+        return self._kernel.states.get(int(self._library.ffi.cast("uintptr_t", context)))
 
     def set_output(self, context: Any, array: Any, index: int = 0) -> None:
         """Inside `compute`: makes an output a copy of `array`."""
@@ -94,6 +110,8 @@ class CustomOp:
             self._let_go()
             if not self._structs.can_fail:  # then a plain `Run` had no way to report it
                 raise_kernel_error([self], failed=True)
+            if self._kernel.destroy_errors:
+                raise self._kernel.destroy_errors.pop()
 
     def __enter__(self) -> CustomOp:
         with _lock:

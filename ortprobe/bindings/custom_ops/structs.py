@@ -31,26 +31,41 @@ class Kernel:
     outputs: list[int]
     compute: Callable[[Any], object]
     infer_shapes: Callable[[Any], object] | None
+    create: Callable[[Any], object] | None = None
+    destroy: Callable[[Any], object] | None = None
     errors: dict[int, BaseException] = field(default_factory=dict)
+    destroy_errors: list[BaseException] = field(default_factory=list)  # no call of the runtime reports these
+    states: dict[int, object] = field(default_factory=dict)  # by the address of each context in progress
+
+
+@dataclass
+class _Node:
+    """The kernel of one node, for an operator with `create`. The address of `token` is its kernel pointer."""
+
+    token: Any
+    op: Any
+    state: object
+    kernel: Kernel
 
 
 class OpStructs:
-    """One runtime's structs. A struct's address also serves as its kernel pointer."""
+    """One runtime's structs. Where kernels have no state, a struct's address serves as their pointer."""
 
     def __init__(self, library: Library) -> None:
         self._library = library
         self.can_fail = library.api_version >= _STATUS_VERSION
         self._kernels: dict[int, Kernel] = {}
+        self._nodes: dict[int, _Node] = {}
         self._structs: list[Any] = []
         self._spare: list[Any] = []
         self._lock = threading.Lock()  # two threads must not take the same spare struct
         null = library.ffi.NULL
         functions: dict[str, Callable[..., Any]] = {
-            "CreateKernel": lambda op, api, info: op,
+            "CreateKernel": self._create_without_status,
             "CreateKernelV2": self._create_kernel,
-            "KernelDestroy": lambda kernel: None,
+            "KernelDestroy": self._destroy_kernel,
             "KernelCompute": self._compute_without_status,
-            "KernelComputeV2": lambda op, context: self._call(op, self._kernel(op).compute, context),
+            "KernelComputeV2": self._compute,
             "InferOutputShapeFn": lambda op, context: self._call(op, self._kernel(op).infer_shapes, context),
             "GetName": lambda op: self._kernel(op).name,
             "GetExecutionProviderType": lambda op: null,
@@ -101,9 +116,38 @@ class OpStructs:
     def _kernel(self, op: Any) -> Kernel:
         return self._kernels[self._address(op)]
 
-    def _create_kernel(self, op: Any, api: Any, info: Any, kernel: Any) -> Any:
-        kernel[0] = op
-        return self._library.ffi.NULL
+    def _create_kernel(self, op: Any, api: Any, info: Any, pointer: Any) -> Any:
+        kernel, ffi = self._kernel(op), self._library.ffi
+        create, pointer[0] = kernel.create, op
+
+        def create_node(info: Any) -> object:
+            state = create(info) if create else None
+            if not self._is_status(state):
+                node = _Node(ffi.new("char*"), op, state, kernel)
+                self._nodes[self._address(node.token)] = node
+                pointer[0] = node.token
+            return state
+
+        return self._call(op, create_node if create else None, info)
+
+    def _destroy_kernel(self, pointer: Any) -> None:
+        node = self._nodes.pop(self._address(pointer), None)
+        if node and node.kernel.destroy:
+            try:
+                node.kernel.destroy(node.state)
+            except BaseException as error:
+                node.kernel.destroy_errors[:] = [error]
+
+    def _compute(self, pointer: Any, context: Any) -> Any:
+        node = self._nodes.get(self._address(pointer))
+        if node is None:
+            return self._call(pointer, self._kernel(pointer).compute, context)
+        kernel = self._kernel(node.op)
+        kernel.states[self._address(context)] = node.state
+        try:
+            return self._call(node.op, kernel.compute, context)
+        finally:
+            del kernel.states[self._address(context)]
 
     def _call(self, op: Any, function: Callable[[Any], object] | None, context: Any) -> Any:
         """Runs the user's function, and gives the status for the runtime."""
@@ -116,12 +160,25 @@ class OpStructs:
                 return ffi.NULL
             text = f"{type(error).__name__}: {error}".replace("\0", " ")
             return api.CreateStatus(api.ORT_RUNTIME_EXCEPTION, text.encode(errors="replace"))
-        is_status = isinstance(result, ffi.CData) and ffi.typeof(result) is ffi.typeof("OrtStatus*")
-        return result if is_status else ffi.NULL
+        return result if self._is_status(result) else ffi.NULL
 
-    def _compute_without_status(self, op: Any, context: Any) -> None:
-        if status := self._call(op, self._kernel(op).compute, context):
-            error = error_from(self._library.raw, "KernelCompute", status)
+    def _is_status(self, value: object) -> bool:
+        ffi = self._library.ffi
+        return isinstance(value, ffi.CData) and ffi.typeof(value) is ffi.typeof("OrtStatus*") and bool(value)
+
+    def _create_without_status(self, op: Any, api: Any, info: Any) -> Any:
+        pointer = self._library.ffi.new("void**")
+        self._keep_error(op, "CreateKernel", self._create_kernel(op, api, info, pointer))
+        return pointer[0]
+
+    def _compute_without_status(self, pointer: Any, context: Any) -> None:
+        node = self._nodes.get(self._address(pointer))
+        self._keep_error(node.op if node else pointer, "KernelCompute", self._compute(pointer, context))
+
+    def _keep_error(self, op: Any, callback: str, status: Any) -> None:
+        """For a callback that cannot return its status."""
+        if status:
+            error = error_from(self._library.raw, callback, status)
             self._kernel(op).errors[threading.get_ident()] = error
 
 
