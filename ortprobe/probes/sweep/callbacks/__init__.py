@@ -2,12 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ortprobe.contract import functions
+from ortprobe.probes.sweep.callbacks import (
+    allocator_uses,
+    hook_uses,
+    operator_uses,
+    plugin_reading,
+    plugin_uses,
+)
+from ortprobe.probes.sweep.callbacks.bench import Use, failing, healthy, status_callbacks
+from ortprobe.probes.sweep.callbacks.plugin.factory import ENTRY_POINTS
+from ortprobe.probes.sweep.callbacks.plugin.structs import Struct
 
-PROBES: dict[str, Callable[..., Any]] = {}
+_PLUGIN_CALLBACKS = (
+    *ENTRY_POINTS,
+    *status_callbacks(*(struct.C_TYPE for struct in Struct.__subclasses__())),
+    "OrtKernelCreateFunc",
+    "EpSelectionDelegate",
+    *(f"OrtEp.{name}" for name in allocator_uses.CALLBACKS),
+)
+
+
+def _healthy(group: str, uses: Iterable[Use]) -> dict[str, Callable[..., Any]]:
+    return {f"{group}-{use.__name__.replace('_', '-')}": healthy(use) for use in uses}
+
+
+def _failing(callbacks: Iterable[str], uses: Sequence[Use]) -> dict[str, Callable[..., Any]]:
+    return {f"failing-{callback}": failing(callback, uses) for callback in callbacks}
+
+
+PROBES: dict[str, Callable[..., Any]] = {
+    **_healthy("plugin", (*plugin_uses.USES, *plugin_reading.USES)),
+    **_healthy("operator", operator_uses.USES),
+    **_healthy("allocator", allocator_uses.USES),
+    **_healthy("hook", hook_uses.USES),
+    **_failing(_PLUGIN_CALLBACKS, plugin_uses.USES),
+    **_failing(status_callbacks("OrtCustomOp"), [operator_uses.kernels]),
+    **_failing(allocator_uses.CALLBACKS, allocator_uses.USES),
+    **_failing([hook_uses.CREATE_THREAD], [hook_uses.session_threads, hook_uses.global_threads]),
+    **_failing(hook_uses.WRITERS, [hook_uses.model_writing]),
+}
 
 # The functions that these probes take care of, as fnmatch patterns.
 FUNCTIONS: tuple[str, ...] = (
