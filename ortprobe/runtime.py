@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from ortprobe.bindings.allocator import Allocator
 from ortprobe.bindings.custom_ops.python_op import CustomOp
 from ortprobe.bindings.library.open import Library, find_library
+from ortprobe.bindings.releasing import releasing
 from ortprobe.bindings.session.session import Session
 from ortprobe.bindings.values.tensor import Tensor
 from ortprobe.contract import read_pairs
@@ -58,6 +60,10 @@ class Runtime(Library):
     ) -> Allocator:
         """An `OrtAllocator` of your own, which counts its blocks and fails when told to."""
         return Allocator(self, memory_info, shared=shared, fail_if=fail_if)
+
+    def releasing(self, owned: Any, allocator: Any = None) -> AbstractContextManager[Any]:
+        """Releases a handle, or a list of them, at the end of a block; with `allocator`, frees its blocks."""
+        return releasing(self, owned, allocator)
 
     def track(self, *, suppress: Any = None, fail_on: str | Collection[str] = "growth") -> Tracker:
         """Track this runtime's handles, whoever makes them: `with ort.track() as tracker`."""

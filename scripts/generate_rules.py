@@ -29,7 +29,7 @@ BEFORE = (
     "RUN",
     "DEFER_OUTPUTS",
 )
-ALWAYS = ("GIVE_NULLED", "OWN_IF_NEW", "UNMODELLED", "BORROW_RESULT")
+ALWAYS = ("GIVE_NULLED", "UNMODELLED", "BORROW_RESULT")
 NO_ARGUMENT = 255
 
 RUNS = {"Run", "RunWithBinding", "RunAsync"}
@@ -133,8 +133,6 @@ def rule_steps(function: Function, rule: Rule) -> Iterator[Step]:
     match rule.ownership:
         case "owned" if index != NO_ARGUMENT:
             yield Step("OWN", index, kind)
-            if rule.even_on_failure:
-                yield Step("OWN_IF_NEW", index, kind)
         case "counted":
             yield Step("COUNT", index, kind)
         case "owned-if-null":

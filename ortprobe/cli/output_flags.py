@@ -7,12 +7,13 @@ import contextlib
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
 from ortprobe.analysis.policy.fail_on import FAIL_ON_CHOICES, check_fail_on, judge
 from ortprobe.analysis.policy.suppressions import load_suppressions, project_suppressions
-from ortprobe.model.report import FailOn, Report, Result
+from ortprobe.model.report import Coverage, FailOn, Report, Result
 from ortprobe.render import terminal
 from ortprobe.render.screen import Progress, Screen
 from ortprobe.render.source import Sources
@@ -128,9 +129,9 @@ class Outputs:
     def progress(self, total: int) -> Progress:
         return Progress(self._screen, total)
 
-    def finish(self, results: list[Result]) -> int:
+    def finish(self, results: list[Result], coverage: Coverage | None = None) -> int:
         """Judge, show and save. Returns the exit status."""
-        return self.publish(self._judge(results))
+        return self.publish(replace(self._judge(results), coverage=coverage))
 
     def _judge(self, results: list[Result]) -> Report:
         return judge(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ortprobe.cli import check, include_dir, report, run, snapshot, tune, watch
+from ortprobe.cli import check, include_dir, report, run, snapshot, sweep, tune, watch
 from ortprobe.util.errors import UsageError
 
 _EPILOG = """examples:
@@ -17,6 +17,7 @@ _EPILOG = """examples:
   ortprobe watch -- ./server        does this program leak?
   ortprobe watch --pid 4242         does this running server leak?
   ortprobe tune model.onnx          which settings make this model take less memory?
+  ortprobe sweep                    does any function of this build leak?
 
 exit status: 0 clean, 1 a failing finding, 2 bad usage or input, 3 inconclusive"""
 
@@ -54,7 +55,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(dest="subcommand", metavar="COMMAND")
-    for module in (check, run, watch, snapshot, report, tune, include_dir):
+    for module in (check, run, watch, snapshot, report, tune, sweep, include_dir):
         module.add_parser(subparsers)
 
     args, extra = parser.parse_known_args(arguments)
@@ -63,7 +64,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         raise UsageError(problem, f"the commands are {', '.join(subparsers.choices)}; see ortprobe --help")
     for word in extra:
         # argparse takes only the first run of files in `check a.onnx --jobs 1 b.onnx`.
-        if word.startswith("-") or args.subcommand not in ("check", "run"):
+        if word.startswith("-") or args.subcommand not in ("check", "run", "sweep"):
             subparsers.choices[args.subcommand].error(f"unknown argument: {word}")
         args.files.append(Path(word))
     return args

@@ -130,7 +130,11 @@ def distinct(paths: Sequence[Path]) -> tuple[Path, ...]:
     return tuple(first.values())
 
 
-def measure(args: argparse.Namespace, choose: Callable[[Runner], Sequence[Probe]]) -> int:
+def measure(
+    args: argparse.Namespace,
+    choose: Callable[[Runner], Sequence[Probe]],
+    kind: Callable[..., Runner] | None = None,
+) -> int:
     """Run the probes that `choose` gives on every build, and report."""
     from ortprobe.runner.probe import valgrind
     from ortprobe.runner.probe.pool import pool
@@ -144,11 +148,11 @@ def measure(args: argparse.Namespace, choose: Callable[[Runner], Sequence[Probe]
 
         timeout = args.timeout or (_VALGRIND_TIMEOUT if args.valgrind else _TIMEOUT)
         options = Options(args.jobs or _available_cpus(), timeout, args.iterations, args.valgrind, pairs)
-        runner = Runner(children, args.lib, options)
+        runner = (kind or Runner)(children, args.lib, options)
         probes = choose(runner)
         with outputs.progress(len(probes) * len(runner.builds)) as progress:
             results = runner.run(probes, progress)
-    return outputs.finish(results)
+    return outputs.finish(results, runner.coverage())
 
 
 def _available_cpus() -> int:

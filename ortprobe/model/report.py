@@ -172,6 +172,20 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """How much of the C API a sweep called. `functions` counts those that the build has.
+
+    `not_called` gives the reason for each of the others. `only_failed` has the functions that were called and
+    refused every call, each with ORT's message.
+    """
+
+    functions: int
+    called: int
+    not_called: dict[str, str] = field(default_factory=dict)
+    only_failed: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Report:
     """Everything that one command or call found. `error` says why the whole cannot be called clean."""
 
@@ -180,6 +194,7 @@ class Report:
     results: list[Result]
     notes: list[str] = field(default_factory=list)
     error: str | None = None
+    coverage: Coverage | None = None
 
     _DERIVED: ClassVar = ("schema", "verdict")
     _CHECKED: ClassVar = {"verdict": Verdict}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import importlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -72,16 +73,24 @@ def catalogue() -> list[BuiltIn]:
     return list(_BUILT_IN)
 
 
+def probe_function(name: str) -> Callable[..., object]:
+    module = next(probe.module for probe in _BUILT_IN if probe.name == name)
+    found: Callable[..., object] = getattr(
+        importlib.import_module(f"{__package__}.{module}"), "probe_" + name.replace("-", "_")
+    )
+    return found
+
+
 def plan(settings: Settings, only: Sequence[str] = ()) -> list[Planned]:
     """The probes to run, once per model where they concern one. `only` holds names or glob patterns."""
-    per_model = _per_model(settings)
+    models = per_model(settings)
     no_model = dataclasses.replace(settings, models=(), inputs=None, dims={})
     unused = dict.fromkeys(only)
     planned = []
     for probe in _BUILT_IN:
         if probe.about == "custom-ops" and not settings.custom_ops:
             continue
-        variants = per_model if probe.about == "model" and per_model else [("", no_model)]
+        variants = models if probe.about == "model" and models else [("", no_model)]
         for suffix, own in variants:
             name = probe.name + suffix
             asked = [each for each in only if each == name or fnmatchcase(probe.name, each.replace("_", "-"))]
@@ -102,7 +111,7 @@ def plan(settings: Settings, only: Sequence[str] = ()) -> list[Planned]:
     return planned
 
 
-def _per_model(settings: Settings) -> list[tuple[str, Settings]]:
+def per_model(settings: Settings) -> list[tuple[str, Settings]]:
     """For each model, what to add to a probe's name, and the settings with that model alone."""
     models = list(dict.fromkeys(settings.models))
     if len(models) < 2:

@@ -18,6 +18,7 @@ from ortprobe.bindings.session.session import Session
 from ortprobe.probes.onnx import embedded
 from ortprobe.probes.settings import Settings
 from ortprobe.util.errors import InconclusiveError, OrtError, UsageError
+from ortprobe.util.failing import must_fail as must_fail
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -111,13 +112,3 @@ def subject(ort: Runtime, settings: Settings, *, external_weights: bool = False)
         model = Subject(ort, settings, path)
         model.check_provider()
         yield model
-
-
-@contextmanager
-def must_fail(what: str) -> Iterator[None]:
-    """Goes around a call whose failure is the thing probed."""
-    try:
-        yield
-    except OrtError:
-        return
-    raise InconclusiveError(f"{what} did not fail, so its error path was not probed")

@@ -8,7 +8,7 @@ from importlib import resources
 from itertools import chain
 
 from ortprobe.model import messages, outcome
-from ortprobe.model.report import Report, Result
+from ortprobe.model.report import Coverage, Report, Result
 from ortprobe.render import memory, memory_html, summary
 from ortprobe.render.comparison import Builds, verdict_cell
 from ortprobe.render.markup import paragraphs, tag
@@ -47,10 +47,23 @@ def render(report: Report, sources: Sources) -> str:
         *(paragraphs("note: " + note) for note in report.notes),
         "</header><main>",
         *chain(*sections),
+        *(_coverage(report.coverage) if report.coverage else ()),
         *_results(report, builds, answers),
         "</main></body></html>\n",
     ]
     return "\n".join(parts)
+
+
+def _coverage(coverage: Coverage) -> Iterator[str]:
+    yield f'<h2>Coverage</h2><div class="card">{tag("p", summary.called(coverage))}'
+    parts = {"not called": coverage.not_called, "called, but never with success": coverage.only_failed}
+    for heading, reasons in parts.items():
+        if reasons:
+            yield f"<details>{tag('summary', f'{len(reasons):,} {heading}')}"
+            for reason, names in summary.by_reason(reasons).items():
+                yield tag("p", ", ".join(names)) + tag("p", reason, "faint")
+            yield "</details>"
+    yield "</div>"
 
 
 def _comparison(builds: Builds) -> Iterator[str]:

@@ -131,6 +131,10 @@ class Progress:
         self._running -= Counter([result.name])
         self._update(1)
 
+    def extend(self, more: int) -> None:
+        """The work has turned out to have `more` parts than was known."""
+        self._bar.update(self._task, total=(self._bar.tasks[0].total or 0) + more)
+
     def move_to(self, done: int, total: int, name: str) -> None:
         """For work that has one thing running at a time, and whose total may change."""
         self._bar.update(self._task, completed=done, total=total)

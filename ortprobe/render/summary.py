@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from ortprobe.analysis.policy.fingerprint import identity
 from ortprobe.model import messages, outcome
-from ortprobe.model.report import Finding, Report, Result
+from ortprobe.model.report import Coverage, Finding, Report, Result
 from ortprobe.render.comparison import Builds
 from ortprobe.util.text import plural, printable, signal_name
 
@@ -119,6 +119,19 @@ def _extent(report: Report) -> str:
     return plural(len(report.results), "probe")
 
 
+def called(coverage: Coverage) -> str:
+    share = f" ({100 * coverage.called // coverage.functions}%)" if coverage.functions else ""
+    return f"{coverage.called:,} of {plural(coverage.functions, 'function')} called{share}"
+
+
+def by_reason(reasons: dict[str, str]) -> dict[str, list[str]]:
+    """The names that share each reason."""
+    names = defaultdict(list)
+    for name, reason in reasons.items():
+        names[reason].append(name)
+    return names
+
+
 def conclusion(report: Report, found: list[Group]) -> str:
     """What follows the report's verdict on the closing line."""
     verdicts: Counter[str] = Counter()
@@ -134,5 +147,7 @@ def conclusion(report: Report, found: list[Group]) -> str:
         order = ("failed", "inconclusive", "growing", "clean", "skipped")
         tally = [f"{verdicts[verdict]:,} {verdict}" for verdict in order if verdicts[verdict]]
         parts.append(_extent(report) + (f" ({', '.join(tally)})" if len(tally) > 1 else ""))
+    if report.coverage:
+        parts.append(called(report.coverage))
     text = "; ".join([*parts, *_excused([group.finding for group in found])])
     return f"{text}; {runtime}" if (runtime := versions(report)) else text

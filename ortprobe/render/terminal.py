@@ -11,7 +11,7 @@ from rich.text import Text
 from ortprobe.analysis.alike import for_showing
 from ortprobe.model import messages, outcome
 from ortprobe.model.memory import PARTS, Memory
-from ortprobe.model.report import Finding, Report, Result
+from ortprobe.model.report import Coverage, Finding, Report, Result
 from ortprobe.render import memory as memory_words
 from ortprobe.render import summary
 from ortprobe.render.comparison import Builds, Row, verdict_cell
@@ -21,6 +21,7 @@ from ortprobe.util.text import paragraph, plural, printable
 _MOST_FINDINGS = 10
 _MOST_FINDINGS_VERBOSE = 100
 _MOST_LEFT_OPEN = 5
+_MOST_FUNCTIONS = 20
 _MOST_ANSWERS = 3
 _MOST_ANSWERS_VERBOSE = 20
 _MOST_ROWS_PER_PROBE = 6
@@ -45,8 +46,9 @@ def render(report: Report, *, verbose: bool, width: int | None, sources: Sources
     found = summary.groups(report)
     watched = any(result.pid is not None for result in report.results)
     wanted = [group for group in found if verbose or is_shown(group.finding)]
-    shown = wanted[: _MOST_FINDINGS_VERBOSE if verbose else _MOST_FINDINGS]
-    blocks = [list(_comparison(report, builds, width, verbose)), list(_verdicts(builds))]
+    shown = wanted[: _MOST_FINDINGS_VERBOSE if verbose or report.coverage else _MOST_FINDINGS]
+    listed = builds if verbose or not report.coverage else Builds(_without_clean(report))
+    blocks = [list(_comparison(report, listed, width, verbose)), list(_verdicts(listed))]
     for group in shown:
         blocks.append(list(_finding(group.finding, group.result.signal, sources, verbose)))
         if len(report.results) > 1:
@@ -59,6 +61,7 @@ def render(report: Report, *, verbose: bool, width: int | None, sources: Sources
     blocks += _memory(report, builds, verbose)
     if verbose:
         blocks += [list(_counts(result, builds)) for result in report.results]
+    blocks += _coverage(report.coverage, verbose) if report.coverage else []
     blocks.append(list(_notes(report, builds, verbose or watched)))
     closing = [] if verbose else list(_hidden(report, len(found) - len(wanted) - len(left_open), watched))
     style = _STYLES[verdict_cell(report.verdict, report.results).tone]
@@ -70,6 +73,29 @@ def render(report: Report, *, verbose: bool, width: int | None, sources: Sources
 def is_shown(finding: Finding) -> bool:
     """What the user has excused is only counted. Growth is news even where it does not fail."""
     return finding.fails or not (finding.suppressed or finding.baseline or finding.kind == "retained")
+
+
+def _without_clean(report: Report) -> Report:
+    """A sweep has too many probes to list, so those that are clean or skipped on every build are counted."""
+    notable = {
+        result.name
+        for result in report.results
+        if result.verdict not in ("clean", "skipped") or any(map(is_shown, result.findings))
+    }
+    return replace(report, results=[result for result in report.results if result.name in notable])
+
+
+def _coverage(coverage: Coverage, verbose: bool) -> Iterator[list[Text]]:
+    parts = {"not called:": coverage.not_called, "called, but never with success:": coverage.only_failed}
+    for heading, reasons in list(parts.items())[: 1 + verbose]:
+        block = [Text(heading, "bold")] if reasons else []
+        for reason, names in summary.by_reason(reasons).items():
+            many = len(names) > _MOST_FUNCTIONS and not verbose
+            block.append(
+                Text("  " + (plural(len(names), "function") if many else printable(", ".join(names))))
+            )
+            block.append(Text("    " + printable(reason), "dim"))
+        yield block
 
 
 def _labelled(label: str, text: str, style: str = "") -> Iterator[Text]:

@@ -159,12 +159,12 @@ def test_a_failing_status_is_released_and_raised(copied, own):
     assert len(released) == 1
 
 
-def test_a_failing_create_op_attr_is_released(copied):
+def test_nothing_is_read_from_the_out_parameter_of_a_failing_call(copied):
     api, spy = copied
     released = spy("ReleaseOpAttr")
     with pytest.raises(OrtError):
         api.CreateOpAttr("a", bytes(8), 1, api.ORT_OP_ATTR_GRAPH)
-    assert [bool(attribute) for (attribute,) in released] == [True]
+    assert not released
 
 
 def test_create_status_returns_its_status(api, own):

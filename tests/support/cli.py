@@ -44,7 +44,7 @@ class Completed:
 
 
 def run_ortprobe(*args, env=None, cwd=None, input=None, timeout=600):
-    """Run `ortprobe ARGS`. `check`, `run` and `watch` get a `--json` file unless ARGS name one.
+    """Run `ortprobe ARGS`. The commands that measure get a `--json` file unless ARGS name one.
 
     `env` is added to this process's environment; a value of None removes the variable.
     """
@@ -54,7 +54,7 @@ def run_ortprobe(*args, env=None, cwd=None, input=None, timeout=600):
         path = Path(folder) / "report.json"
         if "--json" in own[:-1]:
             path = Path(cwd or ".") / own[own.index("--json") + 1]
-        elif own[:1] in (["check"], ["run"], ["watch"]):
+        elif own[:1] in (["check"], ["run"], ["watch"], ["sweep"]):
             args[1:1] = ["--json", str(path)]
         done = _run(["-m", "ortprobe", *args], env, cwd, input, timeout)
         report = json.loads(path.read_text()) if path.is_file() and path.stat().st_size else None

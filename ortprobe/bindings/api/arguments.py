@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -28,8 +29,10 @@ class Converter:
         self._parameter = parameter
         self._subject = f"{function}: {parameter.name}"
         self._ctype = self._ffi.typeof(parameter.ctype)
-        if parameter.depth and (parameter.base != "void" or parameter.depth > 1) and parameter.length:
-            self._array_type = self._ffi.typeof(self._ffi.getctype(self._ctype.item, "[]"))
+
+    @functools.cached_property
+    def _array_type(self) -> Any:
+        return self._ffi.typeof(self._ffi.getctype(self._ctype.item, "[]"))
 
     def handle(self, value: Any) -> Any:
         """A pointer, or an object that has one as `.handle`."""

@@ -287,9 +287,6 @@ class _Writer:
         ]
         if self._checks_status():
             lines.append("if _result:")
-            for rule in self.function.rules:
-                if rule.even_on_failure and rule.resource:
-                    lines.append(f"    _table.{release_functions()[rule.resource]}({rule.parameter}[0])")
             lines.append("    raise _error(_result)")
         return lines
 

@@ -14,6 +14,7 @@ enum {
     MAX_TYPES = 256,
     MAX_THREADS = 512,
     MAX_RUNTIMES = 32,
+    MAX_FUNCTIONS = 1024,
     MAX_FRAMES = 32,
     LOG_UNIT = 16,     /* an id is an offset from the header, in these units */
     LOG_END = 1 << 28, /* so that an id fits in 24 bits */
@@ -264,6 +265,7 @@ typedef struct {
     u8 padding[16];
     runtime_entry runtimes[MAX_RUNTIMES];
     handle_type types[MAX_TYPES];
+    u8 called[MAX_FUNCTIONS]; /* whether each function of the C API has been called, in the order of cdefs/ */
     /* A forked child starts with everything from here on cleared. */
     shard blocks[SHARDS], handles[SHARDS], buffers[SHARDS], links[SHARDS], system[1], sessions[1];
     thread_slot threads[MAX_THREADS];

@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "ledger/heap_table.h"
 #include "linker/got_patch.h"
 #include "ort/allocator_struct.h"
 #include "ort/allocators.h"
@@ -28,6 +27,7 @@ typedef struct {
 } visit;
 
 static u32 names[FUNCTION_COUNT];
+_Static_assert((int)FUNCTION_COUNT <= (int)MAX_FUNCTIONS, "the ledger has a flag for each function");
 
 word api_data(int function, int runtime) { return (word)function << 8 | (word)runtime; }
 
@@ -127,9 +127,6 @@ INLINE void after(visit *v, const step *s) {
         for (size_t i = 0, n = v->remembered ? count(v, s) : 0; i < n; i++)
             if (~v->remembered[i] && !elements[i]) handles_give(c, ~v->remembered[i]);
         break;
-    case STEP_OWN_IF_NEW:
-        if (v->result && heap_made_in(c->site, c->tick, *elements)) own(v, s->type, *elements, 0);
-        break;
     case STEP_UNMODELLED:
         if (s->argument == NO_ARGUMENT || !v->result) calls_note_unmodelled(c->function);
         break;
@@ -188,6 +185,7 @@ INLINE void finish(visit *v) {
 INLINE u32 note_use(const binding *b) {
     runtime_entry *runtime = &ledger->runtimes[b->data & 0xff];
     if (UNLIKELY(!LOAD(runtime->used))) STORE(runtime->used, 1);
+    if (UNLIKELY(!LOAD(ledger->called[b->data >> 8]))) STORE(ledger->called[b->data >> 8], 1);
     return runtime->module;
 }
 

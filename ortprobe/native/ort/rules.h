@@ -18,7 +18,6 @@ enum {
     STEP_RUN,
     /* After it, whatever it returned. */
     STEP_GIVE_NULLED,
-    STEP_OWN_IF_NEW,
     STEP_UNMODELLED,
     STEP_BORROW_RESULT,
     /* After it succeeded. */

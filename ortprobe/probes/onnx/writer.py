@@ -59,6 +59,10 @@ def map_type(key: int, item: bytes) -> bytes:
     return _field(5, _field(1, key) + _field(2, item))
 
 
+def optional_type(item: bytes) -> bytes:
+    return _field(9, _field(1, item))
+
+
 def weight(name: str, shape: Sequence[int], data: bytes, external_file: str | None = None) -> bytes:
     """A float initializer. With `external_file`, `data` is what the caller writes to that file."""
     head = _field(1, *shape) + _field(2, FLOAT) + _field(8, name)

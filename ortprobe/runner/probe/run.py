@@ -11,7 +11,7 @@ from typing import Protocol
 
 from ortprobe.contract.types import Pair
 from ortprobe.measure import Ending, judge_probe
-from ortprobe.model.report import Result, RuntimeInfo
+from ortprobe.model.report import Coverage, Result, RuntimeInfo
 from ortprobe.runner import linux
 from ortprobe.runner.probe import valgrind
 from ortprobe.runner.probe.pool import Finished, Pool
@@ -36,6 +36,8 @@ class Progress(Protocol):
     def start(self, name: str) -> None: ...
 
     def done(self, result: Result) -> None: ...
+
+    def extend(self, more: int) -> None: ...
 
 
 class Runner:
@@ -79,7 +81,7 @@ class Runner:
             if finished.answer is not None and (refusal := finished.answer.refusal) is not None:
                 where = f"on ONNX Runtime {build.version}: " if len(self.builds) > 1 else ""
                 raise UsageError(where + refusal.problem, refusal.remedy)
-            result = _result(probe.name, build, finished, options)
+            result = self._amend(_result(probe.name, build, finished, options), finished)
             models = probe.settings.models
             results[finished.index] = dataclasses.replace(
                 result, model=models[0].name if len(models) == 1 else result.model
@@ -88,6 +90,14 @@ class Runner:
         return [
             results[index] for index in sorted(results, key=lambda index: (index % len(self.builds), index))
         ]
+
+    def coverage(self) -> Coverage | None:
+        """How much of the API the probes have called. Only a sweep counts that."""
+        return None
+
+    def _amend(self, result: Result, finished: Finished) -> Result:
+        """For a sweep, which reads more from the child's directory."""
+        return result
 
     def _prepare(
         self, batch: Sequence[OpenLibrary | ListProbes], subjects: Sequence[str], remedy: str

@@ -43,6 +43,7 @@ LEDGER_MAGIC = 0x326567646C74726F
 LOG_END = 0x10000000
 LOG_UNIT = 0x10
 MAX_FRAMES = 0x20
+MAX_FUNCTIONS = 0x400
 MAX_RUNTIMES = 0x20
 MAX_THREADS = 0x200
 MAX_TYPES = 0x100
@@ -260,7 +261,7 @@ YOUNG_BLOCK = _struct(
 )
 
 LEDGER_HEADER = _struct(
-    1215760,
+    1216784,
     ("magic", 0, "<u8"),
     ("pid", 8, "<u4"),
     ("status", 12, "<u4"),
@@ -287,12 +288,13 @@ LEDGER_HEADER = _struct(
     ("command", 384, "S256"),
     ("runtimes", 656, (RUNTIME_ENTRY, (32,))),
     ("types", 1168, (HANDLE_TYPE, (256,))),
-    ("blocks", 3216, (SHARD, (256,))),
-    ("handles", 19600, (SHARD, (256,))),
-    ("buffers", 35984, (SHARD, (256,))),
-    ("links", 52368, (SHARD, (256,))),
-    ("system", 68752, (SHARD, (1,))),
-    ("sessions", 68816, (SHARD, (1,))),
-    ("threads", 68880, (THREAD_SLOT, (512,))),
-    ("young", 167184, (YOUNG_BLOCK, (32768,))),
+    ("called", 3216, ("<u1", (1024,))),
+    ("blocks", 4240, (SHARD, (256,))),
+    ("handles", 20624, (SHARD, (256,))),
+    ("buffers", 37008, (SHARD, (256,))),
+    ("links", 53392, (SHARD, (256,))),
+    ("system", 69776, (SHARD, (1,))),
+    ("sessions", 69840, (SHARD, (1,))),
+    ("threads", 69904, (THREAD_SLOT, (512,))),
+    ("young", 168208, (YOUNG_BLOCK, (32768,))),
 )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ortprobe.contract import functions
 from ortprobe.model.report import RuntimeInfo
 from ortprobe.model.snapshot import Amount, Call, Group, Key, Misuse, Module, SessionUse, Site, Traits
 from ortprobe.tracer.ledger import layout
@@ -60,6 +61,11 @@ class Ledger:
             if module
         ]
 
+    def called(self) -> frozenset[str]:
+        """The functions of the C API that have been called, by anyone."""
+        flags = self.header["called"].tolist()
+        return frozenset(name for name, flag in zip(functions(), flags, strict=False) if flag)
+
     def modules(self) -> list[Module]:
         return list(self.log.modules(int(self.header["log_used"])))
 
@@ -75,9 +81,9 @@ class Ledger:
         if self.header["crash_signal"]:
             crashed = self.crashed_in()
             return crashed.outermost.function if crashed else None
-        functions = Counter(self.header["threads"]["function"].tolist())
-        del functions[0]
-        return self.log.text(functions.most_common(1)[0][0]) if functions else None
+        calls = Counter(self.header["threads"]["function"].tolist())
+        del calls[0]
+        return self.log.text(calls.most_common(1)[0][0]) if calls else None
 
     def crashed_in(self) -> Call | None:
         return self.log.call(int(self.header["crash_call"])) if self.header["crash_signal"] else None

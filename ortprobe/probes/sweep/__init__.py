@@ -1,0 +1,1 @@
+"""The probes of `ortprobe sweep`. `plan.py` lists them."""

@@ -1,0 +1,94 @@
+"""The other arguments that each kind of parameter is tried with, most of them wrong.
+
+None breaks the caller's side of the contract: every pointer is valid, and every buffer as long as it is said
+to be. So ORT can check each, and a crash is ORT's fault.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ortprobe.bindings.ffi import compiled_ffi
+from ortprobe.contract.types import Function, Parameter
+from ortprobe.probes.sweep import samples
+from ortprobe.probes.sweep.arguments import kind_of, usual
+from ortprobe.probes.sweep.supply import Made
+
+UNKNOWN = "no such name, and long enough to be on the heap"
+_FAR = 12345  # past every enum and every index
+
+_OTHERS = {
+    "OrtValue": (
+        *("OrtValue", "integers", "scalar", "empty tensor", "strings"),
+        *("sequence", "map", "sparse", "unfilled sparse"),
+    ),
+    "OrtTypeInfo": tuple(f"{name} type" for name in samples.TYPES),
+    "OrtTensorTypeAndShapeInfo": ("blank shape",),
+    "OrtMemoryInfo": ("device memory",),
+    "OrtIoBinding": ("empty binding",),
+    "OrtModel": ("empty model", "unknown operator"),
+    "OrtModelCompilationOptions": ("compilation without input",),
+}
+_WRITTEN = re.compile(r"output_|optimized_|external_initializers_file|prefix")
+_PATH = re.compile(r"path$|directory$|prefix$|^library_name$")
+_CONTENTS = re.compile(r"model_data$|^bytes$")
+_SHAPE = re.compile(r"shape|^dim_values$|^location_values$")
+
+
+def variants(function: Function, parameter: Parameter) -> dict[str, list[Any]]:
+    """For each way to differ from the usual argument, by name, the values to try."""
+    good, kind = usual(function, parameter.name), kind_of(parameter)
+    if kind == "enum" and not parameter.depth:
+        members = sorted(compiled_ffi().typeof(parameter.base).elements)
+        return {"each": [each for each in members if each != good], "unknown": [_FAR]}
+    if kind == "struct":
+        found = _handles(parameter, good)
+    elif kind == "char":
+        found = _texts(parameter, good)
+    elif kind == "void":
+        found = {**samples.unfit_models()} if _CONTENTS.search(parameter.name) else {}
+        if isinstance(good, bytes):
+            found["cut-short"] = good[: len(good) // 2]
+        elif parameter.length and parameter.depth == 1:
+            found["short"] = bytes(1)
+    else:
+        found = _numbers(parameter, good) if kind == "number" else {}
+    return {name: [value] for name, value in found.items() if value != good}
+
+
+def _handles(parameter: Parameter, good: Any) -> dict[str, Any]:
+    others = {
+        "tensor" if name == "OrtValue" else name.replace(" ", "-"): Made(name)
+        for name in _OTHERS.get(parameter.base, ())
+    }
+    if parameter.length is None:
+        return others | ({"null": None} if parameter.optional else {})
+    return {name: [made] for name, made in others.items()} | ({"none": []} if good else {})
+
+
+def _texts(parameter: Parameter, good: Any) -> dict[str, Any]:
+    if parameter.depth > 1:
+        return {"unknown": [UNKNOWN] * max(len(good), 1), "empty": [""] * len(good), "none": []}
+    if not _PATH.search(parameter.name):
+        return {"unknown": UNKNOWN, "empty": ""}
+    found = {"missing": "no such folder/file.onnx", "folder": "folder", "blank": ""}
+    if _WRITTEN.search(parameter.name):
+        return found
+    names = samples.unfit_models() if "model" in parameter.name else ("empty", "garbage")
+    return found | {name: f"{name}.onnx" for name in names}
+
+
+def _numbers(parameter: Parameter, good: Any) -> dict[str, Any]:
+    if parameter.base == "bool":
+        return {str(not good).lower(): not good}
+    is_signed = parameter.base.startswith("int")
+    if not parameter.depth:
+        far = {"unknown": _FAR} if re.search(r"index$|id$|level$|strategy$|flags$", parameter.name) else {}
+        return far | {"zero": 0} | ({"negative": -1} if is_signed else {})
+    if parameter.length is None:
+        return {}
+    found = {"none": [], "zero": [0] * len(good), "negative": [-1] * len(good) if is_signed else good}
+    if _SHAPE.search(parameter.name):
+        return found | {"other": [2, 3, 1, 2], "overflow": [1 << 62] * 2}
+    return found | {"unknown": [_FAR] * len(good), "short": good[:-1]}

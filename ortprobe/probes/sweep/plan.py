@@ -1,0 +1,87 @@
+"""The probes of a sweep, and which of them a command line asks for."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from ortprobe.contract import functions
+from ortprobe.probes import catalog
+from ortprobe.probes.settings import Settings
+from ortprobe.probes.sweep import callbacks, features, unfit
+from ortprobe.probes.sweep.cases import batch_of, cases_of, is_release, why_left_out
+from ortprobe.util.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Job:
+    """One probe: a batch of `cases`, or else the function that `probe_function` has for `probe`."""
+
+    name: str
+    settings: Settings
+    probe: str | None = None
+    cases: tuple[str, ...] = ()
+
+    @property
+    def is_own(self) -> bool:
+        """Whether only the sweep's own small models and callbacks take part."""
+        return self.settings == Settings()
+
+
+def probe_function(name: str) -> Callable[..., object]:
+    return {**features.PROBES, **unfit.PROBES, **callbacks.PROBES}.get(name) or catalog.probe_function(name)
+
+
+def _batches() -> list[Job]:
+    batches: dict[str, list[str]] = defaultdict(list)
+    for name, function in functions().items():
+        needs_callbacks = any(fnmatchcase(name, pattern) for pattern in callbacks.FUNCTIONS)
+        if not (needs_callbacks or is_release(function) or why_left_out(function)):
+            batches[batch_of(function)] += cases_of(name)
+    return [Job(name, Settings(), cases=tuple(cases)) for name, cases in batches.items()]
+
+
+def _all(settings: Settings) -> list[Job]:
+    """The user's files come first, so that a bad one is refused at once."""
+    names = [
+        probe.name for probe in catalog.catalogue() if probe.about != "custom-ops" or settings.custom_ops
+    ]
+    checks = sorted(catalog.plan(settings, names), key=lambda each: each.name != "custom-ops")
+    jobs = [Job(each.name, each.settings, each.name.partition("[")[0]) for each in checks]
+    has_subject = settings.models or settings.provider or settings.provider_library
+    for suffix, own in catalog.per_model(settings) or [("", settings)]:
+        probes = [*(unfit.PROBES if has_subject else ()), *features.PROBES]
+        jobs += [Job(name + suffix, own, name) for name in probes]
+    return [*jobs, *(Job(name, Settings(), name) for name in callbacks.PROBES), *_batches()]
+
+
+def plan(settings: Settings, only: Sequence[str] = ()) -> list[Job]:
+    """`only` holds names or glob patterns of probes, functions and cases."""
+    jobs = _all(settings)
+    for pattern in only:
+        if not any(_chosen(job, [pattern]) for job in jobs):
+            raise UsageError(
+                f"no probe, function or case of the sweep is named {pattern!r}",
+                "see them with ortprobe sweep --list; some need a model or a plug-in",
+            )
+    return [chosen for job in jobs if (chosen := _chosen(job, only))] if only else jobs
+
+
+def _chosen(job: Job, patterns: Sequence[str]) -> Job | None:
+    """The job, or the part of it that the patterns name."""
+
+    def matches(*names: str) -> bool:
+        return any(name == pattern or fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+    if matches(job.name, job.probe or job.name):
+        return job
+    cases = tuple(case for case in job.cases if matches(case, case.partition(":")[0]))
+    return part(job, cases) if cases else None
+
+
+def part(job: Job, cases: Sequence[str]) -> Job:
+    """A batch with only these cases. A case that is alone gives the probe its name."""
+    return dataclasses.replace(job, name=cases[0] if len(cases) == 1 else job.name, cases=tuple(cases))
