@@ -32,8 +32,8 @@ class Allocator:
 
     `memory_info` is an `OrtMemoryInfo*` that stays yours and must outlive it; the default is the CPU's.
     `shared` registers it with the environment, for sessions that have `session.use_env_allocators`.
-    `fail_if(callback, size)` is asked before each callback that can fail, by its C name. If the answer is true,
-    that callback returns NULL or a status. If it raises, so does `close()`.
+    `fail_if(callback, size)` is asked before each callback that can fail, by its C name. If the answer is
+    true, that callback returns NULL or a status. If it raises, so does `close()`.
     """
 
     def __init__(

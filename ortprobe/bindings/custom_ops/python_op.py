@@ -28,7 +28,7 @@ class CustomOp:
     in either is raised by the session. `inputs` and `outputs` list element types: names, dtypes or numbers.
 
     `create_kernel(info)` gets the raw `OrtKernelInfo*` of each node, which is valid during that call. It may
-    fail in the same ways. Any other result is the node's `state(context)`, and goes to `destroy_kernel(state)`.
+    fail in the same ways. Any other result is the node's `state(context)`, and goes to `destroy_kernel`.
 
     Sessions made inside the `with` block get the operator without being told.
     """

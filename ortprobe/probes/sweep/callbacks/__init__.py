@@ -13,10 +13,11 @@ from ortprobe.probes.sweep.callbacks import (
     plugin_reading,
     plugin_uses,
 )
-from ortprobe.probes.sweep.callbacks.bench import Use, failing, healthy, status_callbacks
+from ortprobe.probes.sweep.callbacks.bench import Probe, Use, failing, healthy, status_callbacks
 from ortprobe.probes.sweep.callbacks.plugin.factory import ENTRY_POINTS
 from ortprobe.probes.sweep.callbacks.plugin.structs import Struct
 
+_ALLOC = "OrtAllocator.Alloc"
 _PLUGIN_CALLBACKS = (
     *ENTRY_POINTS,
     *status_callbacks(*(struct.C_TYPE for struct in Struct.__subclasses__())),
@@ -26,12 +27,24 @@ _PLUGIN_CALLBACKS = (
 )
 
 
-def _healthy(group: str, uses: Iterable[Use]) -> dict[str, Callable[..., Any]]:
-    return {f"{group}-{use.__name__.replace('_', '-')}": healthy(use) for use in uses}
+def _name(use: Use) -> str:
+    return use.__name__.replace("_", "-")
 
 
-def _failing(callbacks: Iterable[str], uses: Sequence[Use]) -> dict[str, Callable[..., Any]]:
-    return {f"failing-{callback}": failing(callback, uses) for callback in callbacks}
+def _healthy(group: str, uses: Iterable[Use]) -> dict[str, Probe]:
+    return {f"{group}-{_name(use)}": healthy(use) for use in uses}
+
+
+def _failing(callbacks: Iterable[str], uses: Sequence[Use]) -> dict[str, Probe]:
+    return {
+        f"failing-{callback}": failing(callback, plugin_uses.USES_OF.get(callback.split(".")[0], uses))
+        for callback in callbacks
+    }
+
+
+def _failing_apart(callback: str, uses: Sequence[Use]) -> dict[str, Probe]:
+    """For a callback that fails by returning NULL: a crash or a hang in one use must not hide the others."""
+    return {f"failing-{callback}-{_name(use)}": failing(callback, [use]) for use in uses}
 
 
 PROBES: dict[str, Callable[..., Any]] = {
@@ -41,8 +54,9 @@ PROBES: dict[str, Callable[..., Any]] = {
     **_healthy("hook", hook_uses.USES),
     **_failing(_PLUGIN_CALLBACKS, plugin_uses.USES),
     **_failing(status_callbacks("OrtCustomOp"), [operator_uses.kernels]),
-    **_failing(allocator_uses.CALLBACKS, allocator_uses.USES),
-    **_failing([hook_uses.CREATE_THREAD], [hook_uses.session_threads, hook_uses.global_threads]),
+    **_failing((name for name in allocator_uses.CALLBACKS if name != _ALLOC), allocator_uses.USES),
+    **_failing_apart(_ALLOC, allocator_uses.USES),
+    **_failing_apart(hook_uses.CREATE_THREAD, [hook_uses.session_threads, hook_uses.global_threads]),
     **_failing(hook_uses.WRITERS, [hook_uses.model_writing]),
 }
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Any
 
 from ortprobe.probes.onnx.writer import FLOAT
 from ortprobe.probes.sweep.callbacks import models
 from ortprobe.probes.sweep.callbacks.bench import Bench, Use, members, returns_status
-from ortprobe.probes.sweep.callbacks.sessions import new_options, new_session, new_tensor, run
-from ortprobe.util.errors import InconclusiveError, OrtError
+from ortprobe.probes.sweep.callbacks.sessions import new_options, new_session, new_tensor, run, run_shrinking
+from ortprobe.util.errors import InconclusiveError
 
 # Those that fail with a status, or with NULL for a block.
 CALLBACKS = [
@@ -45,7 +44,7 @@ def tensors(bench: Bench) -> None:
 
 def shared(bench: Bench) -> None:
     """Run a session whose memory comes from the allocator, and have a run shrink it."""
-    api, allocator = bench.api, new_allocator(bench, shared=True)
+    allocator = new_allocator(bench, shared=True)
     options = new_options(
         bench, {"session.use_env_allocators": 1, "session.use_device_allocator_for_initializers": 1}
     )
@@ -53,10 +52,7 @@ def shared(bench: Bench) -> None:
     run(bench, session)
     if not (allocator.outstanding or bench.struck):
         raise InconclusiveError("the session did not use the allocator that was registered for it")
-    run_options = bench.own(api.CreateRunOptions())
-    api.AddRunConfigEntry(run_options, "memory.enable_memory_arena_shrinkage", "cpu:0")
-    with suppress(OrtError):  # older builds shrink only their own arenas
-        run(bench, session, run_options)
+    run_shrinking(bench, session, "cpu:0")
 
 
 def names(bench: Bench) -> None:

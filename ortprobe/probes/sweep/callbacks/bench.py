@@ -92,7 +92,7 @@ class Bench:
 
         def end(failure: object, *_: object) -> None:
             del self._watchers[callback]
-            if not (seen or failure):
+            if not (seen or failure or self.struck):
                 raise InconclusiveError(f"the runtime never called {callback}")
 
         self._watchers[callback] = look

@@ -22,7 +22,7 @@ _MODEL = models.custom()
 
 
 def _operator(bench: Bench) -> Any:
-    """For `Bench.once`. Each kernel holds a handle, which shows as a leak if ORT never destroys that kernel."""
+    """For `Bench.once`. Each kernel holds a handle, which is a leak if ORT never destroys it."""
     api = bench.api
 
     def create(info: Any) -> Any:

@@ -184,7 +184,7 @@ def events(bench: Bench) -> None:
 
 
 def context_data(bench: Bench) -> None:
-    """Give a session's provider a model's bytes and callbacks for compiled data, and read them as it would."""
+    """Set a model's bytes and the callbacks for compiled data, and read them as a provider does."""
     api, options = bench.api, bench.own(bench.api.CreateSessionOptions())
     api.SessionOptionsSetWeightlessSourceModelBuffer(options, models.ONES)
     api.SessionOptionsGetWeightlessSourceModelBuffer(options)

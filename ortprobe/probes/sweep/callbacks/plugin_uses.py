@@ -9,12 +9,19 @@ from typing import Any
 from ortprobe.probes.onnx.writer import FLOAT
 from ortprobe.probes.sweep.callbacks import models
 from ortprobe.probes.sweep.callbacks.bench import Bench, Use
-from ortprobe.probes.sweep.callbacks.plugin.factory import register
+from ortprobe.probes.sweep.callbacks.plugin.factory import ENTRY_POINTS, register
 from ortprobe.probes.sweep.callbacks.plugin.kernels import PROVIDER
 from ortprobe.probes.sweep.callbacks.plugin.provider import COMPATIBILITY, Mode
 from ortprobe.probes.sweep.callbacks.plugin.structs import version
 from ortprobe.probes.sweep.callbacks.queries import query
-from ortprobe.probes.sweep.callbacks.sessions import check_ones, new_options, new_session, new_tensor, run
+from ortprobe.probes.sweep.callbacks.sessions import (
+    check_ones,
+    new_options,
+    new_session,
+    new_tensor,
+    run,
+    run_shrinking,
+)
 
 _MODEL = models.chain("Abs", "Mul")
 
@@ -65,6 +72,12 @@ def kernels(bench: Bench) -> None:
     run(bench, plugin_session(bench, Mode(has_kernels=True), models.chain("Abs", "Relu", "Mul")))
 
 
+def device_memory(bench: Bench) -> None:
+    """Have the device's allocator reserve a session's weights, and shrink it after a run."""
+    session = plugin_session(bench, Mode(), **{"session.use_device_allocator_for_initializers": 1})
+    run_shrinking(bench, session, "gpu:0")
+
+
 def packed_weights(bench: Bench) -> None:
     """Run kernels that pack their weights and share them."""
     mode = Mode(has_kernels=True, has_device=False)
@@ -84,11 +97,6 @@ def two_streams(bench: Bench) -> None:
     )
     config = {"session.node_partition_config_file": plan}
     run(bench, plugin_session(bench, Mode(has_kernels=True), **config))
-
-
-def memory_budget(bench: Bench) -> None:
-    """Create a session that asks the plug-in how much memory it has."""
-    plugin_session(bench, Mode(has_kernels=True), **{"session.resource_cuda_partitioning_settings": ","})
 
 
 def profiling(bench: Bench) -> None:
@@ -192,10 +200,10 @@ USES: tuple[Use, ...] = (
     registration,
     compiled_nodes,
     kernels,
+    device_memory,
     packed_weights,
     control_flow,
     two_streams,
-    memory_budget,
     profiling,
     graph_capture,
     streams,
@@ -203,3 +211,19 @@ USES: tuple[Use, ...] = (
     compiled_model,
     selection,
 )
+
+# A probe of a failing callback first tries each use. It saves time to name the few that reach a struct.
+USES_OF: dict[str, tuple[Use, ...]] = {
+    "OrtExternalResourceImporterImpl": (interop,),
+    "OrtEpProfilerImpl": (profiling,),
+    "OrtLoopKernelHelper": (control_flow,),
+    "OrtScanKernelHelper": (control_flow,),
+    "OrtKernelImpl": (kernels, packed_weights),
+    "OrtKernelCreateFunc": (control_flow,),
+    "OrtNodeComputeInfo": (compiled_nodes,),
+    "OrtSyncNotificationImpl": (kernels, two_streams),
+    "OrtSyncStreamImpl": (compiled_nodes, kernels, streams),
+    "OrtEpFactory": (registration, streams, interop, compiled_model, selection),
+    "EpSelectionDelegate": (selection,),
+    **dict.fromkeys(ENTRY_POINTS, (registration,)),
+}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,13 +48,20 @@ def run(bench: Bench, session: Any, run_options: Any = None) -> None:
         check_ones(bench, bench.own(output))
 
 
+def run_shrinking(bench: Bench, session: Any, device: str) -> None:
+    run_options = bench.own(bench.api.CreateRunOptions())
+    bench.api.AddRunConfigEntry(run_options, "memory.enable_memory_arena_shrinkage", device)
+    with suppress(OrtError):  # some builds shrink only their own arenas
+        run(bench, session, run_options)
+
+
 def check_ones(bench: Bench, tensor: Any) -> None:
     if not bench.struck and bench.ffi.buffer(data(bench, tensor), len(ONES)) != ONES:
         raise InconclusiveError("a result is wrong, so the probe's callbacks were not used as it expects")
 
 
 def data(bench: Bench, tensor: Any) -> Any:
-    """The tensor's memory. Some builds pass on an allocator's NULL, and a crash on that would be the probe's."""
+    """The tensor's memory. ORT may pass on an allocator's NULL, and the probe must not crash on that."""
     pointer = bench.api.GetTensorMutableData(tensor)
     if not address(pointer):
         raise OrtError("GetTensorMutableData", bench.api.ORT_FAIL, "the tensor has no memory")

@@ -19,16 +19,16 @@ _QUIET_INTERVALS = 10
 @contextmanager
 def watchdog(is_armed: Callable[[], bool]) -> Iterator[None]:
     """Aborts the calling thread once it has not moved, and all have slept, for two seconds while armed."""
-    caller, stop = threading.current_thread(), threading.Event()
+    caller, caller_id, stop = threading.get_ident(), threading.get_native_id(), threading.Event()
 
     def watch() -> None:
         quiet, before = 0, ""
         while not stop.wait(_INTERVAL):
-            now = _switches(caller.native_id)
+            now = _switches(caller_id)
             quiet, before = quiet + 1 if is_armed() and now == before and _all_asleep() else 0, now
             if quiet == _QUIET_INTERVALS:
                 os.write(2, f"{HANG}\n".encode())
-                signal.pthread_kill(caller.ident or 0, signal.SIGABRT)
+                signal.pthread_kill(caller, signal.SIGABRT)
 
     thread = threading.Thread(target=watch, name="ortprobe watchdog", daemon=True)
     thread.start()
@@ -39,7 +39,7 @@ def watchdog(is_armed: Callable[[], bool]) -> Iterator[None]:
         thread.join()
 
 
-def _switches(thread: int | None) -> str:
+def _switches(thread: int) -> str:
     """The lines that count how often the thread has been taken off its processor."""
     lines = Path(f"/proc/self/task/{thread}/status").read_text().splitlines()
     return "".join(line for line in lines if "ctxt_switches" in line)

@@ -22,7 +22,7 @@ def version(bench: Bench) -> int:
 
 
 class Given:
-    """Memory that ORT must give back through a callback. It is a tracked block, so it is a leak if ORT does not."""
+    """A tracked block that ORT must give back through a callback, and a leak if it does not."""
 
     def __init__(self, bench: Bench, size: int = 1) -> None:
         self.bench, self.api, self.ffi = bench, bench.api, bench.ffi
