@@ -20,6 +20,8 @@ from ortprobe.util.errors import UnsupportedError
 
 _FATAL, _SEQUENCE, _INT_ATTRIBUTE = 4, 2, 1
 _TEXTS = ["a text that is too long to be stored in place", "another"]
+# By OrtOpAttrType, for those whose data is not numbers.
+_ATTRIBUTE_DATA = {5: _TEXTS[0], 6: _TEXTS, 8: Made("OrtValue")}
 
 # The first pattern that fits the function and has the parameter counts.
 _BY_FUNCTION: dict[str, dict[str, Any]] = {
@@ -34,7 +36,6 @@ _BY_FUNCTION: dict[str, dict[str, Any]] = {
     "Use*Indices": {"ort_value": Made("sparse values")},
     "FillSparseTensor*": {"ort_value": Made("unfilled sparse")},
     "GetSparseTensor*": {"ort_value": Made("sparse")},
-    "*OpaqueValue": {"domain_name": "com.microsoft", "type_name": "SparseTensorSample"},
     "CastTypeInfoToMapTypeInfo": {"type_info": Made("map type")},
     "CastTypeInfoToSequenceTypeInfo": {"type_info": Made("sequence type")},
     "CastTypeInfoToOptionalTypeInfo": {"type_info": Made("optional type")},
@@ -59,7 +60,7 @@ _BY_FUNCTION: dict[str, dict[str, Any]] = {
     "BindInput": {"name": "x", "binding_ptr": Made("empty binding")},
     "BindOutput*": {"name": "y"},
     "CreateLoraAdapter*": {"allocator": None, "bytes": samples.adapter()},
-    "CreateOpAttr": {"data": [1], "len": 1, "type": _INT_ATTRIBUTE},
+    "*OpAttr": {"data": 1, "len": 1, "type": _INT_ATTRIBUTE},
     "CreateMapTypeInfo": {"map_key_type": INT64},
     "CreateNode": {"operator_name": "Relu", "domain_name": "", "attributes": [Made("OrtOpAttr")]},
     "CreateModel": {"domain_names": [""], "opset_versions": [13]},
@@ -83,7 +84,7 @@ _BY_NAME: dict[str, Any] = {
     "*model_path": "model.onnx",
     "*model_data": samples.affine(),
     "adapter_file_path": "sound.onnx_adapter",
-    "output_directory": "folder",
+    "output_directory": "folder/",
     "optimized_model_filepath": "optimized.onnx",
     "*key": KEY,
     "*_keys": [],
@@ -125,6 +126,23 @@ def kind_of(parameter: Parameter) -> str:
 
 def usual(function: Function, name: str) -> Any:
     return _usual(function.name, next(each for each in function.parameters if each.name == name))
+
+
+def changed(function: Function, name: str | None, value: Any) -> dict[str, Any]:
+    """The argument, with those that must agree with it for the call to keep to its contract."""
+    if name is None:
+        return {}
+    if isinstance(value, dict):
+        return value
+    given, parameter = {name: value}, next(each for each in function.parameters if each.name == name)
+    for other in function.parameters:
+        if other.name == "data" and parameter.base == "OrtOpAttrType":
+            given[other.name] = _ATTRIBUTE_DATA.get(value, bytes(8))
+        elif other != parameter and other.length and other.length == parameter.length:
+            good = usual(function, other.name) if other.direction == "in" and other.depth else None
+            if isinstance(good, list):
+                given[other.name] = ((good or [KEY]) * len(value))[: len(value)]
+    return given
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ from ortprobe.contract import functions
 from ortprobe.contract.types import Function
 from ortprobe.probes.fixture import Steps
 from ortprobe.probes.sweep import samples
-from ortprobe.probes.sweep.arguments import usual
+from ortprobe.probes.sweep.arguments import changed, usual
 from ortprobe.probes.sweep.cases import ENVIRONMENT, Case, batch_of, case_named
 from ortprobe.probes.sweep.objects import MAKERS
 from ortprobe.probes.sweep.supply import Supply
@@ -22,6 +23,9 @@ from ortprobe.util.errors import OrtError, UnsupportedError
 
 if TYPE_CHECKING:
     from ortprobe.runtime import Runtime
+
+# Their sessions need a device, and are probed with --provider.
+_ADDS_VENDORS_PROVIDER = re.compile(r"AppendExecutionProvider_(?!V2)")
 
 
 class Observer(Protocol):
@@ -56,11 +60,6 @@ def _try_editor_session(s: Supply, session: Any) -> None:
     s.call("Run", session=session)
 
 
-def _try_graph(s: Supply, graph: Any) -> None:
-    s.call("AddGraphToModel", graph=graph)
-    s.call("CreateSessionFromModel", model=s.get("empty model"))
-
-
 # Many calls only store their argument, and what it does or breaks shows when the object is used.
 _USES: dict[str, Callable[[Supply, Any], object]] = {
     "OrtSessionOptions": _try_options,
@@ -68,13 +67,14 @@ _USES: dict[str, Callable[[Supply, Any], object]] = {
     "OrtRunOptions": lambda s, options: s.call("Run", run_options=options),
     "OrtIoBinding": lambda s, binding: s.call("RunWithBinding", binding_ptr=binding),
     "OrtModelCompilationOptions": lambda s, options: s.call("CompileModel", model_options=options),
-    "OrtGraph": _try_graph,
 }
 
 
 def _use(s: Supply, function: Function, arguments: Mapping[str, Any], result: Any) -> None:
     """Goes on with the session that the call made, or with the object that it changed."""
     first, last = function.parameters[0], function.parameters[-1]
+    if _ADDS_VENDORS_PROVIDER.search(function.name):
+        return
     if any(rule.ownership == "owned-async" for rule in function.rules):
         s.api.ReleaseStatus(s.get("statuses").get())
     elif "ModelEditorSession" in function.name:
@@ -86,25 +86,10 @@ def _use(s: Supply, function: Function, arguments: Mapping[str, Any], result: An
         _USES[first.base](s, arguments[first.name])
 
 
-def _arguments(s: Supply, case: Case, value: Any) -> dict[str, Any]:
-    """Lists that share a length follow the one that the case changes."""
-    if case.parameter is None:
-        return s.arguments(case.function, {})
-    function, given = functions()[case.function], {case.parameter: value}
-    changed = next(each for each in function.parameters if each.name == case.parameter)
-    for other in function.parameters:
-        if isinstance(value, list) and other != changed and other.length and other.length == changed.length:
-            good = usual(function, other.name)
-            if isinstance(good, list):
-                given[other.name] = (good or value) * len(value)
-                del given[other.name][len(value) :]
-    return s.arguments(case.function, given)
-
-
 def _attempt(s: Supply, case: Case, value: Any, observer: Observer) -> None:
     function = functions()[case.function]
     try:
-        arguments = _arguments(s, case, value)
+        arguments = s.arguments(case.function, changed(function, case.parameter, value))
     except OrtError as error:
         raise UnsupportedError(f"its arguments cannot be made: {plain_message(str(error))}") from None
     try:
@@ -112,10 +97,6 @@ def _attempt(s: Supply, case: Case, value: Any, observer: Observer) -> None:
     except OrtError as error:
         observer.outcome(case.function, plain_message(error))
         return
-    except (TypeError, ValueError):
-        if case.parameter is None:
-            raise
-        return  # `ort.api` refuses the arguments that ORT could not check
     observer.outcome(case.function, None)
     if function.returns_status and isinstance(result, compiled_ffi().CData) and not function.rules:
         s.own(result, s.api.ReleaseStatus)

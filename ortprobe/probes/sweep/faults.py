@@ -13,6 +13,7 @@ from ortprobe.bindings.ffi import compiled_ffi
 from ortprobe.contract.types import Function, Parameter
 from ortprobe.probes.sweep import samples
 from ortprobe.probes.sweep.arguments import kind_of, usual
+from ortprobe.probes.sweep.config_keys import CONFIG_KEYS
 from ortprobe.probes.sweep.supply import Made
 
 UNKNOWN = "no such name, and long enough to be on the heap"
@@ -25,33 +26,33 @@ _OTHERS = {
     ),
     "OrtTypeInfo": tuple(f"{name} type" for name in samples.TYPES),
     "OrtTensorTypeAndShapeInfo": ("blank shape",),
-    "OrtMemoryInfo": ("device memory",),
+    "OrtMemoryInfo": ("arena memory", "device memory"),
     "OrtIoBinding": ("empty binding",),
-    "OrtModel": ("empty model", "unknown operator"),
+    "OrtModel": ("unknown operator",),
     "OrtModelCompilationOptions": ("compilation without input",),
 }
 _WRITTEN = re.compile(r"output_|optimized_|external_initializers_file|prefix")
 _PATH = re.compile(r"path$|directory$|prefix$|^library_name$")
-_CONTENTS = re.compile(r"model_data$|^bytes$")
 _SHAPE = re.compile(r"shape|^dim_values$|^location_values$")
 
 
 def variants(function: Function, parameter: Parameter) -> dict[str, list[Any]]:
-    """For each way to differ from the usual argument, by name, the values to try."""
+    """For each way to differ from the usual argument, by name, the values to try. A dict sets several."""
     good, kind = usual(function, parameter.name), kind_of(parameter)
     if kind == "enum" and not parameter.depth:
         members = sorted(compiled_ffi().typeof(parameter.base).elements)
         return {"each": [each for each in members if each != good], "unknown": [_FAR]}
+    if parameter.name == "config_key" and function.name in CONFIG_KEYS:
+        return {
+            key: [{"config_key": key, "config_value": each} for each in (value, UNKNOWN)]
+            for key, value in CONFIG_KEYS[function.name].items()
+        } | {name: [text] for name, text in _texts(parameter, good).items()}
     if kind == "struct":
         found = _handles(parameter, good)
-    elif kind == "char":
+    elif kind == "char" and parameter.ctype.startswith("const"):
         found = _texts(parameter, good)
-    elif kind == "void":
-        found = {**samples.unfit_models()} if _CONTENTS.search(parameter.name) else {}
-        if isinstance(good, bytes):
-            found["cut-short"] = good[: len(good) // 2]
-        elif parameter.length and parameter.depth == 1:
-            found["short"] = bytes(1)
+    elif kind in ("void", "char"):
+        found = _data(parameter, good)
     else:
         found = _numbers(parameter, good) if kind == "number" else {}
     return {name: [value] for name, value in found.items() if value != good}
@@ -65,6 +66,17 @@ def _handles(parameter: Parameter, good: Any) -> dict[str, Any]:
     if parameter.length is None:
         return others | ({"null": None} if parameter.optional else {})
     return {name: [made] for name, made in others.items()} | ({"none": []} if good else {})
+
+
+def _data(parameter: Parameter, good: Any) -> dict[str, Any]:
+    if parameter.name.endswith("model_data"):
+        saved = {"ort-format": Made("saved model"), "ort-format-cut-short": Made("half a saved model")}
+        return {**samples.unfit_models(), **saved}
+    if isinstance(good, bytes):
+        return {"empty": b"", "garbage": samples.GARBAGE, "cut-short": good[: len(good) // 2]}
+    if isinstance(good, list):
+        return {"none": [], "cut-short": [each[: len(each) // 2] for each in good]}
+    return {"short": bytes(1)} if parameter.length else {}
 
 
 def _texts(parameter: Parameter, good: Any) -> dict[str, Any]:

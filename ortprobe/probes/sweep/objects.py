@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import queue
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ortprobe.probes.onnx.writer import FLOAT, INT64, STRING
@@ -58,6 +59,17 @@ def _session(s: Supply, *, profiled: bool = False) -> Any:
     if profiled:
         s.call("EnableProfiling", options=options)
     return s.call("CreateSession", options=options)
+
+
+def _saved_model(s: Supply) -> bytes:
+    options = _options(s)
+    s.api.SetOptimizedModelFilePath(options, "saved.ort")
+    s.call("CreateSession", options=options)
+    return Path("saved.ort").read_bytes()
+
+
+def _zeroed(struct: str, s: Supply) -> Any:
+    return s.ort.ffi.new(f"{struct}*")
 
 
 def _run_options(s: Supply) -> Any:
@@ -155,6 +167,7 @@ MAKERS: dict[str, Maker] = {
     "OrtAllocator": lambda s: s.api.GetAllocatorWithDefaultOptions(),
     "session allocator": lambda s: s.call("CreateAllocator"),
     "OrtMemoryInfo": lambda s: s.call("CreateCpuMemoryInfo"),
+    "arena memory": lambda s: s.call("CreateCpuMemoryInfo", type=s.api.OrtArenaAllocator),
     "device memory": lambda s: s.call("CreateMemoryInfo", name="Cuda"),
     "shared memory info": _shared_memory_info,
     "OrtKeyValuePairs": _pairs,
@@ -184,6 +197,14 @@ MAKERS: dict[str, Maker] = {
     "further model": lambda s: _model(s, names=("before", "x")),
     "OrtModelCompilationOptions": _compilation,
     "compilation without input": functools.partial(_compilation, with_input=False),
+    "saved model": lambda s: s.lasting.get("model in ORT format"),
+    "half a saved model": lambda s: s.get("saved model")[: len(s.get("saved model")) // 2],
+    "model in ORT format": _saved_model,
+    # No function makes these. They are plain structs, in which zero asks for the default.
+    **{
+        name: functools.partial(_zeroed, name)
+        for name in (f"Ort{each}ProviderOptions" for each in ("CUDA", "MIGraphX", "OpenVINO", "TensorRT"))
+    },
     "buffer": lambda s: bytearray(AMPLE_BYTES),
     "block": lambda s: s.call("AllocatorAlloc", size=AMPLE_BYTES),
     "OrtLoggingFunction": lambda s: s.lasting.get("logger"),

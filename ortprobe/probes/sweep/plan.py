@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from ortprobe.contract import functions
+from ortprobe.contract.types import Function
 from ortprobe.probes import catalog
 from ortprobe.probes.settings import Settings
 from ortprobe.probes.sweep import callbacks, features, unfit
+from ortprobe.probes.sweep.arguments import kind_of
 from ortprobe.probes.sweep.cases import batch_of, cases_of, is_release, why_left_out
+from ortprobe.probes.sweep.objects import MAKERS
 from ortprobe.util.errors import UsageError
 
 
@@ -35,11 +38,20 @@ def probe_function(name: str) -> Callable[..., object]:
     return {**features.PROBES, **unfit.PROBES, **callbacks.PROBES}.get(name) or catalog.probe_function(name)
 
 
+def _is_left_to_callbacks(function: Function) -> bool:
+    """Of the functions that those probes call, the batches too take the ones whose handles they have at hand."""
+    if not any(fnmatchcase(function.name, pattern) for pattern in callbacks.FUNCTIONS):
+        return False
+    needed = [each for each in function.parameters if each.direction != "out"]
+    return function.table != "OrtApi" or any(
+        kind_of(each) in ("struct", "function") and each.base not in MAKERS for each in needed
+    )
+
+
 def _batches() -> list[Job]:
     batches: dict[str, list[str]] = defaultdict(list)
     for name, function in functions().items():
-        needs_callbacks = any(fnmatchcase(name, pattern) for pattern in callbacks.FUNCTIONS)
-        if not (needs_callbacks or is_release(function) or why_left_out(function)):
+        if not (_is_left_to_callbacks(function) or is_release(function) or why_left_out(function)):
             batches[batch_of(function)] += cases_of(name)
     return [Job(name, Settings(), cases=tuple(cases)) for name, cases in batches.items()]
 

@@ -103,6 +103,7 @@ class Supply:
     def _take(self, rule: Rule, results: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:
         value, kind = results[rule.parameter], rule.ownership
         release = functions().get(release_functions().get(rule.resource or "", ""))
+        given = arguments.get(rule.parameter) or ()
         if kind.startswith("block"):
             allocator = next(value for name, value in arguments.items() if name.endswith("allocator"))
             free = functools.partial(self.api.AllocatorFree, allocator)
@@ -112,12 +113,11 @@ class Supply:
             self.own(value, free)
             for index in range(results[rule.count] if rule.count and value else 0):
                 self.own(value[index], free if kind == "block-of-blocks" else self.api.ReleaseValue)
-        elif release and kind == "owned-async":  # the callback has filled it by the end of the case
-            self.stack.callback(lambda: [getattr(self.api, release.name)(each) for each in value])
+        elif kind == "owned-async":  # the callback has filled it by the end of the case
+            self.stack.callback(lambda: [self.api.ReleaseValue(each) for each in value if each not in given])
         elif release and kind in ("owned", "counted", "owned-if-null"):
             # A release that takes a second argument takes the count that came with the pointer.
             count = list(results.values())[1 : len(release.parameters)]
-            given = arguments.get(rule.parameter) or ()
             for each in value if isinstance(value, list) else [value]:
                 if each and each not in given:
                     self.own(each, lambda pointer: getattr(self.api, release.name)(pointer, *count))

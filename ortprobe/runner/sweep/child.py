@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ortprobe.runtime import Runtime
 
 # The sweep's own calls take milliseconds and wait for nothing outside the process.
-_OWN_ASLEEP, _OWN_BUSY = 3, 10
+_OWN_ASLEEP, _OWN_BUSY = 5, 10
 # A user's provider may wait for a device, and a user's model may compute for as long as it likes.
 _USERS_ASLEEP = 30
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 
 from ortprobe.contract import functions
 from ortprobe.contract.types import Function
@@ -19,8 +18,10 @@ class Tally:
         self._reasons: dict[str, str] = {}
         self._errors: dict[str, str | None] = {}
 
-    def add(self, build: RuntimeInfo, called: Iterable[str], journal: Journal) -> None:
+    def add(self, build: RuntimeInfo, called: frozenset[str], journal: Journal) -> None:
         self._called[build].update(called)
+        if not journal.errors:  # only batches tell how their calls ended
+            self._errors.update(dict.fromkeys(called))
         self._reasons.update(journal.not_called)
         for function, error in journal.errors.items():
             self._errors[function] = error and self._errors.get(function, error)
