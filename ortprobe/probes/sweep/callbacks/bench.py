@@ -15,7 +15,6 @@ from ortprobe.bindings.plugin_library import handed_over
 from ortprobe.bindings.session.environment import hold_environment
 from ortprobe.contract import release_functions
 from ortprobe.probes.fixture import Steps
-from ortprobe.probes.sweep.callbacks.watchdog import watchdog
 from ortprobe.util.errors import InconclusiveError, OrtError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -37,7 +36,6 @@ class Bench:
         self.ffi: Any = ort.ffi
         self.lasting = stack  # closes when the probe ends
         self.stack = ExitStack()  # closes when the use in progress ends
-        self.is_running = False
         self.struck = False  # whether the callback has failed in the use in progress
         self.errors: list[BaseException] = []  # what went wrong inside callbacks, which cannot raise
         self._watchers: dict[str, Callable[..., object]] = {}
@@ -131,15 +129,12 @@ class Bench:
     def run(self, use: Use, failing_call: int | None = None) -> list[str]:
         """Gives the API function that was in progress at each call of the callback."""
         self._callers, self._failing_call, self.struck = [], failing_call, False
-        self.is_running = True
         try:
             with ExitStack() as self.stack:
                 use(self)
         except OrtError:
             if not self.struck and not self.errors:
                 raise
-        finally:
-            self.is_running = False
         if self.errors:
             error, self.errors = self.errors[0], []
             raise error
@@ -208,7 +203,7 @@ def failing(callback: str, uses: Sequence[Use]) -> Probe:
             for use, call in points:
                 bench.run(use, call)
 
-        with _bench(ort, callback) as bench, watchdog(lambda: bench.is_running):
+        with _bench(ort, callback) as bench:
             points: list[tuple[Use, int]] = []
             seen: set[str] = set()
             for use in uses:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from ortprobe.bindings.plugin_library import handed_over
@@ -10,7 +10,7 @@ from ortprobe.probes.onnx.embedded import DOMAIN, OPERATOR
 from ortprobe.probes.onnx.writer import FLOAT, STRING
 from ortprobe.probes.sweep.callbacks import models
 from ortprobe.probes.sweep.callbacks.bench import Bench, Use
-from ortprobe.probes.sweep.callbacks.queries import TOO_GREAT, handles, query
+from ortprobe.probes.sweep.callbacks.queries import TOO_GREAT, handles, memory_infos, query
 from ortprobe.probes.sweep.callbacks.sessions import copy_input, new_options, new_session, new_tensor, run
 from ortprobe.util.errors import OrtError
 
@@ -19,6 +19,7 @@ CREATE, COMPUTE, INFER = (
 )
 
 _MODEL = models.custom()
+_SCRATCH = "KernelContext_GetScratchBuffer"
 
 
 def _operator(bench: Bench) -> Any:
@@ -75,7 +76,7 @@ def kernel_context(bench: Bench) -> None:
     """Read all of a kernel's context, ask it for wrong outputs, and share work among its threads."""
 
     def read(context: Any) -> None:
-        for logger in handles(query(bench, context), "KernelContext_GetLogger"):
+        for logger in handles(query(bench, context, without=_SCRATCH), "KernelContext_GetLogger"):
             _log(bench, logger)
         for index, shape in ((TOO_GREAT, [1]), (0, [-1])):
             with suppress(OrtError):
@@ -89,8 +90,25 @@ def kernel_context(bench: Bench) -> None:
     kernels(bench, threads=2)
 
 
+def scratch_buffer(bench: Bench) -> None:
+    """Take scratch memory in a kernel. It has a probe of its own, as a crash here would hide other calls."""
+
+    def take(context: Any) -> None:
+        cpu, absent = bench.once(memory_infos)
+        with ExitStack() as stack:
+            allocator = bench.own(api.KernelContext_GetAllocator(context, cpu), stack)
+            api.AllocatorFree(allocator, api.KernelContext_GetScratchBuffer(context, cpu, 1000))
+        with suppress(OrtError):
+            api.KernelContext_GetScratchBuffer(context, absent, 1000)
+
+    api = bench.api
+    bench.need(_SCRATCH)
+    bench.watch(COMPUTE, take)
+    kernels(bench)
+
+
 def shape_inference(bench: Bench) -> None:
-    """Read all of a shape inference context, and set outputs that are not there."""
+    """Read all of a shape inference context."""
 
     def read(context: Any) -> None:
         for attribute in handles(
@@ -99,9 +117,6 @@ def shape_inference(bench: Bench) -> None:
             for kind in range(api.ORT_OP_ATTR_STRINGS + 1):
                 with suppress(OrtError):
                     api.ReadOpAttr(attribute, kind)
-        with suppress(OrtError):
-            shape = api.ShapeInferContext_GetInputTypeShape(context, 0)
-            api.ShapeInferContext_SetOutputTypeShape(context, TOO_GREAT, shape)
 
     api = bench.api
     bench.need("ShapeInferContext_GetInputCount")
@@ -109,19 +124,33 @@ def shape_inference(bench: Bench) -> None:
     kernels(bench)
 
 
+def wrong_output_index(bench: Bench) -> None:
+    """Infer the shape of an output that is not there."""
+
+    def infer(context: Any) -> None:
+        shape = api.ShapeInferContext_GetInputTypeShape(context, 0)
+        with suppress(OrtError):
+            api.ShapeInferContext_SetOutputTypeShape(context, TOO_GREAT, shape)
+
+    api = bench.api
+    bench.need("ShapeInferContext_GetInputCount")
+    bench.watch(INFER, infer)
+    kernels(bench)
+
+
 def built_in_operators(bench: Bench) -> None:
     """Create and call one of ORT's own operators inside a kernel, rightly and wrongly."""
 
     def create(info: Any) -> None:
-        copy = bench.own(api.CopyKernelInfo(info))
-        made.append(bench.own(api.CreateOp(copy, "Mul", "", 14, ["T"], [FLOAT], [], 2, 1)))
+        copy = bench.own(api.CopyKernelInfo(info), stack)
+        made.append(bench.own(api.CreateOp(copy, "Mul", "", 14, ["T"], [FLOAT], [], 2, 1), stack))
         for name, opset, kind, inputs in (
             ("None", 14, FLOAT, 2),
             ("Mul", 0, FLOAT, 2),
             ("Mul", 14, STRING, 2),
         ):
             with suppress(OrtError):
-                bench.own(api.CreateOp(copy, name, "", opset, ["T"], [kind], [], inputs, 1))
+                bench.own(api.CreateOp(copy, name, "", opset, ["T"], [kind], [], inputs, 1), stack)
 
     def invoke(context: Any) -> None:
         source, output = api.KernelContext_GetInput(context, 0), new_tensor(bench)
@@ -134,7 +163,16 @@ def built_in_operators(bench: Bench) -> None:
     bench.need("CreateOp")
     bench.watch(CREATE, create)
     bench.watch(COMPUTE, invoke)
-    kernels(bench)
+    with ExitStack() as stack:  # closes while the session still lives
+        kernels(bench)
 
 
-USES: tuple[Use, ...] = (kernels, kernel_info, kernel_context, shape_inference, built_in_operators)
+USES: tuple[Use, ...] = (
+    kernels,
+    kernel_info,
+    kernel_context,
+    scratch_buffer,
+    shape_inference,
+    wrong_output_index,
+    built_in_operators,
+)

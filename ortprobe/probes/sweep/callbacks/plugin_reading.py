@@ -11,6 +11,7 @@ from ortprobe.probes.sweep.callbacks.bench import Bench, Use
 from ortprobe.probes.sweep.callbacks.plugin import device, kernels
 from ortprobe.probes.sweep.callbacks.plugin.factory import Factory, register
 from ortprobe.probes.sweep.callbacks.plugin.provider import Mode
+from ortprobe.probes.sweep.callbacks.plugin.structs import version
 from ortprobe.probes.sweep.callbacks.plugin_uses import plugin_options, plugin_session
 from ortprobe.probes.sweep.callbacks.queries import TOO_GREAT, handles, query
 from ortprobe.probes.sweep.callbacks.sessions import copying_operator, new_session, new_tensor, run
@@ -174,6 +175,25 @@ def wrong_devices(bench: Bench) -> None:
             function(*arguments)
 
 
+def wrong_imports(bench: Bench) -> None:
+    """Ask the CPU's device for streams and graphics, and import with a wrong version and type."""
+    bench.need("ImportMemory")
+    api, ffi, ep_device = bench.api, bench.ffi, register(bench, Mode())
+    cpu = next(each for each in api.GetEpDevices(bench.env) if each != ep_device)
+    query(bench, cpu)
+    importer = bench.own(api.CreateExternalResourceImporterForDevice(ep_device))
+    for function, struct in (
+        (api.ImportMemory, "OrtExternalMemoryDescriptor*"),
+        (api.ImportSemaphore, "OrtExternalSemaphoreDescriptor*"),
+    ):
+        for fields in ([0, 0], [version(bench), TOO_GREAT]):
+            with suppress(OrtError):
+                bench.release(function(importer, ffi.new(struct, fields)))
+    if bench.ort.has("InitGraphicsInteropForEpDevice"):
+        with suppress(OrtError):
+            api.InitGraphicsInteropForEpDevice(cpu, ffi.new("OrtGraphicsInteropConfig*", [version(bench)]))
+
+
 def events(bench: Bench) -> None:
     """Make profiling events and read them."""
     api = bench.api
@@ -204,6 +224,7 @@ USES: tuple[Use, ...] = (
     schemas,
     devices,
     wrong_devices,
+    wrong_imports,
     events,
     context_data,
 )

@@ -20,15 +20,17 @@ from ortprobe.util.errors import OrtError
 TOO_GREAT = 99  # as an index or an enum it is wrong; as the length of an array to fill it is ample
 
 
-def query(bench: Bench, handle: Any, names: Sequence[str] = ()) -> dict[str, list[Any]]:
+def query(bench: Bench, handle: Any, names: Sequence[str] = (), *, without: str = "") -> dict[str, list[Any]]:
     """Calls each function that takes the handle first, as const, and otherwise only plain values.
 
     A string is each of `names`, and a wrong one. Gives the borrowed results of each function's good calls.
     """
     results: dict[str, list[Any]] = {}
     for function in _readers(type_name(handle)):
+        if function.name == without or not bench.ort.has(function.name):
+            continue
         choices = [_choices(bench, parameter, names) for parameter in _inputs(function)[1:]]
-        for arguments in itertools.product(*choices) if bench.ort.has(function.name) else ():
+        for arguments in itertools.product(*choices):
             with suppress(OrtError):
                 result = getattr(bench.api, function.name)(handle, *arguments)
                 if not _release(bench, function, result):
@@ -69,7 +71,7 @@ def _choices(bench: Bench, parameter: Parameter, names: Sequence[str]) -> list[A
     if parameter.ctype == "OrtAllocator*":
         return [api.GetAllocatorWithDefaultOptions()]
     if parameter.ctype == "const OrtMemoryInfo*":
-        return bench.once(_memory_infos)
+        return bench.once(memory_infos)
     if parameter.depth:
         return [None] if parameter.optional else []
     ctype = compiled_ffi().typeof(parameter.ctype)
@@ -78,8 +80,8 @@ def _choices(bench: Bench, parameter: Parameter, names: Sequence[str]) -> list[A
     return [0, 1, TOO_GREAT] if ctype.kind == "primitive" else []
 
 
-def _memory_infos(bench: Bench) -> list[Any]:
-    """The CPU's, and that of a device which no session has."""
+def memory_infos(bench: Bench) -> list[Any]:
+    """The CPU's, and that of a device which no session has. For `Bench.once`."""
     api = bench.api
     infos = (api.CreateMemoryInfo(name, api.OrtDeviceAllocator, 0, 0) for name in ("Cpu", "Cuda"))
     return [bench.own(info, bench.lasting) for info in infos]
