@@ -44,6 +44,8 @@ set_target_properties(ortprobe PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${CAN_OPT
 
 add_library(ortprobe_plugin SHARED ${SOURCE}/plugin/library/plugin.c)
 target_compile_options(ortprobe_plugin PRIVATE -Wall -Wextra $<$<BOOL:${ORTPROBE_WERROR}>:-Werror>)
+add_library(ortprobe_operators SHARED ${SOURCE}/plugin/library/operators.c)
+target_compile_options(ortprobe_operators PRIVATE -Wall -Wextra $<$<BOOL:${ORTPROBE_WERROR}>:-Werror>)
 
-install(TARGETS ortprobe ortprobe_plugin LIBRARY DESTINATION ortprobe/tracer)
+install(TARGETS ortprobe ortprobe_plugin ortprobe_operators LIBRARY DESTINATION ortprobe/tracer)
 install(DIRECTORY cdefs DESTINATION ortprobe PATTERN __pycache__ EXCLUDE)

@@ -134,6 +134,7 @@ def measure(
     args: argparse.Namespace,
     choose: Callable[[Runner], Sequence[Probe]],
     kind: Callable[..., Runner] | None = None,
+    preload: Sequence[str] = (),
 ) -> int:
     """Run the probes that `choose` gives on every build, and report."""
     from ortprobe.runner.probe import valgrind
@@ -143,7 +144,7 @@ def measure(
     pairs = argument_types.pairs(args)
     if args.valgrind:
         valgrind.require()
-    with pool() as children:
+    with pool(*preload) as children:
         from ortprobe.runner.probe.run import Options, Runner  # while the launcher does its own imports
 
         timeout = args.timeout or (_VALGRIND_TIMEOUT if args.valgrind else _TIMEOUT)

@@ -50,4 +50,5 @@ def run(args: argparse.Namespace) -> int:
             print(job.name, *(f"  {case}" for case in job.cases if case != job.name), sep="\n", flush=True)
         return 0
     probes = [as_probe(job, valgrind=args.valgrind) for job in jobs]
-    return probe_flags.measure(args, lambda runner: probes, partial(Sweeper, is_partial=bool(args.only)))
+    sweeper = partial(Sweeper, is_partial=bool(args.only))
+    return probe_flags.measure(args, lambda runner: probes, sweeper, [str(probes[0].source)])

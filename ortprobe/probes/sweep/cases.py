@@ -14,7 +14,19 @@ from ortprobe.probes.sweep.arguments import kind_of
 from ortprobe.probes.sweep.faults import variants
 from ortprobe.util.errors import UnsupportedError
 
-ENVIRONMENT = "calls-env"
+ENVIRONMENT = "calls-environment"
+# A process costs as much as hundreds of calls, so related types share one.
+_BATCHES = {
+    "calls-session": r"OrtSession",
+    "calls-session-options": r"OrtSessionOptions",
+    "calls-runs": r"OrtRunOptions|OrtIoBinding|OrtLoraAdapter",
+    "calls-values": r"OrtValue",
+    "calls-types": r".*Type.*Info|OrtModelMetadata",
+    "calls-memory": r"OrtMemoryInfo|OrtAllocator|OrtArenaCfg|OrtPrepacked.*",
+    "calls-providers": r".*(ProviderOptions|Device|Stream).*",
+    "calls-model-editor": r"Ort(ValueInfo|OpAttr|Node|Graph|Model)",
+    "calls-compilation": r"OrtModelCompilationOptions",
+}
 
 
 @dataclass(frozen=True)
@@ -84,6 +96,5 @@ def batch_of(function: Function) -> str:
         return ENVIRONMENT
     handles = [each for each in function.parameters if kind_of(each) == "struct"]
     made = [each for each in handles if each.direction == "out" and function.name.startswith("Create")]
-    subject = (made or handles)[0].base if handles else "Other"
-    subject = re.sub(r".*ProviderOptions.*", "ProviderOptions", subject.removeprefix("Ort"))
-    return "calls" + re.sub(r"[A-Z]", lambda letter: "-" + letter[0].lower(), subject)
+    subject = (made or handles)[0].base if handles else ""
+    return next((name for name, types in _BATCHES.items() if re.fullmatch(types, subject)), "calls-other")

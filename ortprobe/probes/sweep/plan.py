@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from fnmatch import fnmatchcase, translate
 
 from ortprobe.contract import functions
 from ortprobe.contract.types import Function
 from ortprobe.probes import catalog
 from ortprobe.probes.settings import Settings
-from ortprobe.probes.sweep import callbacks, features, unfit
+from ortprobe.probes.sweep import callbacks, features, libraries, unfit
 from ortprobe.probes.sweep.arguments import kind_of
 from ortprobe.probes.sweep.cases import batch_of, cases_of, is_release, why_left_out
 from ortprobe.probes.sweep.objects import MAKERS
 from ortprobe.util.errors import UsageError
+
+# These take nothing of the user's.
+_OWN = {**callbacks.PROBES, **libraries.PROBES}
+_WITH_CALLBACKS = re.compile("|".join(map(translate, callbacks.FUNCTIONS)))
 
 
 @dataclass(frozen=True)
@@ -35,12 +40,12 @@ class Job:
 
 
 def probe_function(name: str) -> Callable[..., object]:
-    return {**features.PROBES, **unfit.PROBES, **callbacks.PROBES}.get(name) or catalog.probe_function(name)
+    return {**features.PROBES, **unfit.PROBES, **_OWN}.get(name) or catalog.probe_function(name)
 
 
 def _is_left_to_callbacks(function: Function) -> bool:
     """Of the functions that those probes call, the batches too take the ones whose handles they have at hand."""
-    if not any(fnmatchcase(function.name, pattern) for pattern in callbacks.FUNCTIONS):
+    if not _WITH_CALLBACKS.match(function.name):
         return False
     needed = [each for each in function.parameters if each.direction != "out"]
     return function.table != "OrtApi" or any(
@@ -67,7 +72,7 @@ def _all(settings: Settings) -> list[Job]:
     for suffix, own in catalog.per_model(settings) or [("", settings)]:
         probes = [*(unfit.PROBES if has_subject else ()), *features.PROBES]
         jobs += [Job(name + suffix, own, name) for name in probes]
-    return [*jobs, *(Job(name, Settings(), name) for name in callbacks.PROBES), *_batches()]
+    return [*jobs, *(Job(name, Settings(), name) for name in _OWN), *_batches()]
 
 
 def plan(settings: Settings, only: Sequence[str] = ()) -> list[Job]:

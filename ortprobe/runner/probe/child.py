@@ -24,9 +24,9 @@ from ortprobe.tracer.memory.process import ProcessMemory
 from ortprobe.util.errors import UnsupportedError, UsageError
 
 
-def warm_up() -> None:
+def warm_up(*modules: str) -> None:
     """Do once, before any fork, the part of a child's start-up that touches no runtime."""
-    for module in {"numpy.random", *(planned.module for planned in plan(Settings()))}:
+    for module in {"numpy.random", *modules, *(planned.module for planned in plan(Settings()))}:
         importlib.import_module(module)
     compiled_ffi()
     functions()

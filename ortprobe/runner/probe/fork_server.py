@@ -193,10 +193,10 @@ def _kill_descendants() -> None:
             os.waitpid(pid, 0)
 
 
-def main(channel: int, lease: int) -> None:
+def main(channel: int, lease: int, *preload: str) -> None:
     from ortprobe.runner.probe import child  # late: the launcher starts before the slow imports
 
-    child.warm_up()
+    child.warm_up(*preload)
     gc.freeze()  # the children's collections then pass over these objects, and leave their pages shared
     launcher = os.getpid()
     try:

@@ -27,7 +27,9 @@ sys.path[:] = [sys.argv[1], *filter(None, sys.path)]
 import ortprobe
 del sys.path[0]
 """
-_LAUNCHER = "from ortprobe.runner.probe.fork_server import main; main(int(sys.argv[2]), int(sys.argv[3]))"
+_LAUNCHER = (
+    "from ortprobe.runner.probe.fork_server import main; main(*map(int, sys.argv[2:4]), *sys.argv[4:])"
+)
 # Under valgrind, collections that look through all the imported objects would take half of the time.
 _CHILD = """import gc, pathlib
 gc.disable()
@@ -128,13 +130,16 @@ class Pool:
 
 
 @contextmanager
-def pool() -> Iterator[Pool]:
-    """Leaving kills the children that still run, with all their descendants, and removes their files."""
+def pool(*preload: str) -> Iterator[Pool]:
+    """Leaving kills the children that still run, with all their descendants, and removes their files.
+
+    `preload` names further modules that every child needs.
+    """
     with workspace() as folders:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             launcher = subprocess.Popen(
-                _python(_LAUNCHER, theirs.fileno(), folders.lease),
+                _python(_LAUNCHER, theirs.fileno(), folders.lease, *preload),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=2,  # named, so that it stays open even if it is marked close-on-exec
