@@ -16,6 +16,7 @@ from ortprobe.probes.sweep.callbacks.plugin_uses import plugin_options, plugin_s
 from ortprobe.probes.sweep.callbacks.queries import TOO_GREAT, handles, query
 from ortprobe.probes.sweep.callbacks.sessions import copying_operator, new_session, new_tensor, run
 from ortprobe.util.errors import OrtError
+from ortprobe.util.failing import must_fail
 
 
 def _read_graph(bench: Bench, graph: Any) -> None:
@@ -153,13 +154,19 @@ def devices(bench: Bench) -> None:
     api.EpDevice_AddAllocatorInfo(unlisted, bench.once(device.memory_infos)[0])
 
 
+def registered_twice(bench: Bench) -> None:
+    """Register the plug-in again under the name that it has."""
+    register(bench, Mode())
+    with must_fail("a second registration"):
+        bench.api.RegisterExecutionProviderLibrary(bench.env, kernels.PROVIDER, plugin_path())
+
+
 def wrong_devices(bench: Bench) -> None:
-    """Register twice and from unfit files, and ask a device for memory and copies that it does not have."""
+    """Register unfit files, and ask a device for memory and copies that it does not have."""
     api, env, ep_device = bench.api, bench.env, register(bench, Mode())
     (bench.folder / "text.so").write_text("no library")
     on_cpu = new_tensor(bench)
     for function, arguments in (
-        (api.RegisterExecutionProviderLibrary, (env, kernels.PROVIDER, plugin_path())),
         (api.RegisterExecutionProviderLibrary, (env, "missing", bench.folder / "missing.so")),
         (api.RegisterExecutionProviderLibrary, (env, "text", bench.folder / "text.so")),
         (api.UnregisterExecutionProviderLibrary, (env, "no such provider")),
@@ -223,6 +230,7 @@ USES: tuple[Use, ...] = (
     kernel_definitions,
     schemas,
     devices,
+    registered_twice,
     wrong_devices,
     wrong_imports,
     events,

@@ -32,7 +32,9 @@ def plugin_options(bench: Bench, ep_device: Any, config: Mapping[str, object] | 
     return options
 
 
-def plugin_session(bench: Bench, mode: Mode, model: bytes = _MODEL, **config: object) -> Any:
+def plugin_session(
+    bench: Bench, mode: Mode, model: bytes = _MODEL, config: Mapping[str, object] | None = None
+) -> Any:
     return new_session(bench, model, plugin_options(bench, register(bench, mode), config))
 
 
@@ -74,7 +76,7 @@ def kernels(bench: Bench) -> None:
 
 def device_memory(bench: Bench) -> None:
     """Have the device's allocator reserve a session's weights, and shrink it after a run."""
-    session = plugin_session(bench, Mode(), **{"session.use_device_allocator_for_initializers": 1})
+    session = plugin_session(bench, Mode(), config={"session.use_device_allocator_for_initializers": 1})
     run_shrinking(bench, session, "gpu:0")
 
 
@@ -96,7 +98,7 @@ def two_streams(bench: Bench) -> None:
         json.dumps({"type": "DeviceBasedPartitioner", "streams": [["0"], ["y"]], "devices": ["1"] * 2})
     )
     config = {"session.node_partition_config_file": plan}
-    run(bench, plugin_session(bench, Mode(has_kernels=True), **config))
+    run(bench, plugin_session(bench, Mode(has_kernels=True), config=config))
 
 
 def profiling(bench: Bench) -> None:

@@ -11,7 +11,7 @@ from ortprobe.probes.sweep.callbacks.plugin.kernels import PROVIDER
 from ortprobe.probes.sweep.callbacks.plugin.provider import Mode, Provider, texts
 from ortprobe.probes.sweep.callbacks.plugin.structs import Struct, find
 from ortprobe.probes.sweep.callbacks.sessions import copying_operator
-from ortprobe.util.errors import InconclusiveError, UnsupportedError
+from ortprobe.util.errors import InconclusiveError, OrtError, UnsupportedError
 
 ENTRY_POINTS = ("CreateEpFactories", "ReleaseEpFactory")
 
@@ -106,6 +106,14 @@ class _Library:
         return bench.status("it fails on purpose") if bench.strikes(ENTRY_POINTS[1]) else bench.ffi.NULL
 
 
+def _check_undone(bench: Bench, before: list[Any]) -> None:
+    """A device that stays listed has been freed, and what later uses do with it would be left to chance."""
+    for ep_device in bench.api.GetEpDevices(bench.env):
+        if ep_device not in before:
+            bench.api.EpDevice_Device(ep_device)  # as a program would, which the tracer reports
+            raise InconclusiveError("a registration failed, and GetEpDevices still lists its freed device")
+
+
 def register(bench: Bench, mode: Mode) -> Any:
     """Registers the plug-in until the use ends, and gives its `OrtEpDevice*`."""
     api, ort = bench.api, bench.ort
@@ -113,7 +121,12 @@ def register(bench: Bench, mode: Mode) -> Any:
         kind = "have kernels" if mode.has_kernels else "run nodes"
         raise UnsupportedError(f"a provider plug-in cannot {kind} in ONNX Runtime {ort.version}")
     bench.once(_Library).mode = mode
-    api.RegisterExecutionProviderLibrary(bench.env, PROVIDER, plugin_path())
+    before = api.GetEpDevices(bench.env)
+    try:
+        api.RegisterExecutionProviderLibrary(bench.env, PROVIDER, plugin_path())
+    except OrtError:
+        _check_undone(bench, before)
+        raise
     bench.stack.callback(api.UnregisterExecutionProviderLibrary, bench.env, PROVIDER)
     for ep_device in api.GetEpDevices(bench.env):
         if api.EpDevice_EpName(ep_device) == PROVIDER:
