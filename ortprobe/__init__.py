@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from ortprobe.model.report import Finding, Frame, Report, Result
     from ortprobe.runtime import Runtime, add_pairs, load
     from ortprobe.util.errors import InconclusiveError, LeakError, OrtError, UnsupportedError, UsageError
-    from ortprobe.util.failing import must_fail
 
 __all__ = [
     "Finding",
@@ -26,13 +25,12 @@ __all__ = [
     "UsageError",
     "add_pairs",
     "load",
-    "must_fail",
     "probe",
     "track",
 ]
 
 # pytest imports this package in every project where it is installed, so the rest waits until it is used.
-_HOMES = ("util.errors", "util.failing", "model.report", "measure", "runtime")
+_HOMES = ("util.errors", "model.report", "measure", "runtime")
 
 
 def __getattr__(name: str) -> Any:

@@ -22,6 +22,7 @@ from ortprobe.measure.tracking import Tracker
 from ortprobe.model.report import Report
 from ortprobe.tracer import attach
 from ortprobe.util.errors import UsageError
+from ortprobe.util.failing import must_fail
 
 
 class Runtime(Library):
@@ -64,6 +65,8 @@ class Runtime(Library):
     def releasing(self, owned: Any, allocator: Any = None) -> AbstractContextManager[Any]:
         """Releases a handle, or a list of them, at the end of a block; with `allocator`, frees its blocks."""
         return releasing(self, owned, allocator)
+
+    must_fail = staticmethod(must_fail)
 
     def track(self, *, suppress: Any = None, fail_on: str | Collection[str] = "growth") -> Tracker:
         """Track this runtime's handles, whoever makes them: `with ort.track() as tracker`."""

@@ -50,7 +50,7 @@ def test_the_wheel_is_one_for_all_pythons_and_passes_auditwheel(dist):
     wheel = only(dist, "*-py3-none-linux_*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {"ortprobe/tracer/libortprobe.so", "ortprobe/cdefs/ort_api.h", "ortprobe/py.typed"} <= set(names)
-    assert "ortprobe/tracer/libortprobe_plugin.so" in names
+    assert {"ortprobe/tracer/libortprobe_plugin.so", "ortprobe/tracer/libortprobe_operators.so"} <= set(names)
     assert {"ortprobe/include/ortprobe/ortprobe.h", "ortprobe/include/ortprobe/gtest.h"} <= set(names)
     assert [name for name in names if name.endswith((".c", ".pyc"))] == []
     shown = " ".join(run(sys.executable, "-m", "auditwheel", "show", wheel).split())

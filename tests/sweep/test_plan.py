@@ -1,0 +1,73 @@
+"""What a sweep derives from cdefs/, and how --only chooses among it. No runtime is needed."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from ortprobe import UsageError
+from ortprobe.cli import main
+from ortprobe.contract import functions
+from ortprobe.contract.types import Function, Parameter
+from ortprobe.probes.settings import Settings
+from ortprobe.probes.sweep import arguments, callbacks, cases, faults
+from ortprobe.probes.sweep.plan import plan
+from ortprobe.probes.sweep.supply import Made
+
+
+def names(*only, **settings):
+    return [job.name for job in plan(Settings(**settings), only)]
+
+
+def test_every_function_has_a_probe_or_a_reason():
+    called = {case for job in plan(Settings()) for case in job.cases}
+    for name, function in functions().items():
+        with_callbacks = any(Path(name).match(pattern) for pattern in callbacks.FUNCTIONS)
+        assert name in called or with_callbacks or cases.is_release(function) or cases.why_left_out(function)
+    assert not [case for case in called if case.startswith("EnableTelemetryEvents")]
+
+
+def test_a_new_function_needs_no_code():
+    parameters = (
+        Parameter("options", "OrtRunOptions*"),
+        Parameter("mode", "ExecutionMode"),
+        Parameter("output_index", "size_t"),
+        Parameter("cache_path", "const char*"),
+    )
+    new = Function("RunOptionsSetCache", "OrtApi", 999, 99, "OrtStatus*", parameters)
+    assert [arguments.usual(new, each.name) for each in parameters[:3]] == [Made("OrtRunOptions"), 0, 0]
+    assert [set(faults.variants(new, each)) for each in parameters[1:]] == [
+        {"each", "unknown"},
+        {"unknown"},
+        {"missing", "folder", "blank", "empty", "garbage"},
+    ]
+    assert cases.batch_of(new) == "calls-runs"
+
+
+def test_only_takes_probes_functions_and_cases():
+    assert names("after-profiling") == ["after-profiling"]
+    assert names("CreateOpAttr:type=unknown") == ["CreateOpAttr:type=unknown"]
+    (job,) = plan(Settings(), ["CreateOpAttr"])
+    assert job.cases == tuple(cases.cases_of("CreateOpAttr"))
+    with pytest.raises(UsageError, match="sweep --list"):
+        names("NoSuchFunction")
+
+
+def test_unfit_inputs_are_for_each_model_or_a_provider():
+    assert not [name for name in names() if name.startswith("input-")]
+    assert names("input-empty", provider="CUDA") == ["input-empty"]
+    both = names("input-empty", models=(Path("a.onnx"), Path("b.onnx")))
+    assert both == ["input-empty[a.onnx]", "input-empty[b.onnx]"]
+
+
+def test_names_are_unique():
+    every = names()
+    assert len(every) == len(set(every))
+
+
+def test_telemetry_is_off_whatever_the_environment_says(monkeypatch, capsys):
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")  # listing loads no runtime
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+    assert main(["sweep", "--list", "--only", "CreateOpAttr"]) == 0
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+    assert "  CreateOpAttr:type=unknown\n" in capsys.readouterr().out
