@@ -54,7 +54,7 @@ def sweep_operator(domain, name, folder, *only):
 @pytest.mark.downloads
 def test_an_operator_that_is_right_passes_all_unfit_inputs(tmp_path):
     done = sweep_operator("test.fixed", "Leak", tmp_path, "input-*")
-    assert [result["verdict"] for result in done.results] == ["clean"] * 5
+    assert [result["verdict"] for result in done.results] == ["clean"] * 4
 
 
 @pytest.mark.downloads

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.downloads
 
 
 def confirm(version, scenario, twin, folder):
-    models.save(models.matmul(rows=64), folder / "matmul.onnx")
+    models.save(models.matmul(rows=128, size=128), folder / "matmul.onnx")
     command = [build.compile_program("sweep/confirm.c"), downloads.runtime(version), scenario, twin]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 

@@ -171,7 +171,7 @@ _FEATURES: dict[str, Callable[[_Bench], None]] = {
         lambda b: b.api.RunOptionsSetRunTag(b.options, "a tag that is long enough to be on the heap"),
         lambda b: b.api.RunOptionsSetRunTag(b.options, ""),
     ),
-    "arena-shrinkage": _run_config("memory.enable_memory_arena_shrinkage", "cpu:0", ""),
+    "arena-shrinkage": _run_config("memory.enable_memory_arena_shrinkage", "cpu:0", "", arena=True),
     "no-synchronization": _run_config("disable_synchronize_execution_providers", "1", "0"),
     "binding": _binding,
     "shared-allocator": _shared_allocator,

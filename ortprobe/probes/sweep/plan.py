@@ -63,9 +63,8 @@ def _batches() -> list[Job]:
 
 def _all(settings: Settings) -> list[Job]:
     """The user's files come first, so that a bad one is refused at once."""
-    names = [
-        probe.name for probe in catalog.catalogue() if probe.about != "custom-ops" or settings.custom_ops
-    ]
+    usable = [each for each in catalog.catalogue() if each.about != "custom-ops" or settings.custom_ops]
+    names = [each.name for each in usable if not each.on_request]  # the `failing-*` probes do what those do
     checks = sorted(catalog.plan(settings, names), key=lambda each: each.name != "custom-ops")
     jobs = [Job(each.name, each.settings, each.name.partition("[")[0]) for each in checks]
     has_subject = settings.models or settings.provider or settings.provider_library

@@ -50,7 +50,7 @@ def _wrong_type(array: Array) -> list[Array]:
 
 
 def _probe(
-    spoil: Callable[[Array], list[Array | None] | list[Array]], ort: Runtime, settings: Settings
+    spoil: Callable[[Array], list[Array]], ort: Runtime, settings: Settings
 ) -> Steps:
     """Spoils each input alone, and then all in the same way, as inputs often must agree with each other."""
     with subject(ort, settings) as model, model.session(arena=False) as session:
@@ -78,5 +78,4 @@ PROBES: dict[str, Callable[..., object]] = {
     "input-cut-short": functools.partial(_probe, _cut_short),
     "input-wrong-shape": functools.partial(_probe, _wrong_shape),
     "input-wrong-type": functools.partial(_probe, _wrong_type),
-    "input-missing": functools.partial(_probe, lambda array: [None]),
 }
