@@ -90,7 +90,7 @@ def _coverage(coverage: Coverage, verbose: bool) -> Iterator[list[Text]]:
     for heading, reasons in list(parts.items())[: 1 + verbose]:
         block = [Text(heading, "bold")] if reasons else []
         for reason, names in summary.by_reason(reasons).items():
-            many = len(names) > _MOST_FUNCTIONS and not verbose
+            many = len(names) > _MOST_FUNCTIONS
             block.append(
                 Text("  " + (plural(len(names), "function") if many else printable(", ".join(names))))
             )

@@ -75,9 +75,7 @@ def _use(s: Supply, function: Function, arguments: Mapping[str, Any], result: An
     first, last = function.parameters[0], function.parameters[-1]
     if _ADDS_VENDORS_PROVIDER.search(function.name):
         return
-    if any(rule.ownership == "owned-async" for rule in function.rules):
-        s.api.ReleaseStatus(s.get("statuses").get())
-    elif "ModelEditorSession" in function.name:
+    if "ModelEditorSession" in function.name:
         use = _try_session if function.name.startswith("Finalize") else _try_editor_session
         use(s, arguments.get("session", result))
     elif last.ctype == "OrtSession**":
@@ -92,6 +90,11 @@ def _attempt(s: Supply, case: Case, value: Any, observer: Observer) -> None:
         arguments = s.arguments(case.function, changed(function, case.parameter, value))
     except OrtError as error:
         raise UnsupportedError(f"its arguments cannot be made: {plain_message(str(error))}") from None
+    if case.twice:
+        subject = function.parameters[0].name
+        with suppress(OrtError):
+            earlier = Supply(s.ort, s.stack, MAKERS, usual, s.lasting)
+            earlier.call(case.function, **{subject: arguments[subject]})
     try:
         result = s.invoke(case.function, arguments)
     except OrtError as error:
@@ -132,7 +135,7 @@ def probe_calls(ort: Runtime, names: Sequence[str], observer: Observer) -> Steps
                     run(case)
             except UnsupportedError as error:
                 reasons[case.name] = error.problem
-                if case.parameter is None:
+                if case.name == case.function:
                     observer.not_called(case.function, error.problem)
         if len(reasons) == len(cases):
             raise UnsupportedError(reasons[cases[0].name])

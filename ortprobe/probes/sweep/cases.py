@@ -31,12 +31,16 @@ _BATCHES = {
 
 @dataclass(frozen=True)
 class Case:
-    """One call for each of `values`, which take the place of `parameter`. Without one, the usual call."""
+    """One call for each of `values`, which take the place of `parameter`. Without one, the usual call.
+
+    With `twice`, the same call has been made on the same object before.
+    """
 
     name: str
     function: str
     parameter: str | None = None
     values: tuple[Any, ...] = (None,)
+    twice: bool = False
 
 
 def why_left_out(function: Function) -> str | None:
@@ -72,6 +76,9 @@ def cases_of(name: str) -> dict[str, Case]:
 
 
 def _faulty(function: Function) -> Iterator[Case]:
+    for first in function.parameters[:1]:
+        if kind_of(first) == "struct" and first.ctype == f"{first.base}*":
+            yield Case(f"{function.name}:twice", function.name, twice=True)
     for parameter in _inputs(function):
         try:
             found = variants(function, parameter)

@@ -40,8 +40,7 @@ def variants(function: Function, parameter: Parameter) -> dict[str, list[Any]]:
     """For each way to differ from the usual argument, by name, the values to try. A dict sets several."""
     good, kind = usual(function, parameter.name), kind_of(parameter)
     if kind == "enum" and not parameter.depth:
-        members = sorted(compiled_ffi().typeof(parameter.base).elements)
-        return {"each": [each for each in members if each != good], "unknown": [_FAR]}
+        return {"each": [each for each in _members(parameter) if each != good], "unknown": [_FAR]}
     if parameter.name == "config_key" and function.name in CONFIG_KEYS:
         return {
             key: [{"config_key": key, "config_value": each} for each in (value, UNKNOWN)]
@@ -55,7 +54,21 @@ def variants(function: Function, parameter: Parameter) -> dict[str, list[Any]]:
         found = _data(parameter, good)
     else:
         found = _numbers(parameter, good) if kind == "number" else {}
-    return {name: [value] for name, value in found.items() if value != good}
+    return {
+        name: _with_each_mode(function, parameter, value) for name, value in found.items() if value != good
+    }
+
+
+def _with_each_mode(function: Function, parameter: Parameter, value: Any) -> list[Any]:
+    """An enum beside a value says how to read it, so each kind of value is tried with each member."""
+    modes = [each for each in function.parameters if kind_of(each) == "enum" and not each.depth]
+    if parameter.base != "OrtValue" or not modes:
+        return [value]
+    return [{parameter.name: value, modes[0].name: member} for member in _members(modes[0])]
+
+
+def _members(parameter: Parameter) -> list[int]:
+    return sorted(compiled_ffi().typeof(parameter.base).elements)
 
 
 def _handles(parameter: Parameter, good: Any) -> dict[str, Any]:
@@ -65,7 +78,11 @@ def _handles(parameter: Parameter, good: Any) -> dict[str, Any]:
     }
     if parameter.length is None:
         return others | ({"null": None} if parameter.optional else {})
-    return {name: [made] for name, made in others.items()} | ({"none": []} if good else {})
+    lists = {name: [made] for name, made in others.items()}
+    if not good:
+        return lists
+    # A list that goes wrong half-way leaves the most to clean up.
+    return lists | {f"then-{name}": [*good, made] for name, made in others.items()} | {"none": []}
 
 
 def _data(parameter: Parameter, good: Any) -> dict[str, Any]:
@@ -81,7 +98,8 @@ def _data(parameter: Parameter, good: Any) -> dict[str, Any]:
 
 def _texts(parameter: Parameter, good: Any) -> dict[str, Any]:
     if parameter.depth > 1:
-        return {"unknown": [UNKNOWN] * max(len(good), 1), "empty": [""] * len(good), "none": []}
+        lists = {"unknown": [UNKNOWN], "empty": [""], "none": []}
+        return lists | ({"then-unknown": [*good, UNKNOWN], "repeated": good * 2} if good else {})
     if not _PATH.search(parameter.name):
         return {"unknown": UNKNOWN, "empty": ""}
     found = {"missing": "no such folder/file.onnx", "folder": "folder", "blank": ""}

@@ -113,7 +113,8 @@ class Supply:
             self.own(value, free)
             for index in range(results[rule.count] if rule.count and value else 0):
                 self.own(value[index], free if kind == "block-of-blocks" else self.api.ReleaseValue)
-        elif kind == "owned-async":  # the callback has filled it by the end of the case
+        elif kind == "owned-async":
+            self.api.ReleaseStatus(self.get("statuses").get())  # waits for the callback
             self.stack.callback(lambda: [self.api.ReleaseValue(each) for each in value if each not in given])
         elif release and kind in ("owned", "counted", "owned-if-null"):
             # A release that takes a second argument takes the count that came with the pointer.

@@ -49,9 +49,7 @@ def _wrong_type(array: Array) -> list[Array]:
     return [np.zeros(array.shape, np.int32 if array.dtype == np.float32 else np.float32)]
 
 
-def _probe(
-    spoil: Callable[[Array], list[Array]], ort: Runtime, settings: Settings
-) -> Steps:
+def _probe(spoil: Callable[[Array], list[Array]], ort: Runtime, settings: Settings) -> Steps:
     """Spoils each input alone, and then all in the same way, as inputs often must agree with each other."""
     with subject(ort, settings) as model, model.session(arena=False) as session:
         feeds = model.feeds(session)
