@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+from ortprobe.bindings.allocator import Allocator
 from ortprobe.bindings.custom_ops.python_op import CustomOp
 from ortprobe.bindings.library.open import Library, find_library
+from ortprobe.bindings.releasing import releasing
 from ortprobe.bindings.session.session import Session
 from ortprobe.bindings.values.tensor import Tensor
 from ortprobe.contract import read_pairs
@@ -19,6 +22,7 @@ from ortprobe.measure.tracking import Tracker
 from ortprobe.model.report import Report
 from ortprobe.tracer import attach
 from ortprobe.util.errors import UsageError
+from ortprobe.util.failing import must_fail
 
 
 class Runtime(Library):
@@ -47,6 +51,22 @@ class Runtime(Library):
     ) -> CustomOp:
         """An operator whose kernel is `compute(context)`, for the sessions made while it is open."""
         return CustomOp(self, domain, name, compute, *args, **options)
+
+    def allocator(
+        self,
+        memory_info: Any = None,
+        *,
+        shared: bool = False,
+        fail_if: Callable[[str, int], object] | None = None,
+    ) -> Allocator:
+        """An `OrtAllocator` of your own, which counts its blocks and fails when told to."""
+        return Allocator(self, memory_info, shared=shared, fail_if=fail_if)
+
+    def releasing(self, owned: Any, allocator: Any = None) -> AbstractContextManager[Any]:
+        """Releases a handle, or a list of them, at the end of a block; with `allocator`, frees its blocks."""
+        return releasing(self, owned, allocator)
+
+    must_fail = staticmethod(must_fail)
 
     def track(self, *, suppress: Any = None, fail_on: str | Collection[str] = "growth") -> Tracker:
         """Track this runtime's handles, whoever makes them: `with ort.track() as tracker`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from ortprobe.util.errors import InconclusiveError, UsageError
 from ortprobe.util.text import paragraph
 
 if TYPE_CHECKING:
+    from ortprobe.cli.probe_flags import Afterwards
     from ortprobe.model.report import Report
     from ortprobe.runner.probe.run import Options
     from ortprobe.runner.probe.tasks import Probe
@@ -28,10 +29,10 @@ def add_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def prepare(args: argparse.Namespace, probes: Sequence[Probe]) -> Callable[[Report, Options], None]:
+def prepare(args: argparse.Namespace) -> Afterwards:
     """Refuses a mistake now, before it costs a run. Gives what to do once the report is out."""
     if args.bug_report is None:
-        return lambda report, options: None
+        return lambda report, probes, options: None
     if not args.files:
         raise UsageError("--bug-report cuts down a model, and no model is named", "add the model's path")
     try:
@@ -43,7 +44,7 @@ def prepare(args: argparse.Namespace, probes: Sequence[Probe]) -> Callable[[Repo
 
     check_folder(args.bug_report)
 
-    def write(report: Report, options: Options) -> None:
+    def write(report: Report, probes: Sequence[Probe], options: Options) -> None:
         try:
             make_bug_report(report, probes, options, args.bug_report, _say)
         except (UsageError, InconclusiveError, OSError) as error:

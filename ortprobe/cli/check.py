@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         for each in planned
     ]
     return probe_flags.measure(
-        args, lambda runner: runner.find_inputs(probes), bug_report.prepare(args, probes)
+        args, lambda runner: runner.find_inputs(probes), bug_report.prepare(args)
     )
 
 

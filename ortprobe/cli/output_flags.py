@@ -15,7 +15,7 @@ from rich.text import Text
 
 from ortprobe.analysis.policy.fail_on import FAIL_ON_CHOICES, check_fail_on, judge
 from ortprobe.analysis.policy.suppressions import load_suppressions, project_suppressions
-from ortprobe.model.report import FailOn, Report, Result, RuntimeInfo
+from ortprobe.model.report import Coverage, FailOn, Report, Result, RuntimeInfo
 from ortprobe.render import terminal
 from ortprobe.render.screen import Screen
 from ortprobe.render.source import Sources
@@ -136,9 +136,9 @@ class Outputs:
         self._stream = Stream(self._screen, names, builds, self._judge, self._render)
         return self._stream
 
-    def finish(self, results: list[Result]) -> int:
+    def finish(self, results: list[Result], coverage: Coverage | None = None) -> int:
         """Judge, show and save. Returns the exit status."""
-        return self.publish(self._judge(results))
+        return self.publish(replace(self._judge(results), coverage=coverage))
 
     def _judge(self, results: list[Result]) -> Report:
         report = judge(

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from ortprobe.runner.probe.run import Options, Runner
     from ortprobe.runner.probe.tasks import Probe
 
+Afterwards = Callable[["Report", Sequence["Probe"], "Options"], None]
+
 # A time-out is there to end a hang. A large model on a slow machine must not meet it.
 _TIMEOUT = 600
 _VALGRIND_TIMEOUT = 3600
@@ -134,7 +136,9 @@ def distinct(paths: Sequence[Path]) -> tuple[Path, ...]:
 def measure(
     args: argparse.Namespace,
     choose: Callable[[Runner], Sequence[Probe]],
-    afterwards: Callable[[Report, Options], None] = lambda report, options: None,
+    afterwards: Afterwards = lambda report, probes, options: None,
+    kind: Callable[..., Runner] | None = None,
+    preload: Sequence[str] = (),
 ) -> int:
     """Run the probes that `choose` gives on every build, and report."""
     from ortprobe.runner.probe import valgrind
@@ -144,22 +148,22 @@ def measure(
     pairs = argument_types.pairs(args)
     if args.valgrind:
         valgrind.require()
-    with pool() as children:
+    with pool(*preload) as children:
         from ortprobe.runner.probe import searching  # while the launcher does its own imports
         from ortprobe.runner.probe.run import Options, Runner
 
         timeout = args.timeout or (_VALGRIND_TIMEOUT if args.valgrind else _TIMEOUT)
         options = Options(args.jobs or _available_cpus(), timeout, args.iterations, args.valgrind, pairs)
-        runner = Runner(children, args.lib, options)
+        runner = (kind or Runner)(children, args.lib, options)
         probes = choose(runner)
         with outputs.progress([probe.name for probe in probes], runner.builds) as progress:
             for note in searching.notes(probes):
                 progress.note(note)
             results = runner.run(probes, progress)
-    status = outputs.finish(results)
+    status = outputs.finish(results, runner.coverage())
     if status != FAILED:
         searching.check_flags(probes)
-    afterwards(outputs.published, options)
+    afterwards(outputs.published, probes, options)
     return status
 
 

@@ -169,6 +169,11 @@ EXPORT void ortprobe_hook_method(word definition) { python_hook_method(definitio
 
 EXPORT void ortprobe_listen_for_time_out(int stop, int show_python) { time_out_listen(stop, show_python); }
 
+/* For callbacks in Python, which have no hook: from now on the handle is ORT's to release. */
+EXPORT void ortprobe_hand_over(word handle) {
+    if (recording()) handles_return(handle);
+}
+
 EXPORT u32 ortprobe_next_epoch(void) { return ADD(ledger->epoch, 1); }
 
 /* Brings up to date what the hooks cannot follow by themselves. */

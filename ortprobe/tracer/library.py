@@ -26,6 +26,7 @@ _SIGNATURES = {
     "ortprobe_text": ("id", "text"),
     "ortprobe_hook_method": ("void", "size"),
     "ortprobe_listen_for_time_out": ("void", "id", "id"),
+    "ortprobe_hand_over": ("void", "size"),
     "ortprobe_next_epoch": ("id",),
     "ortprobe_refresh": ("void",),
     "ortprobe_copy": ("size", "id", "pointer", "size"),
