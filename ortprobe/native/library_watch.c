@@ -16,6 +16,11 @@ typedef struct {
     u64 adds, subs;
 } loader_counts;
 
+typedef struct {
+    bool may_wait;
+    u64 waited_for; /* how many libraries had been added when this thread last waited for the loader */
+} scan_request;
+
 /* One scan at a time. Taken after the loader's own lock and never before it, so no dl* call is made under it
  * but dl_iterate_phdr, which also keeps libraries from being unmapped meanwhile. */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -24,7 +29,7 @@ static bool (*begin_recording)(void);
 static enum { WAITING, RECORDING, FAILED } phase;
 static bool first_scan = true;
 static u32 dlopen_text;
-static bool skipped_one;
+static bool skipped_one, all_loaded;
 /* _dl_find_object, from glibc 2.35. */
 static int (*find_object)(const void *address, void *result);
 
@@ -88,7 +93,8 @@ static int mark_present(struct dl_phdr_info *info, UNUSED size_t size, UNUSED vo
 /* A library is listed before it is relocated. */
 static bool is_relocated(const struct dl_phdr_info *info) {
     word result[16];
-    for (int i = 0; find_object && i < info->dlpi_phnum; i++)
+    if (!find_object) return all_loaded || loader_relro(info) == RELRO_PROTECTED;
+    for (int i = 0; i < info->dlpi_phnum; i++)
         if (info->dlpi_phdr[i].p_type == PT_LOAD)
             return !find_object((void *)(info->dlpi_addr + info->dlpi_phdr[i].p_vaddr), result);
     return true;
@@ -137,8 +143,17 @@ static int read_counts(struct dl_phdr_info *info, UNUSED size_t size, void *coun
     return 1;
 }
 
-static int update_if_settled(struct dl_phdr_info *info, UNUSED size_t size, void *expected) {
-    if (!find_object && info->dlpi_adds != ((loader_counts *)expected)->adds) return -1;
+/* Before glibc 2.35 only the RELRO pages tell whether a library is ready. Where they are writable it may not be, or
+ * somebody may have patched it, so a thread that is free to wait does. */
+static int must_wait_for(struct dl_phdr_info *info, UNUSED size_t size, void *request) {
+    if (module_known(info)) return false;
+    relro_state relro = loader_relro(info);
+    return relro == RELRO_NONE || (relro == RELRO_WRITABLE && ((scan_request *)request)->may_wait);
+}
+
+static int update_if_settled(struct dl_phdr_info *info, UNUSED size_t size, void *request) {
+    all_loaded = info->dlpi_adds == ((scan_request *)request)->waited_for;
+    if (!find_object && !all_loaded && dl_iterate_phdr(must_wait_for, request)) return -1;
     skipped_one = false;
     /* An exchange, so that a caller noted meanwhile is seen by this scan or asks for another. */
     (void)__atomic_exchange_n(&modules_have_new_caller, false, __ATOMIC_ACQ_REL);
@@ -148,26 +163,32 @@ static int update_if_settled(struct dl_phdr_info *info, UNUSED size_t size, void
     return 1;
 }
 
-void libraries_update(void) {
+static void scan(scan_request request) {
     self.loaded = false;
     if (!begin_recording || self.busy || (LOAD(phase) != WAITING && !LOAD(gate.open) && !storage_is_preparing()))
         return;
     INSIDE_TRACER;
     int saved = errno;
-    for (int settled = -1; settled < 0;) {
+    for (int settled = 0; settled <= 0;) {
         loader_counts now;
         loader_visit(read_counts, &now);
         if (now.adds == LOAD(scanned.adds) && now.subs == LOAD(scanned.subs) && !LOAD(modules_have_new_caller)) break;
-        /* Where there is no asking whether a library is ready: dladdr waits for the loader's lock, so everything
-         * that was counted above is complete afterwards. */
-        Dl_info unused;
-        if (!find_object) dladdr(&scanned, &unused);
+        if (settled < 0) {
+            /* dladdr waits for the loader's lock, so everything that was counted above is complete afterwards. */
+            dladdr(&scanned, &(Dl_info){0});
+            request.waited_for = now.adds;
+        }
         libraries_lock();
-        settled = loader_visit(update_if_settled, &now);
+        settled = loader_visit(update_if_settled, &request);
         libraries_unlock();
     }
     errno = saved;
 }
+
+void libraries_update(void) { scan((scan_request){.may_wait = true}); }
+
+/* A thread that is inside the loader may be waiting for this one. */
+static void update_during_call(void) { scan((scan_request){.may_wait = false}); }
 
 void libraries_patch_again(void) {
     STORE(scanned.adds, 0);
@@ -180,7 +201,7 @@ void libraries_start(bool (*begin)(void)) {
     loader_start();
     pthread_atfork(NULL, NULL, libraries_restart);
     begin_recording = begin;
-    calls_update_libraries = libraries_update;
+    calls_update_libraries = update_during_call;
 }
 
 bool libraries_begin_now(void) {

@@ -4,7 +4,7 @@ A pin is a table with a `sha256` and one source:
 
     pip = "name==version"      optional: python = "3.8", platforms = ["manylinux2014_x86_64"]
     npm = "name@version"
-    conda = "name-version-build.conda"      a file of conda-forge's linux-64
+    conda = "name-version-build.conda"      a file of conda-forge's linux-64, or "noarch/..."
     hub = "owner/model", file = "onnx/model.onnx"      on Hugging Face
 
 `keep` lists glob patterns for the members that `unpack` extracts; without it, all are.
@@ -141,7 +141,8 @@ def _download(pin, folder):
     elif "npm" in pin:
         _run(["npm", "pack", "--ignore-scripts", "--no-update-notifier", pin["npm"]], folder)
     elif "conda" in pin:
-        _get(f"https://conda.anaconda.org/conda-forge/linux-64/{pin['conda']}", folder)
+        file = pin["conda"] if "/" in pin["conda"] else f"linux-64/{pin['conda']}"
+        _get(f"https://conda.anaconda.org/conda-forge/{file}", folder)
     else:
         hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co")
         _get(f"{hub}/{pin['hub']}/resolve/main/{pin['file']}", folder)

@@ -1,6 +1,5 @@
 """Programs that share the process with the tracer: other patchers, signal and fork handlers, and threads."""
 
-import ctypes
 import signal
 
 import pytest
@@ -71,9 +70,5 @@ def test_a_thread_is_not_cancelled_while_the_ledger_grows():
     assert [finding["resource"] for finding in play("cancellation", "faulty").failing] == ["OrtRunOptions"]
 
 
-@pytest.mark.skipif(
-    not hasattr(ctypes.CDLL(None), "_dl_find_object"),
-    reason="before glibc 2.35, the tracer has to wait for the loader",
-)
 def test_an_api_call_does_not_wait_for_another_threads_dlopen():
     assert_undisturbed("busy-loader", build.compile_library("watch/stalled.c"))

@@ -52,13 +52,17 @@ COLD void sampler_sample(u32 calls) {
     pthread_mutex_unlock(&mutex);
 }
 
-static u64 freed_and_kept(void) {
 #if __GLIBC_PREREQ(2, 33)
-    return mallinfo2().fordblks;
+static u64 freed_and_kept(void) { return mallinfo2().fordblks; }
 #else
-    return (unsigned)mallinfo().fordblks;
+/* mallinfo wraps around at 4 GB, and a build for an old glibc may run on one that has mallinfo2. */
+struct mallinfo2 {
+    size_t before[8], fordblks, keepcost;
+};
+extern struct mallinfo2 mallinfo2(void) __attribute__((weak));
+
+static u64 freed_and_kept(void) { return mallinfo2 ? mallinfo2().fordblks : (unsigned)mallinfo().fordblks; }
 #endif
-}
 
 static void read_resident(ready_sample *ready) {
     char text[128] = "";

@@ -20,7 +20,8 @@ enum {
     OFFSET_BITS = 40,  /* a frame is a module's id above an offset of this many bits */
 };
 
-enum { ENTRY_TEXT = 1, ENTRY_MODULE, ENTRY_SITE, ENTRY_SAMPLE };
+/* ENTRY_HOOKED is the name of a pair's function that some library has imported or looked up. */
+enum { ENTRY_TEXT = 1, ENTRY_MODULE, ENTRY_SITE, ENTRY_SAMPLE, ENTRY_HOOKED };
 
 /* Followed by `state_size` bytes that may change, then `key_size` bytes that identify the entry. */
 typedef struct {
@@ -237,6 +238,7 @@ enum {
     STATUS_UNFOLLOWED = 32, /* an object's heap block was not found */
     STATUS_STOPPED = 64,    /* frees are no longer followed either */
     STATUS_NO_ARENA = 128,  /* a runtime's arena could not be hooked */
+    STATUS_OWN_CRASH = 256, /* the tracer's own code faulted, at the first of `crash_frames` */
 };
 
 typedef struct {

@@ -6,7 +6,9 @@
 #if __has_include(<sys/single_threaded.h>)
 #include <sys/single_threaded.h>
 #else
-#define __libc_single_threaded false
+/* A build for an old glibc may run on one that has it, from 2.32. */
+extern char __libc_single_threaded __attribute__((weak));
+#define __libc_single_threaded (&__libc_single_threaded && __libc_single_threaded)
 #endif
 
 /* Its holder's thread pointer, or 0. */

@@ -35,6 +35,7 @@ static void read_dynamic(module *m, const Elf64_Dyn *entry) {
 
 word image_read(module *m, const struct dl_phdr_info *info) {
     word end = 0;
+    size_t count = 0;
     m->base = info->dlpi_addr;
     m->segments = info->dlpi_phdr;
     m->segment_count = info->dlpi_phnum;
@@ -46,6 +47,13 @@ word image_read(module *m, const struct dl_phdr_info *info) {
         if (s->p_type != PT_LOAD) continue;
         if (address < m->start) m->start = address;
         if (address + s->p_memsz > end) end = address + s->p_memsz;
+        /* Segments come in order of address, so the last range can take in any that are left over. */
+        if (count < LENGTH(m->ranges)) m->ranges[count++].start = address;
+        m->ranges[count - 1].size = end - m->ranges[count - 1].start;
+        if (s->p_flags & PF_X && s->p_memsz > m->code_end - m->code_start) {
+            m->code_start = address;
+            m->code_end = address + s->p_memsz;
+        }
     }
     return end;
 }

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "ledger/storage.h"
+#include "ledger/intern.h"
 #include "linker/elf_image.h"
 #include "linker/module_roles.h"
 
@@ -95,15 +95,20 @@ static bool goes_in_front(const hook *h, word stub) {
            bindings[(stub - (word)arch_stubs) / STUB_SIZE].handler != h->how.handler;
 }
 
+static void note_hooked(const hook *h) {
+    if (h->flags & HOOK_BY_DLSYM) intern_entry(ENTRY_HOOKED, 0, h->name, (u32)strlen(h->name), NULL, NULL);
+}
+
 static void patch(module *m, Elf64_Rela *r, word *slot, const hook *h, word importer) {
     word type = ELF64_R_TYPE(r->r_info);
-    if ((word)slot < m->start || (word)slot >= m->end || (word)slot % sizeof(word)) return;
+    if (!module_covers(m, (word)slot) || (word)slot % sizeof(word)) return;
     word target = *slot, data = data_for(h, importer);
     if (!target || (is_stub(target) && !goes_in_front(h, target))) return;
     if (type == RELOC_DATA && (r->r_addend || !still_is(unstubbed(target), h->name))) return;
-    bool unbound = type == RELOC_SLOT && target >= m->start && target < m->end && image_defines(m, h->name) != target;
+    bool unbound = type == RELOC_SLOT && module_covers(m, target) && image_defines(m, h->name) != target;
     binding *b = unbound ? bind_later(m, r, h, target, data) : stub_shared(h->how, target, data);
     if (!b && unbound && !first_definition(h->name)) return;
+    note_hooked(h);
     if (!b || !image_write(slot, stub_address(b))) storage_mark(STATUS_UNHOOKED);
     else if (type != RELOC_DATA) {
         m->sample_slot = slot;
@@ -121,6 +126,8 @@ static bool shares_operators(const module *m) {
 void imports_patch(module *m) {
     bool new_client = m->flags & MODULE_CLIENT && !m->hooked_as_client;
     if ((m->hooks_seen == hook_count && !new_client) || m->is_tracer || !m->symbols) return;
+    /* Before glibc 2.32 the loader imports malloc, for its own lists and for threads' storage. */
+    if (image_defines(m, "_rtld_global")) return;
     for (const hook *h = hooks; h < hooks + SLOTS; h++)
         if (h->flags & HOOK_DEFINES_VENDOR && !(m->flags & MODULE_VENDOR) && image_defines(m, h->name))
             module_add_flags(m, MODULE_VENDOR);
@@ -152,8 +159,7 @@ bool imports_survive(module *m) {
     for (int table = 0; table < 2; table++)
         for (const Elf64_Rela *r = m->relocations[table].first; r < m->relocations[table].end; r++) {
             word type = ELF64_R_TYPE(r->r_info), slot = m->base + r->r_offset;
-            if ((type == RELOC_SLOT || type == RELOC_GOT) &&
-                (slot < m->start || slot >= m->end || is_stub(*(word *)slot)))
+            if ((type == RELOC_SLOT || type == RELOC_GOT) && (!module_covers(m, slot) || is_stub(*(word *)slot)))
                 return true;
         }
     return false;
@@ -169,6 +175,7 @@ word imports_wrap(const char *name, word function, word pc) {
     const module *m = module_at(pc);
     if (is_stub(function) || (m && !applies(h, m))) return function;
     binding *b = stub_shared(h->how, function, h->data);
+    note_hooked(h);
     if (!b) storage_mark(STATUS_UNHOOKED);
     return b ? stub_address(b) : function;
 }

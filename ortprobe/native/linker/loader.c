@@ -1,7 +1,11 @@
 #include "linker/loader.h"
 
+#include <errno.h>
+#include <linux/futex.h>
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "base/base.h"
 
@@ -35,4 +39,20 @@ int loader_visit(int (*visit)(struct dl_phdr_info *, size_t, void *), void *cont
     int result = dl_iterate_phdr(visit, context);
     if (held) pthread_rwlock_unlock(&lock);
     return result;
+}
+
+/* The kernel adds 0 to the word, atomically, or says that it cannot. */
+static bool is_read_only(word address) {
+    int add_nothing = FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, 0);
+    return syscall(SYS_futex, address, FUTEX_WAKE_OP_PRIVATE, 0, 0L, address, add_nothing) < 0 && errno == EFAULT;
+}
+
+relro_state loader_relro(const struct dl_phdr_info *info) {
+    word page_mask = ~((word)getpagesize() - 1);
+    for (const Elf64_Phdr *s = info->dlpi_phdr; s < info->dlpi_phdr + info->dlpi_phnum; s++) {
+        word start = info->dlpi_addr + s->p_vaddr, end = (start + s->p_memsz) & page_mask;
+        if (s->p_type == PT_GNU_RELRO && start < end)
+            return is_read_only(end - sizeof(u32)) ? RELRO_PROTECTED : RELRO_WRITABLE;
+    }
+    return RELRO_NONE;
 }

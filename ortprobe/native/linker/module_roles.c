@@ -75,15 +75,21 @@ module *module_add(const struct dl_phdr_info *info, bool loaded_by_runtime) {
     if (m == modules + MAX_MODULES) return NULL;
     module found = {.name = info->dlpi_name, .name_hash = hash_name(info->dlpi_name), .present = true};
     word end = image_read(&found, info);
-    found.is_tracer = (word)modules >= found.start && (word)modules < end;
+    found.is_tracer = (word)module_add >= found.code_start && (word)module_add < found.code_end;
     found.flags = role(&found, loaded_by_runtime);
+    word code_end = found.code_end;
+    found.code_end = 0;
     *m = found;
+    PUBLISH(m->code_end, code_end);
     PUBLISH(m->end, end);
     if (m == modules + module_count) PUBLISH(module_count, module_count + 1);
     return m;
 }
 
-void module_remove(module *m) { PUBLISH(m->end, 0); }
+void module_remove(module *m) {
+    PUBLISH(m->code_end, 0);
+    PUBLISH(m->end, 0);
+}
 
 void module_path(const module *m, char *out, size_t room) {
     char resolved[PATH_MAX];

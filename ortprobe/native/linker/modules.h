@@ -5,8 +5,11 @@
 
 #include "ledger/format.h"
 
+/* A module is not one range of addresses. The kernel leaves the gaps between the segments of a program and of the
+ * loader unmapped, and other libraries may come to lie in them. Ask module_covers(). */
 typedef struct {
-    word start, end; /* `end` is 0 in an entry that is not in use */
+    word code_start, code_end; /* its largest segment of code, for quick look-ups; `code_end` is 0 if not in use */
+    word start, end;           /* around all its segments; `end` is 0 in an entry that is not in use */
     word base;
     u32 flags;
     u32 id; /* in the log; 0 before there is a ledger */
@@ -28,6 +31,10 @@ typedef struct {
     /* One patched import. If it has changed, the library may have been unloaded and loaded again unseen. */
     word *sample_slot, sample_value;
     u32 hooks_seen;
+    /* The loaded segments. A copy, since a look-up may come after the library has gone. */
+    struct {
+        word start, size;
+    } ranges[8];
 } module;
 
 enum { MAX_MODULES = 4096 };
@@ -40,13 +47,14 @@ extern bool modules_have_new_caller;
     for (module *m = modules; m < modules + module_count; m++)                                                         \
         if (m->end)
 
+bool module_covers(const module *m, word address);
 module *module_search(word address);
 extern u16 module_hints[1024];
 
 INLINE module *module_at(word address) {
     module *m = &modules[LOAD(module_hints[(address >> 16) % LENGTH(module_hints)])];
     ADDRESS_ONCE(m);
-    return LIKELY(address < OBSERVE(m->end) && address >= m->start) ? m : module_search(address);
+    return LIKELY(address < OBSERVE(m->code_end) && address >= m->code_start) ? m : module_search(address);
 }
 
 INLINE u32 module_flags_at(word address) {

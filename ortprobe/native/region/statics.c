@@ -81,7 +81,7 @@ static void patch(const module *m, const char *name, route how, word original) {
     for (int table = 0; table < 2; table++)
         for (const Elf64_Rela *r = m->relocations[table].first; r < m->relocations[table].end; r++) {
             word type = ELF64_R_TYPE(r->r_info), slot = m->base + r->r_offset;
-            if ((type != RELOC_SLOT && type != RELOC_GOT) || slot < m->start || slot >= m->end) continue;
+            if ((type != RELOC_SLOT && type != RELOC_GOT) || !module_covers(m, slot)) continue;
             if (strcmp(m->strings + m->symbols[ELF64_R_SYM(r->r_info)].st_name, name)) continue;
             binding *b = is_stub(*(word *)slot) ? NULL : stub_shared(how, original, 0);
             if (b) image_write((word *)slot, stub_address(b));

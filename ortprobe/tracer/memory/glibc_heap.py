@@ -24,6 +24,12 @@ _FLAGS = 7
 _MOST_ARENAS = 1 << 14
 _OTHER_MALLOCS = re.compile(r"lib(jemalloc|tcmalloc|mimalloc)")
 
+# A thread's cache has a count and a list for each size. The counts have 8 bits, or 16 from glibc 2.30.
+_CACHE_LISTS = 64
+_CACHE_SIZES = (_HEADER + 9 * _CACHE_LISTS, _HEADER + 10 * _CACHE_LISTS)
+# Each list holds 7 unless it is tuned.
+_MOST_CACHED = 127
+
 _MOST_PAGES = 4096
 
 Range = tuple[int, int]
@@ -133,5 +139,27 @@ def _fastbin(read: Reader, chunk: int, size: int) -> Iterator[Range]:
                 return
             yield chunk, size
             seen.add(chunk)
-            # From glibc 2.32 a link is mixed with its own address. Before that, this ends the walk.
-            chunk = link ^ (chunk + _HEADER) >> 12
+            # From glibc 2.32 a link is mixed with its own address.
+            chunk = link if _has_size(read, link, size) else link ^ (chunk + _HEADER) >> 12
+
+
+def _has_size(read: Reader, chunk: int, size: int) -> bool:
+    with suppress(OSError):
+        return chunk % 16 == 0 and read(chunk, 2)[1] & ~_FLAGS == size
+    return False
+
+
+def in_plain_thread_cache(memory: ProcessMemory, block: int) -> bool:
+    """Whether a block is free in a thread's cache, before glibc 2.32. Its second word names the cache."""
+    with suppress(OSError):
+        size, _, cache = memory.words(block - 8, 3)
+        cache_size, index = memory.words(cache - 8, 1)[0] & ~_FLAGS, (size & ~_FLAGS) // 16 - 2
+        if cache_size not in _CACHE_SIZES or not 0 <= index < _CACHE_LISTS:
+            return False
+        # The heads of the lists end the cache, and each block's first word links it to the next.
+        link = cache + cache_size - _HEADER - 8 * (_CACHE_LISTS - index)
+        for _ in range(_MOST_CACHED):
+            (link,) = memory.words(link, 1)
+            if link in (block, 0):
+                return link == block
+    return False

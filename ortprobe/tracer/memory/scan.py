@@ -18,7 +18,7 @@ from ortprobe.model.graph import Graph, Ids, Mask, Nodes
 from ortprobe.tracer.ledger import layout
 from ortprobe.tracer.ledger.reader import Ledger
 from ortprobe.tracer.ledger.tables import Live
-from ortprobe.tracer.memory.glibc_heap import GlibcHeap, Range
+from ortprobe.tracer.memory.glibc_heap import GlibcHeap, Range, in_plain_thread_cache
 from ortprobe.tracer.memory.process import Mapping, ProcessMemory
 
 _DISGUISE = (1 << 56) + (1 << 46)
@@ -256,6 +256,7 @@ class Scan:
                 link ^= address >> 12
                 if key and link % 16 == 0 and 0 <= link <= _ADDRESS_BITS:
                     self._roots[node] = not link or mapped.find(np.array([_DISGUISE + link]))[0] >= 0
+                self._roots[node] |= in_plain_thread_cache(memory, address)
 
     def graph(self) -> Graph:
         sources, targets, exact = map(np.concatenate, zip(*self._edges, strict=True))
