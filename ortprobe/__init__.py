@@ -6,9 +6,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ortprobe.loading import load
     from ortprobe.measure import Tracker, probe, track
     from ortprobe.model.report import Finding, Frame, Report, Result
-    from ortprobe.runtime import Runtime, add_pairs, load
+    from ortprobe.runtime import Runtime, add_pairs
     from ortprobe.util.errors import InconclusiveError, LeakError, OrtError, UnsupportedError, UsageError
 
 __all__ = [
@@ -30,7 +31,7 @@ __all__ = [
 ]
 
 # pytest imports this package in every project where it is installed, so the rest waits until it is used.
-_HOMES = ("util.errors", "model.report", "measure", "runtime")
+_HOMES = ("util.errors", "loading", "model.report", "measure", "runtime")
 
 
 def __getattr__(name: str) -> Any:

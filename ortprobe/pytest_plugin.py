@@ -70,7 +70,7 @@ def _ort_library(request: pytest.FixtureRequest) -> Path | None:
 @pytest.fixture(scope="session")
 def ort(_ort_library: Path | None) -> Runtime:
     """The ONNX Runtime build of --ort-lib, or else the one that `ortprobe.load()` finds."""
-    from ortprobe.runtime import load
+    from ortprobe.loading import load
     from ortprobe.util.errors import UsageError
 
     try:
@@ -91,6 +91,10 @@ class _Checks:
         self._unused: list[str] | None = None
         self._shared: list[Suppression] | None = None
         self.builds: dict[Path, str] = {}
+        if config.getoption("ort_lib") or os.environ.get("ORTPROBE_LIB"):
+            from ortprobe.bindings.library import cxx_library
+
+            cxx_library.load_newest(self._paths("ort_lib") or [None])  # before a test imports numpy
         if self._everything or config.getoption("ort_lib") or config.getoption("ort_suppress"):
             self._prepare()
 

@@ -69,10 +69,7 @@ _open = functools.cache(Runtime)
 
 
 def load(path: str | os.PathLike[str] | None = None) -> Runtime:
-    """Load a library, or the one in a folder.
-
-    The default is $ORTPROBE_LIB, else the onnxruntime package's, else the system's.
-    """
+    """As `ortprobe.load`, with the C++ library that the process has by now."""
     return _open(find_library(path))
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ortprobe.contract import cdefs_directory, declarations
+from ortprobe.util.temporary import needing_room
 
 # The methods that look up a declared name.
 _BY_NAME = (
@@ -149,6 +150,7 @@ class _SharedLibrary:
             self._layers[0].dlclose(self._views.popitem()[1])
 
 
+@needing_room()
 def _compile(builder: Any, included: Any) -> Any:
     """Run the module that CFFI emits for `builder`, answering its import of the layer below."""
     import tempfile

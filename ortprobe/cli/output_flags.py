@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -128,9 +129,10 @@ class Outputs:
     def progress(self, total: int) -> Progress:
         return Progress(self._screen, total)
 
-    def finish(self, results: list[Result]) -> int:
+    def finish(self, results: list[Result], notes: Iterable[str] = ()) -> int:
         """Judge, show and save. Returns the exit status."""
-        return self.publish(self._judge(results))
+        report = self._judge(results)
+        return self.publish(dataclasses.replace(report, notes=[*report.notes, *notes]))
 
     def _judge(self, results: list[Result]) -> Report:
         return judge(

@@ -139,7 +139,7 @@ def measure(args: argparse.Namespace, choose: Callable[[Runner], Sequence[Probe]
     pairs = argument_types.pairs(args)
     if args.valgrind:
         valgrind.require()
-    with pool() as children:
+    with pool(args.lib, [*args.custom_ops, *filter(None, [args.provider_library])]) as children:
         from ortprobe.runner.probe.run import Options, Runner  # while the launcher does its own imports
 
         timeout = args.timeout or (_VALGRIND_TIMEOUT if args.valgrind else _TIMEOUT)
@@ -148,7 +148,7 @@ def measure(args: argparse.Namespace, choose: Callable[[Runner], Sequence[Probe]
         probes = choose(runner)
         with outputs.progress(len(probes) * len(runner.builds)) as progress:
             results = runner.run(probes, progress)
-    return outputs.finish(results)
+    return outputs.finish(results, runner.sightings.notes())
 
 
 def _available_cpus() -> int:

@@ -88,14 +88,17 @@ def run(args: argparse.Namespace) -> int:
     interval = args.interval or (None if args.metrics is None else _METRICS_INTERVAL)
     with Signals() as signals, outputs:
         # Only now: importing numpy can start threads.
+        from ortprobe.measure.pair_sightings import PairSightings
+
+        sightings = PairSightings(pairs)
         if args.pid is None:
             from ortprobe.runner.watch.launch import Options, watch
 
             options = Options(args.grace, interval, pairs, suppress=tuple(args.suppress))
-            results = watch(command, options, signals, outputs.interim)
+            results = watch(command, options, signals, outputs.interim, sightings)
         else:
             from ortprobe.runner.watch.attach import Visit, attach
 
             visit = Visit(args.pid, args.duration, interval, pairs)
-            results = attach(visit, signals, outputs.interim, outputs.say)
-    return outputs.finish(results)
+            results = attach(visit, signals, outputs.interim, outputs.say, sightings)
+    return outputs.finish(results, sightings.notes())

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ortprobe.analysis.findings import crash_finding, explains_crash
 from ortprobe.analysis.rss_notes import process_notes
 from ortprobe.analysis.verdict import Observation
+from ortprobe.measure.own_crash import own_crash
 from ortprobe.measure.probing import too_few_iterations
 from ortprobe.measure.scanning import Scanned, scan_ended, scan_running
 from ortprobe.measure.scope import Scope, name_addresses
@@ -66,6 +67,8 @@ def _python_survived(ledger: LedgerFile, left: Snapshot) -> bool:
 def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, ending: Ending) -> Result:
     """For a probe's process, once it has ended. Without a `recording` the probe did not get to its end."""
     with ledger.reading(), closing(Keeper(ledger)) as keeper:
+        if problem := own_crash(ledger):
+            return Result(name, error=problem, signal=ending.signal)
         scope, left = Scope(ledger, from_start=True), ledger.tables.snapshot()
         error, scanned = _why_inconclusive(ledger, ending), Scanned()
         seen = Observation(ledger, Snapshot())
@@ -133,6 +136,8 @@ def judge_watched(
     with ledger.reading():
         fault = int(ledger.header["crash_signal"])
         ending = ending or Ending(signal=fault or (signal.SIGKILL if keeper.saw_sigkill() else None))
+        if problem := own_crash(ledger):
+            return Result(ledger.command, error=problem, signal=ending.signal, pid=ledger.pid)
         scope, left = Scope(ledger, from_start=True), ledger.tables.snapshot()
         # A crash may have left the memory in any state.
         scanned = Scanned() if ending.signal in _FAULTS else scan_ended(ledger, keeper, left)

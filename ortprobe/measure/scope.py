@@ -22,6 +22,7 @@ from ortprobe.model.report import Counts, Finding, Frame, Report, Result
 from ortprobe.model.snapshot import Address, Misuse, Site, Snapshot
 from ortprobe.tracer import Ledger
 from ortprobe.tracer.ledger import layout
+from ortprobe.util.temporary import remedy
 
 
 def name_addresses(addresses: Iterable[Address]) -> dict[Address, tuple[Frame, ...]]:
@@ -37,6 +38,11 @@ def name_addresses(addresses: Iterable[Address]) -> dict[Address, tuple[Frame, .
 def _why_stopped(error: int) -> str:
     if error == errno.EDEADLK:
         return "recording stopped, because a signal handler that uses ORT or the heap interrupted the tracer"
+    if step := remedy(error):
+        return (
+            "the ledger is full, so later resources went unrecorded: it could not grow in the temporary "
+            f"folder ({os.strerror(error)}); {step}"
+        )
     if error:
         return f"the ledger is full, so later resources went unrecorded ({os.strerror(error)})"
     return "the ledger is full, so later resources went unrecorded; raise ORTPROBE_LEDGER_MB"

@@ -18,6 +18,7 @@ from ortprobe.bindings.session.session import Session
 from ortprobe.probes.onnx import embedded
 from ortprobe.probes.settings import Settings
 from ortprobe.util.errors import InconclusiveError, OrtError, UsageError
+from ortprobe.util.temporary import needing_room
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -106,8 +107,9 @@ def subject(ort: Runtime, settings: Settings, *, external_weights: bool = False)
         if settings.models:
             path = settings.models[0]
         else:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ortprobe-"))
-            path = embedded.write_dense(Path(folder), external=external_weights)
+            with needing_room():
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ortprobe-"))
+                path = embedded.write_dense(Path(folder), external=external_weights)
         model = Subject(ort, settings, path)
         model.check_provider()
         yield model

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ortprobe.util.errors import UsageError
+from ortprobe.util.temporary import needing_room
 
 _SHARED_MEMORY = "/dev/shm"
 _LOCK = "held"
@@ -46,6 +47,7 @@ class Workspace:
     lease: int
     cleaner: int
 
+    @needing_room()
     def watch_directory(self) -> Path:
         """Makes the directory for the ledgers of watched processes."""
         if os.geteuid() != 0:
@@ -57,6 +59,7 @@ class Workspace:
         self.ledgers.chmod(0o711)
         return directory
 
+    @needing_room()
     def share_lock(self, directory: Path) -> None:
         """Lets the processes with a ledger in `directory` have a keeper, while this workspace lasts."""
         os.link(self.ledgers / _LOCK, directory / "lock")
@@ -73,7 +76,8 @@ def _make(parent: str | None) -> Path:
         return Path(tempfile.mkdtemp(prefix="ortprobe-", dir=parent)).absolute()
     except OSError as error:
         raise UsageError(
-            f"cannot create a temporary directory: {error}", "set TMPDIR to a writable directory"
+            f"cannot create a temporary directory: {error}",
+            "set TMPDIR to a writable folder with room",
         ) from None
 
 
@@ -92,6 +96,8 @@ def workspace() -> Iterator[Workspace]:
             start_new_session=True,
         )
         assert cleaner.stdin is not None
+        with needing_room():
+            (directories[0] / _LOCK).touch()
         with open(directories[0] / _LOCK, "wb") as lock:
             os.fchmod(lock.fileno(), 0o644)
             fcntl.flock(lock, fcntl.LOCK_EX)

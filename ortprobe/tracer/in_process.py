@@ -20,6 +20,7 @@ from ortprobe import contract
 from ortprobe.contract.types import Pair
 from ortprobe.tracer import library
 from ortprobe.tracer.ledger import layout
+from ortprobe.tracer.ledger.file import ledger_files, why_not_made
 from ortprobe.tracer.ledger.reader import Ledger
 from ortprobe.tracer.ledger.tables import TABLES
 from ortprobe.tracer.python_frames import INTERRUPTED, PythonFrames
@@ -38,6 +39,8 @@ class Tracer(Ledger):
             )
         address = self._library.ortprobe_attach(os.fsencode(directory) if directory else None)
         if not address:
+            for failure in filter(None, map(why_not_made, ledger_files(directory) if directory else ())):
+                raise UsageError(f"the process cannot be traced: {failure.problem}", failure.remedy)
             raise UsageError(
                 f"the ledger could not be created in {directory or 'memory'}",
                 "make room there, or set TMPDIR to another folder",

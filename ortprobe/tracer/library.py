@@ -14,6 +14,7 @@ from ortprobe import contract
 from ortprobe.contract.types import Pair
 from ortprobe.tracer.vendor_pairs import encode
 from ortprobe.util.errors import UsageError
+from ortprobe.util.temporary import needing_room
 
 _NAME = "libortprobe.so"
 # The functions of native/entry.c.
@@ -81,6 +82,7 @@ def _name_judge(directory: Path, suppressions: Iterable[str]) -> None:
         (directory / "judge").write_bytes(b"".join(os.fsencode(word) + b"\0" for word in words))
 
 
+@needing_room()
 def preload_environment(
     directory: Path, pairs: Iterable[Pair], environ: Mapping[str, str], suppressions: Iterable[str] = ()
 ) -> dict[str, str]:
@@ -88,6 +90,7 @@ def preload_environment(
 
     `suppressions` are files that apply to the regions which the program marks.
     """
+    (directory / "spare").touch()  # see move_to_file() in native/ledger/storage.c
     _name_judge(directory, suppressions)
     (directory / "pairs").write_bytes(encode([*pairs, *contract.vendor_pairs()]))
     tracer = library_path()

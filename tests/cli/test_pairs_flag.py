@@ -36,14 +36,29 @@ SCRIPT = """
 """
 
 
-@pytest.mark.parametrize("command", ["run", "watch"])
-@pytest.mark.parametrize(("tidy", "leaked"), [(0, ["widget_t"]), (1, [])])
-def test_a_users_pair(tmp_path, command, tidy, leaked):
+def play(tmp_path, command, tidy, pairs=PAIRS):
     widgets = compile_library(write_script(tmp_path / "widgets.c", WIDGETS))
     caller = compile_library(write_script(tmp_path / "caller.c", CALLER), flags=[widgets])
     script = write_script(tmp_path / "script.py", SCRIPT)
     subject = [script] if command == "run" else ["--", sys.executable, script]
-    pairs = write_script(tmp_path / "pairs.toml", PAIRS)
-    done = run_ortprobe(command, "--pairs", pairs, *subject, env={"CALLER": caller, "TIDY": tidy})
+    pairs = write_script(tmp_path / "pairs.toml", pairs)
+    return run_ortprobe(command, "--pairs", pairs, *subject, env={"CALLER": caller, "TIDY": tidy})
+
+
+@pytest.mark.parametrize("command", ["run", "watch"])
+@pytest.mark.parametrize(("tidy", "leaked"), [(0, ["widget_t"]), (1, [])])
+def test_a_users_pair(tmp_path, command, tidy, leaked):
+    done = play(tmp_path, command, tidy)
+    assert done.report["notes"] == []
     assert [finding["resource"] for finding in done.failing] == leaked, done.output
     assert done.returncode == len(leaked)
+
+
+@pytest.mark.parametrize(
+    ("command", "misspelt", "status"), [("run", "widget_create", 0), ("watch", "widget_destroy", 1)]
+)
+def test_a_function_that_never_appears_gets_a_note(tmp_path, command, misspelt, status):
+    done = play(tmp_path, command, 1, PAIRS.replace(misspelt, "wigdet"))
+    (note,) = done.report["notes"]
+    assert "wigdet never appeared" in note and "widget_t" in note
+    assert "wigdet never appeared" in done.output and done.returncode == status

@@ -5,12 +5,14 @@ import sys
 
 import pytest
 from support import build, downloads
+from support.processes import write_script
 from support.watching import (
     FIXTURES,
     assert_clean,
     explanation,
     faults,
     installed_runtime,
+    link_flags,
     linked,
     marked,
     only_fault,
@@ -142,8 +144,27 @@ def test_the_sanitizers_own_leak_check_still_works_and_finds_nothing_of_ortprobe
     assert_clean(watch(program, "status", "fixed", env=env))
     done = watch(program, "status", "faulty", env=env)
     assert "LeakSanitizer: detected memory leaks" in done.stderr
-    if flags:  # this one ends the process before the libraries' exit handlers have run
-        outstanding = [(f["resource"], f["count"]) for f in done.findings if f["evidence"] == "outstanding"]
-        assert done.returncode == 3 and ("OrtStatus", 1) in outstanding
-    else:
-        only_fault(done, kind="leak", resource="OrtStatus", count=1)
+    only_fault(done, kind="leak", resource="OrtStatus", count=1)
+    assert done.returncode == 1
+
+
+@pytest.mark.downloads
+def test_a_static_sanitizer_that_ends_the_process_lets_libraries_release_their_handles_first(tmp_path):
+    holder = """
+        #include "watch/common.h"
+        static OrtMemoryInfo* info;
+        void hold(void) { api = OrtGetApiBase()->GetApi(API_VERSION); info = new_cpu_info(); }
+        __attribute__((destructor)) static void release(void) { api->ReleaseMemoryInfo(info); }
+    """
+    main = """
+        #include <stdlib.h>
+        void hold(void), *volatile block;
+        int main(void) { for (int i = 0; i < 9; i++) block = malloc(9); hold(); }
+    """
+    runtime = link_flags(installed_runtime())
+    library = build.compile_library(write_script(tmp_path / "holder.c", holder), flags=runtime)
+    flags = ["-fsanitize=address", "-static-libasan", library]
+    program = build.compile_program(write_script(tmp_path / "main.c", main), flags=flags)
+    done = watch(program, env={"ASAN_OPTIONS": None})
+    assert "LeakSanitizer: detected memory leaks" in done.stderr
+    assert (done.failing, done.returncode) == ([], 3) and "exited with status" in done.results[0]["error"]

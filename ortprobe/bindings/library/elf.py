@@ -7,6 +7,7 @@ import platform
 import stat
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -16,7 +17,9 @@ _MACHINES = {3: "x86", 21: "ppc64le", 22: "s390x", 40: "arm", 62: "x86_64", 183:
 _ET_DYN = 3
 _PT_LOAD, _PT_DYNAMIC = 1, 2
 _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_GNU_HASH = 4, 5, 6, 0x6FFFFEF5
+_DT_RPATH, _DT_RUNPATH, _DT_VERDEFNUM = 15, 29, 0x6FFFFFFD
 _SYMBOL_SIZE = 24
+_LONGEST_RUN_PATH = 1 << 16
 
 _GET_LINUX_BUILD = "use a build for Linux on this processor"
 _UNPACK = "unpack it, and pass the library inside"
@@ -49,10 +52,33 @@ def check_shared_library(path: str | os.PathLike[str], what: str = "library") ->
 
 def exports(path: str | os.PathLike[str], symbol: str) -> bool:
     """Whether the library itself defines `symbol` for `dlsym`. Raises as `check_shared_library` does."""
-    with _open(Path(path), "library") as file:
+    with _image(Path(path)) as image:
+        return image.defines(symbol.encode())
+
+
+def run_path(path: Path) -> list[Path]:
+    """The folders in which the library asks the loader to look for its dependencies."""
+    with _image(path) as image:
+        text = image.run_path()
+    origin = str(path.resolve().parent)
+    return [
+        Path(folder.replace("${ORIGIN}", "$ORIGIN").replace("$ORIGIN", origin))
+        for folder in filter(None, text.split(":"))
+    ]
+
+
+def count_versions(path: Path) -> int:
+    """How many symbol versions the library defines."""
+    with _image(path) as image:
+        return image.count_versions()
+
+
+@contextmanager
+def _image(path: Path) -> Iterator[_Image]:
+    with _open(path, "library") as file:
         segments = _segments(file, f"the library {path}")
         try:
-            return _Image(file, segments).defines(symbol.encode())
+            yield _Image(file, segments)
         except (struct.error, LookupError, ZeroDivisionError):
             problem = f"the library {path} has a damaged symbol table"
             raise UsageError(problem, "download or build it again") from None
@@ -128,6 +154,14 @@ class _Image:
             if section and self._read(self._tags[_DT_STRTAB] + name_offset, len(name) + 1) == name + b"\0":
                 return True
         return False
+
+    def run_path(self) -> str:
+        offset = self._tags.get(_DT_RUNPATH, self._tags.get(_DT_RPATH))
+        text = b"" if offset is None else self._read(self._tags[_DT_STRTAB] + offset, _LONGEST_RUN_PATH)
+        return os.fsdecode(text.partition(b"\0")[0])
+
+    def count_versions(self) -> int:
+        return self._tags.get(_DT_VERDEFNUM, 0)
 
     def _candidates(self, name: bytes) -> Iterator[int]:
         if _DT_GNU_HASH not in self._tags:

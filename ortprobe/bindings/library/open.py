@@ -12,7 +12,7 @@ from typing import Any
 from ortprobe.bindings.api.table import Api
 from ortprobe.bindings.ffi import shared_ffi
 from ortprobe.bindings.library import python_module
-from ortprobe.bindings.library.elf import exports
+from ortprobe.bindings.library.elf import exports, run_path
 from ortprobe.bindings.library.search import check_runtime, find_library
 from ortprobe.contract import functions, tables
 from ortprobe.util.errors import UsageError
@@ -81,9 +81,13 @@ def _remedy(path: Path, reason: str) -> str:
         return "allow that for this old release: export GLIBC_TUNABLES=glibc.rtld.execstack=2"
     if too_old := re.match(r"(.+?): version `[^']+' not found", reason):
         # As in a conda prefix, whose C++ library is newer than the one that numpy has loaded.
-        own = path.parent / Path(too_old[1]).name
-        if own.exists() and own.resolve() != Path(too_old[1]).resolve():
-            return f"another copy was loaded before its own: start with LD_PRELOAD={shlex.quote(str(own))}"
+        copies = (folder / Path(too_old[1]).name for folder in (*run_path(path), path.parent))
+        own = next((copy.parent.resolve() / copy.name for copy in copies if copy.exists()), None)
+        if own and own.resolve() != Path(too_old[1]).resolve():
+            return (
+                "another copy was loaded before its own: call ortprobe.load() before importing numpy, or "
+                f"start with LD_PRELOAD={shlex.quote(str(own))}"
+            )
         return "it was built against newer libraries than these: use a build for this system"
     return "run `ldd -r` on it to see what it lacks"
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from ortprobe.bindings.session.options import Keywords
 from ortprobe.bindings.session.session import Session
 from ortprobe.bindings.values.value_info import take_string
+from ortprobe.util.temporary import needing_room
 
 if TYPE_CHECKING:
     from ortprobe.bindings.library.open import Library
@@ -29,7 +30,7 @@ def providers_in_use(
         with Session(library, model, **keywords) as session:
             parts = api.Session_GetEpGraphAssignmentInfo(session.handle)
             return {api.EpAssignedSubgraph_GetEpName(part) for part in parts}
-    with tempfile.TemporaryDirectory(prefix="ortprobe-") as folder:
+    with needing_room(), tempfile.TemporaryDirectory(prefix="ortprobe-") as folder:
         keywords["profiling"] = Path(folder, "profile")
         with Session(library, model, **keywords) as session:
             run(session)

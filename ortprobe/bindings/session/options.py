@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 from ortprobe.bindings.custom_ops.libraries import register_op_library
 from ortprobe.bindings.custom_ops.python_op import CustomOp, add_custom_ops
 from ortprobe.bindings.session.providers import append_provider
+from ortprobe.util.temporary import needing_room
 
 if TYPE_CHECKING:
     from ortprobe.bindings.library.open import Library
@@ -79,6 +80,7 @@ def fill_options(
     return ops
 
 
+@needing_room()
 def _temporary_folder(stack: ExitStack) -> Path:
     import tempfile
 

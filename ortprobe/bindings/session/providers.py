@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -87,7 +86,7 @@ def _explaining(append: Callable[[], None]) -> None:
     except OrtError as error:
         if "Failed to load shared library" not in error.message:
             raise
-    with tempfile.TemporaryFile() as log:
+    with open(os.memfd_create("log"), "w+b") as log:
         standard_error = os.dup(2)
         try:
             os.dup2(log.fileno(), 2)

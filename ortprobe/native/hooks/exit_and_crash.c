@@ -6,6 +6,7 @@
 #include <unwind.h>
 
 #include "hooks/os_resources.h"
+#include "hooks/own_crash.h"
 
 extern int __cxa_thread_atexit_impl(void (*)(void *), void *, void *);
 extern void *__dso_handle;
@@ -54,10 +55,11 @@ static _Unwind_Reason_Code note_frame(struct _Unwind_Context *context, void *rea
 }
 
 /* Stands in for the default action, also when a later handler calls it. */
-static void on_fault(int number) {
+static void on_fault(int number, siginfo_t *info, UNUSED void *context) {
     signal(number, SIG_DFL);
-    if (system_recording() && !__atomic_exchange_n(&ledger->crash_signal, (u32)number, __ATOMIC_RELAXED)) {
-        ledger->crash_call = call_current().site;
+    bool noted = system_recording() && !__atomic_exchange_n(&ledger->crash_signal, (u32)number, __ATOMIC_RELAXED);
+    if (noted) ledger->crash_call = call_current().site;
+    if (!own_crash_note(number, info, noted) && noted) {
         bool reached_fault = false;
         _Unwind_Backtrace(note_frame, &reached_fault);
     }
@@ -66,7 +68,7 @@ static void on_fault(int number) {
 
 void process_start(void) {
     static const int faults[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT};
-    struct sigaction ours = {.sa_handler = on_fault, .sa_flags = SA_ONSTACK}, theirs;
+    struct sigaction ours = {.sa_sigaction = on_fault, .sa_flags = SA_ONSTACK | SA_SIGINFO}, theirs;
     for (size_t i = 0; i < LENGTH(faults); i++)
         if (sigaction(faults[i], NULL, &theirs) == 0 && theirs.sa_handler == SIG_DFL) sigaction(faults[i], &ours, NULL);
     /* exit() runs its thread's thread_local destructors before any other handler. */

@@ -34,9 +34,15 @@ static void copy_variables(const module *m) {
     }
 }
 
+/* A sanitizer that is linked into the program checks for leaks in an exit handler, and then ends the process. A
+ * position-independent program runs that handler from its __cxa_finalize, before any library has released what it
+ * holds. Without that call, exit() runs it after the libraries' handlers, as in a program with a fixed address. */
+static bool may_end_process_early(const module *m) { return m->flags & MODULE_PROGRAM && image_defines(m, "malloc"); }
+
 /* A library calls __cxa_finalize as it is unloaded, with an address in its own data. */
 static word on_finalize(frame *f, const binding *b) {
     const module *m = module_at(f->registers[0]);
+    if (m && may_end_process_early(m)) return 0;
     /* At exit every library calls it too, but stays. dlclose is not seen if it is called through a pointer. */
     bool unloads = self.unloading || !(LOAD(ledger->status) & STATUS_EXITING);
     if (m && unloads && recording() && !(ledger->status & STATUS_SANITIZER)) {

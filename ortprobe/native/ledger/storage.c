@@ -168,7 +168,9 @@ static bool move_to_file(void) {
     if (ok) return snprintf(path, sizeof path, "%s.ledger", draft), rename(draft, path) == 0;
     unlink(draft);
     snprintf(path, sizeof path, "%s.errno%d.ledger", draft, error);
-    mknod(path, S_IFREG | 0600, 0);
+    /* Where not even an empty file can be made, one has been made in advance. */
+    snprintf(draft, sizeof draft, "%s/spare", folder);
+    if (mknod(path, S_IFREG | 0600, 0) != 0) rename(draft, path);
     return false;
 }
 

@@ -22,6 +22,7 @@ from ortprobe.runtime import load
 from ortprobe.tracer import attach
 from ortprobe.tracer.memory.process import ProcessMemory
 from ortprobe.util.errors import UnsupportedError, UsageError
+from ortprobe.util.temporary import needing_room
 
 
 def warm_up() -> None:
@@ -53,7 +54,16 @@ def main(directory: Path) -> None:
     except UsageError as error:
         answer = Answer(refusal=UsageError(error.problem, error.remedy))
     if os.getpid() == pid:  # a process that the probe forked may come this way too
-        tasks.save(directory / tasks.ANSWER_FILE, answer)
+        _answer(directory, answer)
+
+
+def _answer(directory: Path, answer: Answer) -> None:
+    try:
+        with needing_room():
+            tasks.save(directory / tasks.ANSWER_FILE, answer)
+    except UsageError as error:
+        os.write(2, f"{tasks.UNSAVED}{error}".encode())
+        os._exit(os.EX_IOERR)
 
 
 def _run(task: RunProbe) -> Answer:

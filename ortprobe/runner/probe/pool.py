@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import pickle
 import shutil
 import socket
@@ -26,6 +27,9 @@ _BOOTSTRAP = """import sys
 sys.path[:] = [sys.argv[1], *filter(None, sys.path)]
 import ortprobe
 del sys.path[0]
+import json
+from ortprobe.bindings.library import cxx_library
+cxx_library.load_newest(*json.loads(sys.argv.pop(2)))
 """
 _LAUNCHER = "from ortprobe.runner.probe.fork_server import main; main(int(sys.argv[2]), int(sys.argv[3]))"
 # Under valgrind, collections that look through all the imported objects would take half of the time.
@@ -38,10 +42,10 @@ main(pathlib.Path(sys.argv[2]))
 """
 
 
-def _python(code: str, *arguments: object) -> list[str]:
+def _python(libraries: str, code: str, *arguments: object) -> list[str]:
     root = Path(__file__).parents[3]
     # -u keeps what a probe printed just before it crashed.
-    return [sys.executable, "-u", "-c", _BOOTSTRAP + code, str(root), *map(str, arguments)]
+    return [sys.executable, "-u", "-c", _BOOTSTRAP + code, str(root), libraries, *map(str, arguments)]
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,12 @@ class Finished:
         return f"[{cut:,} earlier bytes left out]\n{text}" if cut else text
 
     @property
+    def no_room(self) -> UsageError | None:
+        """Why the child could not write its answer."""
+        _, found, reason = self.exit.output.decode(errors="replace").rpartition(tasks.UNSAVED)
+        return UsageError(*reason.split("\n  ", 1)) if found and self.answer is None else None
+
+    @property
     def last_words(self) -> str:
         """The last line of output, to append to a message about an unexplained ending."""
         lines = self.output.splitlines()
@@ -66,7 +76,10 @@ class Finished:
 
 
 class Pool:
-    def __init__(self, folders: Workspace, channel: socket.socket, launcher: subprocess.Popen[bytes]) -> None:
+    def __init__(
+        self, folders: Workspace, channel: socket.socket, launcher: subprocess.Popen[bytes], libraries: str
+    ) -> None:
+        self._libraries = libraries
         self._folders = folders
         self._channel = channel
         self._launcher = launcher
@@ -111,7 +124,9 @@ class Pool:
             raise UsageError(
                 f"cannot write to {directory.parent}: {error.strerror}", "set TMPDIR to a directory with room"
             ) from None
-        command, environment = wrap(_python(_CHILD, directory), directory) if wrap else (None, {})
+        command, environment = (
+            wrap(_python(self._libraries, _CHILD, directory), directory) if wrap else (None, {})
+        )
         start = Start(directory, {**environment, "TMPDIR": str(temporary)}, timeout, command)
         with suppress(ConnectionError):  # _receive says what became of the launcher
             self._channel.send(pickle.dumps(start))
@@ -128,13 +143,17 @@ class Pool:
 
 
 @contextmanager
-def pool() -> Iterator[Pool]:
-    """Leaving kills the children that still run, with all their descendants, and removes their files."""
+def pool(runtimes: Sequence[Path] = (), plugins: Sequence[Path] = ()) -> Iterator[Pool]:
+    """Leaving kills the children that still run, with all their descendants, and removes their files.
+
+    The children get a C++ library that is new enough for `runtimes`, or the default one, and for `plugins`.
+    """
+    libraries = json.dumps([runtimes or [None], plugins], default=str)
     with workspace() as folders:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             launcher = subprocess.Popen(
-                _python(_LAUNCHER, theirs.fileno(), folders.lease),
+                _python(libraries, _LAUNCHER, theirs.fileno(), folders.lease),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=2,  # named, so that it stays open even if it is marked close-on-exec
@@ -142,7 +161,7 @@ def pool() -> Iterator[Pool]:
                 start_new_session=True,  # Ctrl-C is ortprobe's to handle, and no crash of a probe
             )
         try:
-            yield Pool(folders, ours, launcher)
+            yield Pool(folders, ours, launcher, libraries)
         finally:
             ours.close()
             launcher.wait()

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from ortprobe.contract.types import Pair
 from ortprobe.measure import Ending, judge_probe
+from ortprobe.measure.own_crash import own_crash
+from ortprobe.measure.pair_sightings import PairSightings
 from ortprobe.model.report import Result, RuntimeInfo
 from ortprobe.runner import linux
 from ortprobe.runner.probe import valgrind
 from ortprobe.runner.probe.pool import Finished, Pool
 from ortprobe.runner.probe.tasks import PREFIX, Answer, ListProbes, OpenLibrary, Probe, RunProbe
 from ortprobe.tracer import LedgerFile, ledger_files
-from ortprobe.util.errors import UsageError
+from ortprobe.util.errors import InconclusiveError, UsageError
 
 # A short --timeout is meant for the probes. Loading a large build or importing a script may take longer.
 _MINIMUM_LOAD_SECONDS = 10.0
@@ -45,6 +48,7 @@ class Runner:
         """Try each library once, or the default one, so that a bad one is refused before any probe."""
         self._pool = pool
         self._options = options
+        self.sightings = PairSightings(options.pairs)
         batch = [OpenLibrary(library) for library in libraries] or [OpenLibrary(None)]
         subjects = [f"loading {task.library or 'the default ONNX Runtime library'}" for task in batch]
         answers = self._prepare(batch, subjects, "pass a working ONNX Runtime library with --lib")
@@ -79,6 +83,8 @@ class Runner:
             if finished.answer is not None and (refusal := finished.answer.refusal) is not None:
                 where = f"on ONNX Runtime {build.version}: " if len(self.builds) > 1 else ""
                 raise UsageError(where + refusal.problem, refusal.remedy)
+            for ledger in _ledgers(finished) if options.pairs else ():
+                self.sightings.look_in(ledger)
             result = _result(probe.name, build, finished, options)
             models = probe.settings.models
             results[finished.index] = dataclasses.replace(
@@ -93,9 +99,11 @@ class Runner:
         self, batch: Sequence[OpenLibrary | ListProbes], subjects: Sequence[str], remedy: str
     ) -> list[Answer]:
         timeout = max(self._options.timeout, _MINIMUM_LOAD_SECONDS)
-        ended = self._pool.run(batch, jobs=self._options.jobs, timeout=timeout)
+        ended = map(_unless_own_crash, self._pool.run(batch, jobs=self._options.jobs, timeout=timeout))
         answers = []
         for finished in sorted(ended, key=lambda finished: finished.index):
+            if finished.no_room:
+                raise finished.no_room
             if finished.answer is None:
                 if finished.exit.timed_out:
                     cause = f"timed out after {timeout:g} s"
@@ -108,7 +116,22 @@ class Runner:
         return answers
 
 
+def _ledgers(finished: Finished) -> Iterator[LedgerFile]:
+    for path in ledger_files(finished.exit.directory):
+        with suppress(UsageError):  # judging reports it
+            yield LedgerFile(path)
+
+
+def _unless_own_crash(finished: Finished) -> Finished:
+    if finished.answer is None:
+        for problem in filter(None, map(own_crash, _ledgers(finished))):
+            raise InconclusiveError(problem)
+    return finished
+
+
 def _result(name: str, build: RuntimeInfo, finished: Finished, options: Options) -> Result:
+    if failure := finished.no_room:
+        return Result(name, error=f"{failure.problem}; {failure.remedy}", runtimes=[build])
     answer = finished.answer or Answer()
     ending = _ending(finished, options.timeout)
     if answer.skipped is not None and ending == Ending(exit_code=0):

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 TASK_FILE = "task.pickle"
 ANSWER_FILE = "answer.pickle"
+# In a child's output, this comes before the reason why it had no room for its answer.
+UNSAVED = "\nortprobe: no answer: "
 
 PREFIX = "probe_"
 

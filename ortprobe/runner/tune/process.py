@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,7 +23,10 @@ from ortprobe.runner.tune.jobs import Failure, Job, Loaded, Step
 _POLL = 0.01
 # The child imports from where the parent does.
 _START = """import sys
-descriptor, parent, *sys.path[:] = sys.argv[1:]
+descriptor, parent, libraries, *sys.path[:] = sys.argv[1:]
+import json
+from ortprobe.bindings.library import cxx_library
+cxx_library.load_newest(*json.loads(libraries))
 from ortprobe.runner.tune.child import main
 main(int(descriptor), int(parent))"""
 
@@ -93,10 +96,11 @@ class Child:
 
 @contextmanager
 def start(job: Job) -> Iterator[Child]:
+    libraries = json.dumps([[job.workload.library], job.workload.custom_ops], default=str)
     ours, theirs = Pipe()
-    with ours, theirs, tempfile.TemporaryFile() as output:
+    with ours, theirs, open(os.memfd_create("output"), "w+b") as output:
         process = subprocess.Popen(
-            [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid()), *sys.path],
+            [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid()), libraries, *sys.path],
             env=os.environ | job.setting.environment,
             stdin=subprocess.DEVNULL,
             stdout=output,

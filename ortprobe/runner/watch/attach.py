@@ -19,6 +19,7 @@ from ortprobe import contract
 from ortprobe.contract.types import Pair
 from ortprobe.measure.attached import NOT_SEEN
 from ortprobe.measure.other_process import STOP_SIGNALS
+from ortprobe.measure.pair_sightings import PairSightings
 from ortprobe.model.report import Result
 from ortprobe.runner.watch import debugger, target
 from ortprobe.runner.watch.process_table import ProcessTable, is_defunct
@@ -29,6 +30,7 @@ from ortprobe.runner.workspace import workspace
 from ortprobe.tracer.library import library_path
 from ortprobe.tracer.vendor_pairs import encode
 from ortprobe.util.errors import UsageError
+from ortprobe.util.temporary import needing_room
 
 # The tracer's thread needs a fraction of a second. In Python it also waits for the GIL.
 _ENTER_SECONDS, _LEAVE_SECONDS = 60.0, 10.0
@@ -45,14 +47,18 @@ class Visit:
     pairs: tuple[Pair, ...] = ()
 
 
-def attach(visit: Visit, signals: Signals, interim: Interim, say: Callable[[str], None]) -> list[Result]:
+def attach(
+    visit: Visit, signals: Signals, interim: Interim, say: Callable[[str], None], sightings: PairSightings
+) -> list[Result]:
     """The process's result, as of the end of the visit. `say` is told when recording has begun."""
     entry = target.inspect(visit.pid)
     process = entry.process
     name = _command(process)
     with workspace() as folders:
         directory = folders.watch_directory()
-        (directory / "pairs").write_bytes(encode([*visit.pairs, *contract.vendor_pairs()]))
+        with needing_room():
+            (directory / "pairs").write_bytes(encode([*visit.pairs, *contract.vendor_pairs()]))
+            (directory / "lock").touch()
         (directory / "pairs").chmod(0o644)
         with _recording(directory, process), Requests(directory) as requests:
             debugger.load_tracer(
@@ -64,7 +70,7 @@ def attach(visit: Visit, signals: Signals, interim: Interim, say: Callable[[str]
             until = "Ctrl-C" if visit.duration is None else f"{visit.duration:g} s have passed"
             say(f"attached to process {process.pid}, and watching until {until}")
             signals.wake_on(requests.descriptors)
-            processes = ProcessTable(directory, attached=True)
+            processes = ProcessTable(directory, sightings, attached=True)
             reporter = Reporter(processes, requests, interim, visit.interval)
             _watch(processes, reporter, signals, visit.duration or math.inf)
             results = processes.finish()

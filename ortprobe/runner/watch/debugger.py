@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ortprobe.runner.workspace import Workspace
 from ortprobe.util.errors import UsageError
+from ortprobe.util.temporary import needing_room
 
 Range = tuple[int, int]
 
@@ -133,6 +134,7 @@ def no_permission(pid: int) -> UsageError:
     )
 
 
+@needing_room()
 def load_tracer(
     gdb: str,
     pid: int,

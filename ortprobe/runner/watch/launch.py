@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ortprobe.contract.types import Pair
 from ortprobe.measure.other_process import STOP_SIGNALS
+from ortprobe.measure.pair_sightings import PairSightings
 from ortprobe.model.report import Result
 from ortprobe.runner import linux
 from ortprobe.runner.watch import executables
@@ -42,7 +43,9 @@ class Options:
     suppress: tuple[str, ...] = ()
 
 
-def watch(command: Sequence[str], options: Options, signals: Signals, interim: Interim) -> list[Result]:
+def watch(
+    command: Sequence[str], options: Options, signals: Signals, interim: Interim, sightings: PairSightings
+) -> list[Result]:
     """One result for each process that used ONNX Runtime, and one for a command that failed without it."""
     executable = executables.find(command[0])
     with workspace() as folders, ExitStack() as stack:
@@ -53,7 +56,7 @@ def watch(command: Sequence[str], options: Options, signals: Signals, interim: I
         environment = _given_environment()
         if not executable.foreign:
             environment = preload_environment(directory, options.pairs, environment, options.suppress)
-        processes = ProcessTable(directory)
+        processes = ProcessTable(directory, sightings)
         linux.adopt_orphans()
         try:
             program = _spawn(command, executable, environment, signals)

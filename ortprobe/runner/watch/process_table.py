@@ -16,6 +16,7 @@ from ortprobe.analysis.alike import AlikeResults
 from ortprobe.measure import Ending, judge_running, judge_watched
 from ortprobe.measure.attached import after_attach, without_application
 from ortprobe.measure.memory_log import MemoryLog
+from ortprobe.measure.pair_sightings import PairSightings
 from ortprobe.measure.timeline import Timeline
 from ortprobe.model.report import Phase, Point, Result
 from ortprobe.runner import linux
@@ -52,7 +53,8 @@ class ProcessTable:
     `attached`: the process was running before, has no keeper, and is meant to go on.
     """
 
-    def __init__(self, directory: Path, *, attached: bool = False) -> None:
+    def __init__(self, directory: Path, sightings: PairSightings, *, attached: bool = False) -> None:
+        self._sightings = sightings
         self._attached = attached
         self._directory = directory
         self._began = time.monotonic()
@@ -105,10 +107,11 @@ class ProcessTable:
             for order, result in self._running().items()
         }
         for path, image in list(self._live.items()):
+            self._sightings.look_in(image.ledger)
             if image.order not in running and is_defunct(image.process):
                 self._close(path, None)
         results = [result for _, result in sorted((running | self._ended.by_order()).items())]
-        return results + [Result(path.name, error=problem) for path, problem in self._unreadable.items()]
+        return results + [_unrecorded(path, problem) for path, problem in self._unreadable.items()]
 
     def _running(self, ledgers: Collection[str] = ()) -> dict[int, Result]:
         self._discover()
@@ -163,6 +166,7 @@ class ProcessTable:
 
     def _close(self, path: Path, ending: Ending | None) -> None:
         image = self._live.pop(path)
+        self._sightings.look_in(image.ledger)
         if image.ledger.used:
             self._sample(image, "exit")
             result = self._judge(image, ending, running=False)
@@ -196,6 +200,12 @@ class ProcessTable:
             recording=image.recording,
             running=running,
         )
+
+
+def _unrecorded(path: Path, problem: str) -> Result:
+    """A ledger's name is a time, a dash and the process id."""
+    pid = path.name.partition(".")[0].rpartition("-")[2]
+    return Result("unrecorded", error=problem, pid=int(pid) if pid.isdecimal() else None)
 
 
 def _still_records(image: _Image) -> bool:

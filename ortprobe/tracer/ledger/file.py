@@ -20,6 +20,7 @@ from ortprobe.tracer.ledger.reader import Ledger
 from ortprobe.tracer.ledger.sites import DamagedError
 from ortprobe.tracer.ledger.tables import TABLES
 from ortprobe.util.errors import UsageError
+from ortprobe.util.temporary import remedy
 
 # Records are handed on in parts of about this many bytes, so that reading needs little memory.
 _PART = 16 << 20
@@ -33,16 +34,25 @@ def ledger_files(directory: Path) -> list[Path]:
     return sorted(Path(directory).glob("*.ledger"))
 
 
+def why_not_made(path: Path) -> UsageError | None:
+    """For the empty file that the tracer leaves in place of a ledger, with an errno in its name."""
+    failure = re.search(r"\.errno(\d+)\.ledger$", path.name)
+    if not failure:
+        return None
+    return UsageError(
+        f"its ledger could not be made in the temporary folder ({os.strerror(int(failure[1]))})",
+        remedy(int(failure[1]))
+        or "raise `ulimit -n` and `ulimit -v` if they are low, or set TMPDIR to another folder",
+    )
+
+
 class LedgerFile(Ledger):
     """A ledger that may still be growing, or whose process was killed at any instruction."""
 
     def __init__(self, path: Path) -> None:
         self.path = Path(path)
-        if failure := re.search(r"\.errno(\d+)\.ledger$", self.path.name):
-            raise UsageError(
-                f"a process went unrecorded: its ledger could not be made ({os.strerror(int(failure[1]))}); "
-                "make room in the temporary folder, and raise `ulimit -f` and `ulimit -n` if they are low"
-            )
+        if failure := why_not_made(self.path):
+            raise UsageError(f"a process went unrecorded: {failure.problem}; {failure.remedy}")
         with self.reading(), open(self.path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
             if size < layout.LEDGER_HEADER.itemsize or file.read(len(_MAGIC)) != _MAGIC:

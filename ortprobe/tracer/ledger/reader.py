@@ -49,7 +49,8 @@ class Ledger:
     @property
     def used(self) -> bool:
         """Whether any ORT was called, or could not be watched."""
-        return bool(self.header["runtimes"]["used"].any() or self.header["runtimes"]["refusal"].any())
+        runtimes = self.header["runtimes"]
+        return bool(runtimes["used"].any() or runtimes["refusal"].any() or self.has(layout.STATUS_OWN_CRASH))
 
     def runtimes(self) -> list[tuple[RuntimeInfo, bool, str | None]]:
         """Each runtime, whether it was called, and why it is not hooked."""
@@ -62,6 +63,10 @@ class Ledger:
 
     def modules(self) -> list[Module]:
         return list(self.log.modules(int(self.header["log_used"])))
+
+    def hooked(self) -> set[str]:
+        """The functions of pairs that some library has imported or looked up."""
+        return set(self.log.hooked(int(self.header["log_used"])))
 
     def totals(self) -> tuple[int, int]:
         """Live handles and heap bytes, without reading the tables."""

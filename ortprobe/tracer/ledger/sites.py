@@ -240,11 +240,19 @@ class Log:
 
     def modules(self, end: int) -> Iterator[Module]:
         """Every library that was recorded before the entry `end`."""
+        return map(self.module, self._ids(layout.ENTRY_MODULE, end))
+
+    def hooked(self, end: int) -> Iterator[str]:
+        for id_ in self._ids(layout.ENTRY_HOOKED, end):
+            _, start, stop = self._entry(id_, layout.ENTRY_HOOKED)
+            yield os.fsdecode(bytes(self._memory[start:stop]))
+
+    def _ids(self, wanted: int, end: int) -> Iterator[int]:
         at = layout.LEDGER_HEADER.itemsize // layout.LOG_UNIT
         while at < end:
             kind, state_size, key_size = _ENTRY.unpack_from(self._memory, at * layout.LOG_UNIT)
-            if kind == layout.ENTRY_MODULE:
-                yield self.module(at)
+            if kind == wanted:
+                yield at
             at += -(-(_ENTRY.size + state_size + key_size) // layout.LOG_UNIT)
 
     def site_ids(self, end: int) -> NDArray[np.int64]:
