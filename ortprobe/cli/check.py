@@ -52,9 +52,7 @@ def run(args: argparse.Namespace) -> int:
         Probe(each.name, each.module, each.function, each.settings, each.runs_model, each.warmup)
         for each in planned
     ]
-    return probe_flags.measure(
-        args, lambda runner: runner.find_inputs(probes), bug_report.prepare(args)
-    )
+    return probe_flags.measure(args, lambda runner: runner.find_inputs(probes), bug_report.prepare(args))
 
 
 def _list_probes() -> None:

@@ -6,7 +6,7 @@ import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
@@ -136,9 +136,10 @@ class Outputs:
         self._stream = Stream(self._screen, names, builds, self._judge, self._render)
         return self._stream
 
-    def finish(self, results: list[Result], coverage: Coverage | None = None) -> int:
+    def finish(self, results: list[Result], notes: Iterable[str], coverage: Coverage | None = None) -> int:
         """Judge, show and save. Returns the exit status."""
-        return self.publish(replace(self._judge(results), coverage=coverage))
+        report = self._judge(results)
+        return self.publish(replace(report, notes=[*report.notes, *notes], coverage=coverage))
 
     def _judge(self, results: list[Result]) -> Report:
         report = judge(

@@ -148,7 +148,7 @@ def measure(
     pairs = argument_types.pairs(args)
     if args.valgrind:
         valgrind.require()
-    with pool(*preload) as children:
+    with pool(args.lib, [*args.custom_ops, *filter(None, [args.provider_library])], preload) as children:
         from ortprobe.runner.probe import searching  # while the launcher does its own imports
         from ortprobe.runner.probe.run import Options, Runner
 
@@ -160,7 +160,7 @@ def measure(
             for note in searching.notes(probes):
                 progress.note(note)
             results = runner.run(probes, progress)
-    status = outputs.finish(results, runner.coverage())
+    status = outputs.finish(results, runner.sightings.notes(), runner.coverage())
     if status != FAILED:
         searching.check_flags(probes)
     afterwards(outputs.published, probes, options)

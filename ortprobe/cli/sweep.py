@@ -51,4 +51,6 @@ def run(args: argparse.Namespace) -> int:
         return 0
     probes = [as_probe(job, valgrind=args.valgrind) for job in jobs]
     sweeper = partial(Sweeper, is_partial=bool(args.only))
-    return probe_flags.measure(args, lambda runner: runner.find_inputs(probes), kind=sweeper, preload=[str(probes[0].source)])
+    return probe_flags.measure(
+        args, lambda runner: runner.find_inputs(probes), kind=sweeper, preload=[str(probes[0].source)]
+    )

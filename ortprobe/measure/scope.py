@@ -25,6 +25,7 @@ from ortprobe.tracer import Ledger
 from ortprobe.tracer.ledger import layout
 from ortprobe.tracer.ledger.nodes import nodes_of
 from ortprobe.tracer.ledger.tables import SITE_MASK
+from ortprobe.util.temporary import remedy
 
 
 def name_addresses(addresses: Iterable[Address]) -> dict[Address, tuple[Frame, ...]]:
@@ -40,6 +41,11 @@ def name_addresses(addresses: Iterable[Address]) -> dict[Address, tuple[Frame, .
 def _why_stopped(error: int) -> str:
     if error == errno.EDEADLK:
         return "recording stopped, because a signal handler that uses ORT or the heap interrupted the tracer"
+    if step := remedy(error):
+        return (
+            "the ledger is full, so later resources went unrecorded: it could not grow in the temporary "
+            f"folder ({os.strerror(error)}); {step}"
+        )
     if error:
         return f"the ledger is full, so later resources went unrecorded ({os.strerror(error)})"
     return "the ledger is full, so later resources went unrecorded; raise ORTPROBE_LEDGER_MB"

@@ -32,6 +32,8 @@ class Job:
     settings: Settings
     probe: str | None = None
     cases: tuple[str, ...] = ()
+    runs_model: bool = False
+    warmup: int | None = None
 
     @property
     def is_own(self) -> bool:
@@ -66,11 +68,11 @@ def _all(settings: Settings) -> list[Job]:
     usable = [each for each in catalog.catalogue() if each.about != "custom-ops" or settings.custom_ops]
     names = [each.name for each in usable if not each.on_request]  # the `failing-*` probes do what those do
     checks = sorted(catalog.plan(settings, names), key=lambda each: each.name != "custom-ops")
-    jobs = [Job(each.name, each.settings, each.name.partition("[")[0]) for each in checks]
+    jobs = [Job(c.name, c.settings, c.name.partition("[")[0], (), c.runs_model, c.warmup) for c in checks]
     has_subject = settings.models or settings.provider or settings.provider_library
     for suffix, own in catalog.per_model(settings) or [("", settings)]:
         probes = [*(unfit.PROBES if has_subject else ()), *features.PROBES]
-        jobs += [Job(name + suffix, own, name) for name in probes]
+        jobs += [Job(name + suffix, own, name, runs_model=bool(own.models)) for name in probes]
     return [*jobs, *(Job(name, Settings(), name) for name in _OWN), *_batches()]
 
 

@@ -47,7 +47,8 @@ def make_bug_report(
     options = replace(options, jobs=1, valgrind=finding.kind == "memory-error")
     patience = min(options.timeout, max(_PATIENCE * (sighting.result.seconds or 0), _LEAST_SECONDS))
     builds = list(dict.fromkeys([build, *(result.runtimes[0] for result in report.results)]))
-    with workspace() as folders, pool() as processes:
+    plugins = [*probe.settings.custom_ops, *filter(None, [probe.settings.provider_library])]
+    with workspace() as folders, pool([Path(each.path) for each in builds], plugins) as processes:
         children = Children(processes, folders.files, options, patience)
         files = children.new_folder()
         probe, sighting = _better_probe(children, probe, sighting)

@@ -55,7 +55,7 @@ def make_sample(
         return Sample(sighting, settings, note="the fault needs no model, so this one is a placeholder")
 
     feeds, outputs = children.ask(sighting.build, jobs.inputs_and_outputs, settings) or ({}, ())
-    bare = replace(settings, models=(), inputs=None, dims={})
+    bare = replace(settings, models=(), inputs=None, dims={}, values={})
     note: str | None
     model = load_model(settings.models[0]) or _converted(children, probe, sighting)
     if model is None:

@@ -72,7 +72,7 @@ def probe(ort: Runtime, order: Order) -> Steps:
         if job.probe is None:
             yield from probe_calls(ort, job.cases, _Observer(writer, watchdog))
             return
-        with as_step(probe_function(job.probe), job.probe, ort, job.settings) as step:
+        with as_step(probe_function(job.probe), job.probe, ort, order) as step:
 
             def watched() -> None:
                 watchdog.moved_on()

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from ortprobe.model.report import Coverage, Result
 from ortprobe.probes.sweep.plan import Job, part
 from ortprobe.runner.probe.pool import Finished, Pool
-from ortprobe.runner.probe.run import Options, Progress, Runner
+from ortprobe.runner.probe.run import Options, Progress, Runner, ledgers
 from ortprobe.runner.probe.tasks import Probe
 from ortprobe.runner.sweep import child, journal
 from ortprobe.runner.sweep.child import Order
 from ortprobe.runner.sweep.coverage import Tally
-from ortprobe.tracer import LedgerFile, ledger_files
-from ortprobe.util.errors import UsageError
 
 # More cases than this leak only if they share a cause, such as a leak in every session. The batch shows it.
 _MOST_SUSPECTS = 24
@@ -27,9 +24,8 @@ _HANG_HINT = "the call never returned, so ortprobe ended the process; the stack 
 
 def as_probe(job: Job, *, valgrind: bool) -> Probe:
     settings = {field.name: getattr(job.settings, field.name) for field in dataclasses.fields(job.settings)}
-    return Probe(
-        job.name, child.__name__, child.probe.__name__, Order(**settings, job=job, is_slowed=valgrind)
-    )
+    order = Order(**settings, job=job, is_slowed=valgrind)
+    return Probe(job.name, child.__name__, child.probe.__name__, order, job.runs_model, job.warmup)
 
 
 def _job(probe: Probe) -> Job:
@@ -103,10 +99,7 @@ class Sweeper(Runner):
 
 
 def _called(finished: Finished) -> frozenset[str]:
-    for path in ledger_files(finished.exit.directory):
-        with suppress(UsageError):  # the result says that it cannot be read
-            return LedgerFile(path).called()
-    return frozenset()
+    return next((ledger.called() for ledger in ledgers(finished)), frozenset())
 
 
 def _as_hang(result: Result, how: str) -> Result:
