@@ -15,6 +15,7 @@ from ortprobe.analysis import growth, places
 from ortprobe.analysis.reachability import made_with
 from ortprobe.analysis.verdict import Observation, SiteVerdict, judge
 from ortprobe.contract.types import ALLOCATOR_BLOCK
+from ortprobe.model.arrays import distinct
 from ortprobe.model.graph import Ids
 from ortprobe.model.snapshot import Key, Namer
 
@@ -195,13 +196,13 @@ def _memory_causes(keys: Ids, handles: list[Cause], seen: Observation) -> list[C
 
 
 def find_causes(seen: Observation, namer: Namer) -> list[Cause]:
-    keys = np.union1d(seen.live.keys, np.array(list(seen.series), np.int64))
+    keys = distinct(seen.live.keys, np.array(list(seen.series), np.int64))
     handle_keys = keys[seen.groups.traits(keys).is_handle].tolist()
     shapes = places.rising_handles([key for key in handle_keys if key in seen.series], seen, namer)
     handles = [Cause(verdict) for key in handle_keys for verdict in judge(key, shapes.get(key), seen)]
     if any(cause.head.given_back for cause in handles):
         sites = seen.groups.sites()
-        keys = np.union1d(keys, sites[seen.groups.traits(sites).peak_sizes > 0])
+        keys = distinct(keys, sites[seen.groups.traits(sites).peak_sizes > 0])
     memory = _memory_causes(keys[~seen.groups.traits(keys).is_handle], handles, seen)
 
     heads = _merged(handles, [cause for cause in handles if cause.head.site.is_session], _belongs_to_session)

@@ -11,6 +11,7 @@ from ortprobe.analysis import hints, sizes
 from ortprobe.analysis.causes import Cause
 from ortprobe.analysis.stacks import Stacks, place
 from ortprobe.analysis.verdict import Observation, SiteVerdict
+from ortprobe.model.arrays import among, distinct
 from ortprobe.model.report import Finding, Kind, Rate
 from ortprobe.model.snapshot import Amount, Misuse, Namer, Site
 
@@ -98,7 +99,8 @@ def resource_findings(causes: Iterable[Cause], seen: Observation, namer: Namer) 
 
 def retained_findings(causes: list[Cause], seen: Observation, namer: Namer) -> list[Finding]:
     """A summary of the memory that belongs to no cause: a finding for each resource and owner."""
-    array = np.setdiff1d(seen.live.keys, [key for cause in causes for key in (cause.head.key, *cause.parts)])
+    explained = [key for cause in causes for key in (cause.head.key, *cause.parts)]
+    array = seen.live.keys[~among(seen.live.keys, explained)]
     traits, amounts = seen.groups.traits(array), seen.live.amounts(array)
     rows = np.flatnonzero(~traits.is_buffer & ~traits.is_handle)
     # Thousands of groups of heap differ only in their stack, so the largest of each library stands for them.
@@ -106,7 +108,7 @@ def retained_findings(causes: list[Cause], seen: Observation, namer: Namer) -> l
         traits.is_heap & (traits.owners > 0), traits.owners, -np.where(traits.is_heap, traits.calls, array)
     )
     summary: dict[Hashable, list[SiteVerdict]] = {}
-    for likeness in np.unique(alike[rows]).tolist():
+    for likeness in distinct(alike[rows]).tolist():
         own = rows[alike[rows] == likeness]
         key = int(array[own[amounts[own, 1].argmax()]])
         head = SiteVerdict(

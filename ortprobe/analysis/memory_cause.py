@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ortprobe.analysis import growth, sizes
 from ortprobe.analysis.advice import advice
 from ortprobe.analysis.causes import Cause as FoundCause
-from ortprobe.analysis.stacks import Stacks, place
+from ortprobe.analysis.stacks import Stacks, place, whole_stacks
 from ortprobe.analysis.verdict import Observation
 from ortprobe.model.frame import Frame
 from ortprobe.model.memory import Cause, DeviceMemory, Language, Memory, SessionMemory
@@ -75,19 +75,19 @@ def _sessions(start: Reading, grown: Reading, seen: Observation, namer: Namer) -
     uses = seen.groups.sessions()
     calls = [call for use in uses.values() for call in (use.made_by, use.largest_run) if call]
     sites: dict[Call | None, Site] = {call: Site("OrtSession", call.function, call=call) for call in calls}
-    stacks = Stacks(sites.values(), namer)
+    stacks = whole_stacks(sites.values(), namer)
     found = []
     for origin, use in uses.items():
         now = grown.sessions.get(origin, SessionBytes())
         shown = SessionMemory(
             use.model,
-            stacks.whole(sites[use.made_by]),
+            stacks[sites[use.made_by]],
             now.count,
             now.weights,
             now.arena_used,
             now.arena_free,
             ", ".join(f"{name} {shape}" for name, shape in use.largest_input.items()) or None,
-            stacks.whole(sites[use.largest_run]) if use.largest_run else (),
+            stacks[sites[use.largest_run]] if use.largest_run else (),
             use.distinct_shapes,
             use.most_runs,
         )

@@ -13,6 +13,7 @@ import numpy as np
 
 from ortprobe.analysis.stacks import Stacks
 from ortprobe.analysis.verdict import Observation, Shape, shape_of
+from ortprobe.model.arrays import distinct
 from ortprobe.model.snapshot import Key, Namer, Series
 
 
@@ -53,7 +54,7 @@ def rising_memory(keys: list[Key], seen: Observation) -> dict[Key, Shape]:
     """A plug-in's cache is one, whichever calls fill it. But all callers share ORT's own code, so its
     groups are added up only where none of them rises alone."""
     # Most groups only come and go, and are ruled out without reading their stacks.
-    keys = [key for key in keys if len(np.unique(seen.series[key].numbers + seen.series[key].sizes)) > 2]
+    keys = [key for key in keys if len(distinct(seen.series[key].numbers + seen.series[key].sizes)) > 2]
     sites = {key: seen.groups.group(key).site for key in keys}
     alone = _rising(([key] for key in keys if sites[key].by_runtime), seen)
     by_place: dict[Hashable, list[Key]] = defaultdict(list)

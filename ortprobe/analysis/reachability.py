@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ortprobe.contract.types import ALLOCATOR_BLOCK
+from ortprobe.model.arrays import distinct
 from ortprobe.model.graph import Graph, Ids, Mask
 from ortprobe.model.snapshot import Call, Groups, Key
 
@@ -85,7 +86,7 @@ def _label_by_handle(graph: Graph, flood: _Flood, groups: Groups, statics: Mask)
     made with a handle of another kind, until that handle has had its turn.
     """
     nodes, nothing = graph.nodes, np.zeros_like(graph.roots)
-    labels, handles = nodes.handles.copy(), np.unique(nodes.handles[nodes.handles != 0]).tolist()
+    labels, handles = nodes.handles.copy(), distinct(nodes.handles[nodes.handles != 0]).tolist()
     makers = made_with(groups, nodes.keys, handles)
     session_keys = [key for key in handles if groups.group(key).site.is_session]
     sessions = np.isin(nodes.handles, session_keys)

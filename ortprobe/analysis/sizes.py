@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ortprobe.analysis import growth
 from ortprobe.analysis.causes import Cause
 from ortprobe.analysis.verdict import Observation
+from ortprobe.model.arrays import distinct
 from ortprobe.model.report import Rate
 from ortprobe.model.snapshot import Key, Traits
 
@@ -37,7 +38,7 @@ def _counted(cause: Cause, seen: Observation) -> NDArray[np.int64]:
 def _outlives_sessions(parts: Traits, seen: Observation) -> bool:
     """Whether the parts include what was made with a session, from a stack that has made more than one."""
     sessions = seen.groups.sessions()
-    for id_ in np.unique(parts.calls).tolist():
+    for id_ in distinct(parts.calls).tolist():
         call = seen.groups.call(id_)
         setting_up = call and (call.origin in sessions or call.function.endswith("initialize_session"))
         if setting_up and seen.groups.exact_calls(id_) > 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from itertools import takewhile
 
@@ -23,12 +23,15 @@ _GO_GLUE = re.compile(r"_cgo_\w+_C2?func_|runtime\.\w|[^ ]*\._C2?func_")
 
 
 class Stacks:
-    """Names the addresses of all the given sites in one go."""
+    """Names the addresses of all the given sites in one go. The system's libraries can be left out."""
 
-    def __init__(self, sites: Iterable[Site], namer: Namer) -> None:
+    def __init__(self, sites: Iterable[Site], namer: Namer, *, name_system: bool = True) -> None:
         sites = list(sites)
         natives = [native for site in sites for native in (site.native, *(c.native for c in _chain(site)))]
-        self._names = namer({(module.path, offset) for native in natives for module, offset in native})
+        frames = {frame for native in natives for frame in native}
+        self._names = {(m.path, offset): (Frame(m.name, offset=offset),) for m, offset in frames} | dict(
+            namer({(m.path, offset) for m, offset in frames if name_system or not m.system})
+        )
         self._system = {module.name for native in natives for module, _ in native if module.system}
         self._scripts = {c.python for site in sites for c in _chain(site) if _is_javascript(c.python)}
 
@@ -90,6 +93,14 @@ class Stacks:
         while len(frames) > 1 and (frames[-1].module in self._system or frames[-1].function == "_start"):
             frames.pop()
         return tuple(frames)
+
+
+def whole_stacks(sites: Collection[Site], namer: Namer) -> dict[Site, tuple[Frame, ...]]:
+    """The C library's debug information is slow to read, and its frames are usually cut off anyway."""
+    stacks = Stacks(sites, namer, name_system=False)
+    if any(frame.module in stacks._system for site in sites for frame in stacks.whole(site)):
+        stacks = Stacks(sites, namer)
+    return {site: stacks.whole(site) for site in sites}
 
 
 def _is_javascript(frames: tuple[Frame, ...]) -> bool:

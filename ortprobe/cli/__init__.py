@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from ortprobe.util.errors import InconclusiveError, UsageError
+from ortprobe.util.imports import importing
 from ortprobe.util.text import paragraph, signal_name
 
 __all__ = ["main"]
@@ -33,9 +34,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _require_glibc()
         _fill_closed_streams()
         with _stopping_on_signals():
-            from ortprobe.cli.parser import parse
+            with importing():
+                from ortprobe.cli.parser import parse
 
-            args = parse(sys.argv[1:] if arguments is None else arguments)
+                args = parse(sys.argv[1:] if arguments is None else arguments)
             status: int = args.run(args)
             return status
     except UsageError as error:

@@ -9,11 +9,9 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from rich.text import Text
-
 from ortprobe.cli.output_flags import Outputs
 from ortprobe.model.report import Report, Result
-from ortprobe.render import interim, metrics
+from ortprobe.render import metrics
 from ortprobe.render.footer import Footer
 from ortprobe.util.atomic_write import descriptor_of, write_file
 from ortprobe.util.errors import UsageError
@@ -39,11 +37,17 @@ class LiveOutputs(Outputs):
             self._footer.close()
 
     def say(self, news: str) -> None:
+        from rich.text import Text
+
         with suppress(OSError):
             self._screen.show([Text(f"ortprobe: {news}")])
 
     def interim(self, results: list[Result]) -> None:
         """Replaces the files, and shows what the running programs hold. A failure is only a warning."""
+        from rich.text import Text
+
+        from ortprobe.render import interim
+
         seconds = time.monotonic() - self._started
         report = self._judge(results)
         note = f"this report was written {seconds:,.1f} s into the watch, before its end"

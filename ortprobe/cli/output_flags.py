@@ -13,7 +13,6 @@ from typing import TextIO
 from ortprobe.analysis.policy.fail_on import FAIL_ON_CHOICES, check_fail_on, judge
 from ortprobe.analysis.policy.suppressions import load_suppressions, project_suppressions
 from ortprobe.model.report import FailOn, Report, Result
-from ortprobe.render import terminal
 from ortprobe.render.screen import Progress, Screen
 from ortprobe.render.source import Sources
 from ortprobe.util.atomic_write import check_writable, write_file
@@ -139,6 +138,8 @@ class Outputs:
 
     def publish(self, report: Report) -> int:
         """Show and save a judged report. One output that fails does not cost the others."""
+        from ortprobe.render import terminal
+
         failures = []
         for name, path in self._files.items():
             try:

@@ -8,6 +8,7 @@ from typing import Any
 from ortprobe.cli import argument_types
 from ortprobe.cli.output_flags import add_output_arguments
 from ortprobe.util.errors import UsageError
+from ortprobe.util.imports import importing
 
 _EXAMPLES = """examples:
   ortprobe watch -- ./my_tests --filter Session
@@ -17,6 +18,8 @@ _EXAMPLES = """examples:
   ortprobe watch --pid 4242 --duration 300"""
 # How often the metrics are written if --interval does not say.
 _METRICS_INTERVAL = 60.0
+# What showing a report imports.
+_SHOWING = ("rich.text", "rich.console", "ortprobe.render.interim")
 
 
 def add_parser(subparsers: Any) -> None:
@@ -89,9 +92,10 @@ def run(args: argparse.Namespace) -> int:
     with Signals() as signals, outputs:
         # Only now: importing numpy can start threads.
         if args.pid is None:
-            from ortprobe.runner.watch.launch import Options, watch
+            with importing():
+                from ortprobe.runner.watch.launch import Options, watch
 
-            options = Options(args.grace, interval, pairs, suppress=tuple(args.suppress))
+            options = Options(args.grace, interval, pairs, tuple(args.suppress), _SHOWING)
             results = watch(command, options, signals, outputs.interim)
         else:
             from ortprobe.runner.watch.attach import Visit, attach

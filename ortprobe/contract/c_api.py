@@ -32,7 +32,7 @@ def tables() -> tuple[Table, ...]:
 
     corrections, rules = _by_function("corrections.tsv"), _by_function("ownership.tsv")
     members: dict[str, list[Function]] = defaultdict(list)
-    for entry in json.loads((cdefs_directory() / "ort_functions.json").read_bytes())["functions"]:
+    for entry in _entries():
         name, table = entry["name"], entry["table"]
         members[table].append(
             _function(entry, lengths[table], corrections.pop(name, []), rules.pop(name, []))
@@ -57,6 +57,10 @@ def release_functions() -> dict[str, str]:
         for rule in function.rules
         if rule.ownership == "released" and rule.resource
     }
+
+
+def _entries() -> Any:
+    return json.loads((cdefs_directory() / "ort_functions.json").read_bytes())["functions"]
 
 
 def _by_function(file: str) -> dict[str, _Rows]:
@@ -113,9 +117,12 @@ def _rule(parameter: Parameter, row: dict[str, str]) -> Rule:
 
 @functools.cache
 def session_makers() -> frozenset[str]:
-    """The functions that create a session."""
+    """The functions that create a session. `watch` needs nothing else of the API, so it skips `functions`."""
+    rules = read_rows("ownership.tsv")
+    owned = {(row["function"], row["parameter"]) for row in rules if row["ownership"] == "owned"}
     return frozenset(
-        function.name
-        for function in functions().values()
-        if any(rule.ownership == "owned" and rule.resource == "OrtSession" for rule in function.rules)
+        entry["name"]
+        for entry in _entries()
+        for name, ctype, *_ in entry["parameters"]
+        if (entry["name"], name) in owned and Parameter(name, ctype, "out").base == "OrtSession"
     )

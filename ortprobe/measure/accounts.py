@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ortprobe import contract
+from ortprobe.model.arrays import among
 from ortprobe.model.memory import PARTS, Usage
 from ortprobe.model.reading import Reading, SessionBytes
 from ortprobe.model.snapshot import Snapshot
@@ -81,11 +82,10 @@ class Accounts:
     def _malloc_free(self) -> int:
         """Only a large chunk has whole pages, which malloc may have given back or never used."""
         ranges = self._heap.free_ranges()
-        return sum(
-            end - start
-            if end - start < 2 * PAGE
-            else self._memory.resident_bytes(start, min(end, start + (1 << 36)))
-            for start, end in ranges
+        sizes = ranges[:, 1] - ranges[:, 0]
+        return int(sizes[sizes < 2 * PAGE].sum()) + sum(
+            self._memory.resident_bytes(start, min(end, start + (1 << 36)))
+            for start, end in ranges[sizes >= 2 * PAGE].tolist()
         )
 
     def _by_site(self, kind: int) -> Counter[int]:
@@ -114,12 +114,12 @@ class Accounts:
         traits = ledger.traits(keys)
         regions = ledger.column("traits", keys) & layout.TRAIT_REGION != 0
         own = [owner for owner in set(traits.owners.tolist()) if owner and not ledger.log.module(owner).owned]
-        heap = traits.is_heap & ~regions & ~((traits.calls == 0) & np.isin(traits.owners, own))
+        heap = traits.is_heap & ~regions & ~((traits.calls == 0) & among(traits.owners, own))
         large = heap & (sizes >= _SMALLEST_WEIGHT * numbers) & ~traits.once & ~traits.of_arena
         heap_bytes = np.where(heap, sizes + _OVERHEAD * numbers, 0)
         in_regions, in_mappings = (np.zeros_like(sizes) for _ in range(2))
         for column, by_site in ((in_regions, resident.regions or {}), (in_mappings, resident.mappings)):
-            known = np.isin(keys, list(by_site))
+            known = among(keys, list(by_site))
             column[known] = [by_site[key] for key in keys[known].tolist()]
 
         calls, index = np.unique(traits.calls, return_inverse=True)

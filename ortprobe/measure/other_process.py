@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import signal
 from contextlib import closing
-from dataclasses import dataclass
 
 from ortprobe.analysis.findings import crash_finding, explains_crash
 from ortprobe.analysis.rss_notes import process_notes
 from ortprobe.analysis.verdict import Observation
+from ortprobe.measure.ending import STOP_SIGNALS, Ending
 from ortprobe.measure.probing import too_few_iterations
 from ortprobe.measure.scanning import Scanned, scan_ended, scan_running
 from ortprobe.measure.scope import Scope, name_addresses
@@ -21,18 +21,7 @@ from ortprobe.tracer.ledger.history import read_series
 from ortprobe.tracer.memory.keeper import Keeper
 from ortprobe.util.text import signal_name
 
-# How servers are stopped.
-STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP}
-
-
-@dataclass(frozen=True)
-class Ending:
-    """`error` is the runner's own reason why the result is inconclusive, such as a time-out."""
-
-    exit_code: int | None = None
-    signal: int | None = None
-    error: str | None = None
 
 
 def _crash(scope: Scope, ledger: LedgerFile, ending: Ending) -> list[Finding]:

@@ -15,7 +15,6 @@ from ortprobe.tracer import Ledger, LedgerFile
 from ortprobe.tracer.ledger import layout
 from ortprobe.tracer.ledger.frozen import FrozenLedger
 from ortprobe.tracer.memory.keeper import Keeper
-from ortprobe.tracer.memory.memory_copy import MemoryCopy
 from ortprobe.tracer.memory.pause import while_paused
 from ortprobe.tracer.memory.process import ProcessMemory
 from ortprobe.tracer.memory.scan import ScanError, Threads, scan
@@ -87,6 +86,8 @@ def _is_mapped(ledger: LedgerFile) -> bool:
 
 def scan_running(ledger: LedgerFile) -> tuple[Scanned, LedgerFile]:
     """Stops the process while its memory is copied. Also gives its ledger as of that same moment."""
+    from ortprobe.tracer.memory.memory_copy import MemoryCopy  # slow to import, and a short run needs none
+
     if obstacle := _obstacle(ledger):
         return Scanned(refusal=obstacle), ledger
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from ortprobe.model.arrays import distinct
 from ortprobe.model.reading import Readings
 from ortprobe.model.report import Frame, Kind, Point
 
@@ -191,7 +192,7 @@ class Snapshot:
 
     def amounts(self, keys: NDArray[np.int64]) -> NDArray[np.int64]:
         """A row of number and bytes for each of `keys`."""
-        everything = np.union1d(keys, self.keys)
+        everything = distinct(keys, self.keys)
         return self._values(everything)[everything.searchsorted(keys)]
 
     def _values(self, keys: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -201,13 +202,13 @@ class Snapshot:
 
     def changed_since(self, earlier: Snapshot) -> list[Key]:
         same = np.array_equal(self.keys, earlier.keys)
-        keys = self.keys if same else np.union1d(self.keys, earlier.keys)
+        keys = self.keys if same else distinct(self.keys, earlier.keys)
         changed: list[Key] = keys[(self._values(keys) != earlier._values(keys)).any(axis=1)].tolist()
         return changed
 
     def since(self, earlier: Snapshot) -> Snapshot:
         """What has been added. A block that was regrown counts as one."""
-        keys = np.union1d(self.keys, earlier.keys)
+        keys = distinct(self.keys, earlier.keys)
         numbers, sizes = (self._values(keys) - earlier._values(keys)).T
         rows = (numbers > 0) | (sizes > 0)
         return Snapshot(keys[rows], np.maximum(numbers[rows], 1), np.maximum(sizes[rows], 0), self.details)

@@ -6,9 +6,12 @@ the terminal is told to scroll only the rows above these lines.
 
 from __future__ import annotations
 
-from rich.text import Text
+from typing import TYPE_CHECKING
 
 from ortprobe.render.screen import Screen
+
+if TYPE_CHECKING:
+    from rich.text import Text
 
 _SAVE_CURSOR, _RESTORE_CURSOR = "\x1b7", "\x1b8"
 _DOWN, _UP = "\x1bD", "\x1bM"  # these keep the column, and scroll where they have to
@@ -29,6 +32,8 @@ class Footer:
 
     def show(self, lines: list[Text]) -> None:
         """They take half of the terminal at most."""
+        from rich.text import Text
+
         columns, rows = self._screen.size()
         if len(lines) > rows // 2:
             kept = rows // 2 - 1

@@ -6,14 +6,16 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TextIO
-
-from rich.cells import cell_len
-from rich.console import Console
-from rich.text import Text
+from functools import cached_property
+from typing import TYPE_CHECKING, TextIO
 
 from ortprobe.model.report import Result
 from ortprobe.util.text import printable
+
+# Imported where they are used: `watch` makes its screen before its program starts, and shows nothing yet.
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
 
 
 class Screen:
@@ -22,15 +24,23 @@ class Screen:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._encoding = getattr(stream, "encoding", None) or "utf-8"
-        self.console = Console(
-            file=stream,
+        self.is_terminal = stream.isatty()
+
+    @cached_property
+    def console(self) -> Console:
+        from rich.console import Console
+
+        return Console(
+            file=self._stream,
             color_system=None if os.environ.get("NO_COLOR") else "auto",
             markup=False,
             highlight=False,
             emoji=False,
         )
-        self.is_terminal = stream.isatty()
-        self.width = self._columns() if self.is_terminal else None
+
+    @cached_property
+    def width(self) -> int | None:
+        return self._columns() if self.is_terminal else None
 
     def _columns(self) -> int:
         """This stream's own width: standard output may be another terminal, or none."""
@@ -49,6 +59,8 @@ class Screen:
 
     def styled(self, line: Text, width: int) -> str:
         """One line with its escape codes, cut to `width`."""
+        from rich.text import Text
+
         shown = line.copy() if self.encodable(line.plain) == line.plain else Text(self.encodable(line.plain))
         shown.truncate(width, overflow="crop")
         with self.console.capture() as capture:
@@ -59,6 +71,8 @@ class Screen:
         return text.encode(self._encoding, "backslashreplace").decode(self._encoding)
 
     def show(self, lines: Iterable[Text]) -> None:
+        from rich.text import Text
+
         rows = Text("\n").join(row for line in lines for row in self._wrapped(line))
         with self.console.capture() as capture:
             self.console.print(rows, soft_wrap=True)
@@ -76,6 +90,9 @@ class Screen:
 
     def _wrapped(self, line: Text) -> Iterator[Text]:
         """Continuations are indented. A word longer than the screen, such as a path, stays whole."""
+        from rich.cells import cell_len
+        from rich.text import Text
+
         indent = len(line.plain) - len(line.plain.lstrip(" ")) + 2
         while self.width is not None and line.cell_len > self.width:
             plain = line.plain

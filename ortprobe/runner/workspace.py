@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import fcntl
 import os
-import secrets
 import shutil
 import subprocess
 import sys
@@ -51,7 +50,7 @@ class Workspace:
         if os.geteuid() != 0:
             return self.ledgers
         # Workers that give up root must still reach it. Nobody else can learn its name.
-        directory = self.ledgers / secrets.token_hex(8)
+        directory = self.ledgers / os.urandom(8).hex()
         directory.mkdir()
         directory.chmod(0o1733)
         self.ledgers.chmod(0o711)

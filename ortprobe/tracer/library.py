@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import platform
 import sys
@@ -38,11 +39,9 @@ def library_path() -> Path:
     if beside.exists():
         return beside
     # Imported from a checkout, whose build products were installed elsewhere.
-    from importlib import metadata
-
-    for distribution in metadata.distributions(name="ortprobe"):
-        if (installed := Path(str(distribution.locate_file(f"ortprobe/tracer/{_NAME}")))).exists():
-            return installed
+    for folder in sys.path:
+        if os.path.exists(installed := Path(folder, "ortprobe", "tracer", _NAME)):
+            return installed.absolute()
     raise UsageError(f"the tracer {beside} has not been built", "install the package: pip install .")
 
 
@@ -66,6 +65,20 @@ def load() -> Any:
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = types[result], [types[argument] for argument in arguments]
+    return library
+
+
+@functools.cache
+def reader() -> Any:
+    """The library for the sake of native/reader/ alone. Loaded like this, it hooks nothing."""
+    import ctypes
+
+    library = ctypes.CDLL(None)
+    if not hasattr(library, "ortprobe_free_ranges"):
+        library = ctypes.CDLL(str(library_path()))
+    array = (ctypes.c_void_p, ctypes.c_size_t)
+    library.ortprobe_free_ranges.argtypes = [*array, ctypes.c_int, *array, *array]
+    library.ortprobe_free_ranges.restype = ctypes.c_ssize_t
     return library
 
 

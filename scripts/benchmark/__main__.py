@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import os
 import platform
 import re
@@ -13,6 +14,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import ortprobe
 from ortprobe.bindings.library.open import find_library, open_library
 from ortprobe.util.errors import UsageError
 
@@ -117,6 +119,8 @@ def main() -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ.pop("DEBUGINFOD_URLS", None)  # Or the other tools would download debug files while timed.
     args = _arguments()
+    # As pip does. With PYTHONDONTWRITEBYTECODE set, each command would compile a checkout anew.
+    compileall.compile_dir(Path(ortprobe.__file__).parent, quiet=1)
     try:
         with tempfile.TemporaryDirectory(prefix="ortprobe-benchmark-") as folder:
             _run(args, Path(folder))

@@ -18,7 +18,7 @@ import psutil
 from ortprobe import contract
 from ortprobe.contract.types import Pair
 from ortprobe.measure.attached import NOT_SEEN
-from ortprobe.measure.other_process import STOP_SIGNALS
+from ortprobe.measure.ending import STOP_SIGNALS
 from ortprobe.model.report import Result
 from ortprobe.runner.watch import debugger, target
 from ortprobe.runner.watch.process_table import ProcessTable, is_defunct

@@ -6,14 +6,13 @@ import mmap
 import os
 import shutil
 import stat
+import struct
 import sys
 from dataclasses import dataclass, replace
 
-from elftools.common.exceptions import ELFError
-from elftools.elf.elffile import ELFFile
-
 from ortprobe.util.errors import UsageError
 
+_PT_INTERP = 3
 _INTERPRETER_DEPTH = 5  # the kernel follows no longer chain of #! lines
 # What OrtApiBase.GetApi prints when it refuses a version. The tracer's hidden_api.c looks for the same.
 _RUNTIME_TEXTS = (
@@ -56,7 +55,7 @@ def find(name: str) -> Executable:
             obstacle = f"{found.obstacle}; the ONNX Runtime inside it was not checked"
             return replace(found, obstacle=obstacle, holds_runtime=True)
         return found
-    except (OSError, ELFError):
+    except (OSError, ValueError, OverflowError, struct.error):
         return Executable(path)  # unreadable, or no ELF file: executing it will tell
 
 
@@ -96,19 +95,37 @@ def _interpreter(path: str) -> str | None:
     return os.fsdecode(line.split(b" ")[0]) or None
 
 
-def _architecture(elf: ELFFile) -> str:
-    return f"{elf.elfclass}-bit {elf.get_machine_arch()}"
+def _architecture(program: str) -> str:
+    # Imported late: it takes longer than a short program does, and only a foreign one needs it.
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.elffile import ELFFile
+
+    try:
+        with open(program, "rb") as file:
+            elf = ELFFile(file)
+            return f"{elf.elfclass}-bit {elf.get_machine_arch()}"
+    except ELFError as error:
+        raise ValueError(error) from None
+
+
+def _target(head: bytes) -> bytes:
+    """An ELF header's magic number, word size, byte order and machine."""
+    return head[:6] + head[18:20]
+
+
+def _loaders(program: str) -> list[bytes]:
+    """For a program of this machine's architecture."""
+    with open(program, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        first, stride, count = struct.unpack_from("<Q14xHH", contents, 32)
+        segments = [struct.unpack_from("<I4xQ16xQ", contents, first + stride * i) for i in range(count)]
+        return [contents[start : start + size] for kind, start, size in segments if kind == _PT_INTERP]
 
 
 def _inspect(path: str, program: str) -> Executable:
-    with open(program, "rb") as file, open(sys.executable, "rb") as python:
-        elf = ELFFile(file)
-        theirs, ours = _architecture(elf), _architecture(ELFFile(python))
-        if theirs != ours:
-            return Executable(
-                path, f"{program} is built for another architecture: {theirs}, not {ours}", True
-            )
-        loaders = [segment.data() for segment in elf.iter_segments("PT_INTERP")]
+    if _target(_head(program)) != _target(_head(sys.executable)):
+        theirs, ours = _architecture(program), _architecture(sys.executable)
+        return Executable(path, f"{program} is built for another architecture: {theirs}, not {ours}", True)
+    loaders = _loaders(program)
     if not loaders:
         return Executable(path, f"{program} is statically linked, so the tracer cannot be preloaded")
     if b"ld-musl" in loaders[0]:

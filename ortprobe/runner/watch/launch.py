@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ortprobe.contract.types import Pair
-from ortprobe.measure.other_process import STOP_SIGNALS
+from ortprobe.measure.ending import STOP_SIGNALS
 from ortprobe.model.report import Result
 from ortprobe.runner import linux
 from ortprobe.runner.watch import executables
@@ -30,16 +30,22 @@ from ortprobe.util.errors import UsageError
 
 # A service takes its sockets and its watchdog only if these hold its own id.
 _SYSTEMD_IDS = ("LISTEN_PID", "WATCHDOG_PID")
+# What judging imports, in steps short enough for the processes to be sampled in between.
+_JUDGING = ("ortprobe.measure.scope", "ortprobe.measure.other_process", "ortprobe.tracer.symbols")
 
 
 @dataclass(frozen=True)
 class Options:
-    """`grace` is the seconds that a program gets to stop after Ctrl-C."""
+    """`grace` is the seconds that a program gets to stop after Ctrl-C.
+
+    `imports` are modules that the caller will need. They are imported while the program runs.
+    """
 
     grace: float
     interval: float | None = None
     pairs: tuple[Pair, ...] = ()
     suppress: tuple[str, ...] = ()
+    imports: tuple[str, ...] = ()
 
 
 def watch(command: Sequence[str], options: Options, signals: Signals, interim: Interim) -> list[Result]:
@@ -65,7 +71,8 @@ def watch(command: Sequence[str], options: Options, signals: Signals, interim: I
                 resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
             processes.command = program.pid
             supervisor = Supervisor(program, processes, signals, folders, options.grace)
-            returncode = supervisor.run(Reporter(processes, requests, interim, options.interval))
+            ahead = [*_JUDGING, *options.imports]
+            returncode = supervisor.run(Reporter(processes, requests, interim, options.interval, ahead))
         finally:
             linux.adopt_orphans(False)
         results = processes.finish()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import secrets
+import os
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -12,8 +12,9 @@ from pathlib import Path
 
 import psutil
 
+from ortprobe import measure
 from ortprobe.analysis.alike import AlikeResults
-from ortprobe.measure import Ending, judge_running, judge_watched
+from ortprobe.measure import Ending
 from ortprobe.measure.attached import after_attach, without_application
 from ortprobe.measure.memory_log import MemoryLog
 from ortprobe.measure.timeline import Timeline
@@ -42,7 +43,7 @@ class _Image:
     first_seen: float
     timeline: Timeline[Point] = field(default_factory=Timeline)
     memory: MemoryLog | None = None
-    recording: str = field(default_factory=lambda: secrets.token_hex(8))
+    recording: str = field(default_factory=lambda: os.urandom(8).hex())
 
 
 class ProcessTable:
@@ -177,9 +178,9 @@ class ProcessTable:
             readings = image.memory.readings() if image.memory else None
             readings = without_application(readings) if readings and self._attached else readings
             result = (
-                judge_running(image.ledger, readings)
+                measure.judge_running(image.ledger, readings)
                 if running
-                else judge_watched(image.ledger, image.keeper, ending, readings)
+                else measure.judge_watched(image.ledger, image.keeper, ending, readings)
             )
         except Exception as error:  # a ledger that the program has scribbled on must not end the program
             problem = (

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ortprobe.model.report import Result
 from ortprobe.runner.watch.process_table import ProcessTable
 from ortprobe.runner.watch.requests import Requests
+from ortprobe.util.imports import importing
 
 Interim = Callable[[list[Result]], None]
 
@@ -17,9 +19,17 @@ _FASTEST_SAMPLE, _SLOWEST_SAMPLE = 0.01, 0.25
 
 
 class Reporter:
+    """`imports` are modules that will be needed later. It imports them in place of its first waits."""
+
     def __init__(
-        self, processes: ProcessTable, requests: Requests, interim: Interim, interval: float | None
+        self,
+        processes: ProcessTable,
+        requests: Requests,
+        interim: Interim,
+        interval: float | None,
+        imports: Sequence[str] = (),
     ) -> None:
+        self._imports = list(imports)
         self._processes = processes
         self._requests = requests
         self._interim = interim
@@ -34,5 +44,9 @@ class Reporter:
             self._interim(self._processes.so_far())
             # Counted from the end, so that a slow scan cannot keep the processes paused all the time.
             self._due = time.monotonic() + self._interval
+        if self._imports:
+            with importing():
+                importlib.import_module(self._imports.pop(0))
+            return 0
         now = time.monotonic()
         return min(max((now - self._began) / 50, _FASTEST_SAMPLE), _SLOWEST_SAMPLE, self._due - now)

@@ -25,6 +25,7 @@ from ortprobe.util.errors import UsageError
 _PART = 16 << 20
 # The unit of a shard's offset.
 _PAGE = 4096
+_BLOCK_WORDS = layout.BLOCK_RECORD.itemsize // 8
 _MAGIC = layout.LEDGER_MAGIC.to_bytes(8, "little")
 
 
@@ -86,14 +87,18 @@ class LedgerFile(Ledger):
 
     def records(self, table: str) -> Iterator[NDArray[Any]]:
         shards, part = len(self.header[table]), bytearray()
+        regions = self.header[table]["region"]
+        # As plain words, which numpy copies many times faster than records.
+        young = self.header["young"].view(np.uint64).reshape(layout.SHARDS, layout.YOUNG_BLOCKS, -1)
         with open(self.path, "rb") as file:
             for index in range(shards):
                 if table == "blocks":
-                    part += self.header["young"]["record"].reshape(shards, -1)[index].tobytes()
-                part += self._slots(file.fileno(), table, index)
+                    part += young[index, :, :_BLOCK_WORDS].tobytes()
+                if regions[index]:
+                    part += self._slots(file.fileno(), table, index)
                 if len(part) > _PART or index == shards - 1:
                     slots = np.frombuffer(part, TABLES[table])
                     taken = np.flatnonzero(slots["key"])
                     # A record that was being moved is there twice.
-                    yield slots[taken[np.unique(slots["key"][taken], return_index=True)[1]]]
+                    yield slots.take(taken[np.unique(slots["key"][taken], return_index=True)[1]])
                     part = bytearray()

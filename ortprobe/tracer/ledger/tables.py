@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ortprobe.model.arrays import distinct
 from ortprobe.model.snapshot import Key, Site, Snapshot
 from ortprobe.tracer.ledger import layout
 from ortprobe.tracer.ledger.sites import Log
@@ -92,11 +93,11 @@ class Tables:
     def made_repeatedly(self) -> bool:
         """Whether any group has live blocks or buffers from more than one repetition of its call."""
         made = [
-            np.unique(live.keys << 32 | live.ticks)
+            distinct(live.keys << 32 | live.ticks)
             for table in ("blocks", "buffers")
             for live in self.blocks(table)
         ]
-        sites = np.unique(np.concatenate(made)) >> 32
+        sites = distinct(*made) >> 32
         return bool((sites[1:] == sites[:-1]).any())
 
     def snapshot(self, epoch: int = 0, *, handles_only: bool = False) -> Snapshot:

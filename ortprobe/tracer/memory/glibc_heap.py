@@ -5,29 +5,28 @@ The lists are private to glibc, so each link is checked. Where they look differe
 
 from __future__ import annotations
 
+import errno
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ortprobe.tracer.memory.process import PAGE, Mapping, ProcessMemory
+from ortprobe.tracer import library
+from ortprobe.tracer.memory.process import Mapping, ProcessMemory
 
-# Where `malloc_state` has its members, in words. It has been like this since glibc 2.27.
-_FASTBINS, _TOP, _BINS, _NEXT, _STATE_WORDS = 2, 12, 14, 270, 275
+# Where `malloc_state` has its members, in words, as in native/reader/free_lists.c.
+_BINS, _NEXT, _STATE_WORDS = 14, 270, 275
 _BIN_COUNT = 127
 # A chunk has two words of header. The first belongs to the block before it while that is in use.
 _HEADER = 16
-_FLAGS = 7
 # Far more than malloc makes, which is 8 for each core.
 _MOST_ARENAS = 1 << 14
 _OTHER_MALLOCS = re.compile(r"lib(jemalloc|tcmalloc|mimalloc)")
-
-_MOST_PAGES = 4096
+_USUAL_CHUNKS = 1 << 16
 
 Range = tuple[int, int]
-Reader = Callable[[int, int], Sequence[int]]
 
 
 def other_malloc(mappings: list[Mapping]) -> str | None:
@@ -78,60 +77,21 @@ class GlibcHeap:
         """Where malloc keeps the heads of its lists."""
         return [(arena, arena + 8 * _STATE_WORDS) for arena in self._arenas(self._main)]
 
-    def free_ranges(self) -> list[Range]:
-        """Leaves out each thread's small cache, and the rest of a list that is being changed."""
-        found: dict[int, int] = {}
-        # A copy of a page in the process that is being scanned would count as pointers.
-        read = self._memory.words if self._memory.is_own else _Pages(self._memory).words
-        for arena in self._arenas(self._main):
-            with suppress(OSError):
-                state = self._memory.words(arena, _STATE_WORDS)
-                found[state[_TOP]] = read(state[_TOP], 2)[1] & ~_FLAGS
-                for index in range(_BINS, _BINS + 2 * _BIN_COUNT, 2):
-                    found.update(_bin(read, arena + 8 * index - _HEADER, state[index]))
-                for index, first in enumerate(state[_FASTBINS:_TOP]):
-                    found.update(_fastbin(read, first, 32 + 16 * index))
-        return [(chunk + _HEADER, chunk + size) for chunk, size in found.items() if size > _HEADER]
+    def free_ranges(self) -> NDArray[np.int64]:
+        """A row of start and end for each chunk.
 
-
-class _Pages:
-    """Reads each page once. Tens of thousands of small chunks can be free, many to a page."""
-
-    def __init__(self, memory: ProcessMemory) -> None:
-        self._memory = memory
-        self._pages: dict[int, memoryview] = {}
-
-    def words(self, address: int, count: int) -> Sequence[int]:
-        number, offset = divmod(address, PAGE)
-        if offset + 8 * count > PAGE or offset % 8:
-            return self._memory.words(address, count)
-        if number not in self._pages:
-            if len(self._pages) == _MOST_PAGES:
-                self._pages.clear()
-            self._pages[number] = memoryview(self._memory.read(number * PAGE, PAGE)).cast("Q")
-        return self._pages[number][offset // 8 : offset // 8 + count]
-
-
-def _bin(read: Reader, head: int, chunk: int) -> Iterator[Range]:
-    """Each chunk with its size."""
-    previous, seen = head, {head}
-    while chunk not in seen:
-        _, size, following, back = read(chunk, 4)
-        if back != previous:
-            return
-        yield chunk, size & ~_FLAGS
-        seen.add(chunk)
-        previous, chunk = chunk, following
-
-
-def _fastbin(read: Reader, chunk: int, size: int) -> Iterator[Range]:
-    seen = {0}
-    with suppress(OSError):
-        while chunk not in seen and chunk % 16 == 0:
-            _, stored, link = read(chunk, 3)
-            if stored & ~_FLAGS != size:
-                return
-            yield chunk, size
-            seen.add(chunk)
-            # From glibc 2.32 a link is mixed with its own address. Before that, this ends the walk.
-            chunk = link ^ (chunk + _HEADER) >> 12
+        Leaves out each thread's small cache, and the rest of a list that is being changed.
+        """
+        arenas = np.array(self._arenas(self._main), np.int64)
+        descriptor, pieces = self._memory.source()
+        source = (descriptor, pieces.ctypes.data, len(pieces))
+        count = _USUAL_CHUNKS
+        while True:
+            room = np.empty((2 * count, 2), np.int64)
+            count = library.reader().ortprobe_free_ranges(
+                arenas.ctypes.data, len(arenas), *source, room.ctypes.data, len(room)
+            )
+            if count < 0:
+                raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+            if count <= len(room):
+                return room[:count]

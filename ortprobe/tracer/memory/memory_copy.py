@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ortprobe.tracer.memory.process import PAGE, Mapping, ProcessMemory
 from ortprobe.tracer.memory.scan import searched
@@ -108,6 +109,13 @@ class MemoryCopy(ProcessMemory):
         if not self._mappings:
             return super().written_ranges(mapping)
         return ((start, end) for start, end, _ in self._within(mapping.start, mapping.end))
+
+    def source(self) -> tuple[int, NDArray[np.int64]]:
+        if self._room is None or not self._mappings:
+            return super().source()
+        pieces = np.array(self._pieces, np.int64).reshape(-1, 3)
+        pieces[:, 2] += np.frombuffer(self._room, np.uint8).ctypes.data
+        return -1, pieces
 
     def read_into(self, buffer: memoryview, address: int) -> int:
         """In the copy, a page that the process never wrote to reads as zeros."""

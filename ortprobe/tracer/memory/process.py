@@ -87,6 +87,10 @@ class ProcessMemory:
     def words(self, address: int, count: int) -> tuple[int, ...]:
         return struct.unpack(f"<{count}Q", self.read(address, 8 * count))
 
+    def source(self) -> tuple[int, NDArray[np.int64]]:
+        """For native code: a descriptor to read from; or -1, and rows of start, end and a copy's address."""
+        return self._files["mem"], np.zeros((0, 3), np.int64)
+
     def read_into(self, buffer: memoryview, address: int) -> int:
         """How many bytes could be read."""
         try:

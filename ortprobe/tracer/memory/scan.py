@@ -14,6 +14,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from ortprobe.model.arrays import among, distinct
 from ortprobe.model.graph import Graph, Ids, Mask, Nodes
 from ortprobe.tracer.ledger import layout
 from ortprobe.tracer.ledger.reader import Ledger
@@ -68,7 +69,7 @@ class _Ranges:
         return np.where(addresses < self._ends[index], self._numbers[index], -1)
 
 
-def _ranges(spans: Sequence[Range]) -> _Ranges:
+def _ranges(spans: Sequence[Range] | Ids) -> _Ranges:
     starts, ends = np.array(spans, np.int64).reshape(-1, 2).T + _DISGUISE
     return _Ranges(starts, ends - starts, np.zeros(len(starts), np.int64))
 
@@ -132,7 +133,7 @@ class _Blocks:
         """For each 4 GB of address space, whether a node lies there."""
         near = np.zeros(1 << 16, bool)
         firsts, lasts = ((ends - _DISGUISE) >> 32 for ends in (self.starts, self.starts + self.live.sizes))
-        for span in np.unique(firsts << 16 | lasts).tolist():
+        for span in distinct(firsts << 16 | lasts).tolist():
             near[span >> 16 : (span & 0xFFFF) + 1] = True
         return near
 
@@ -200,7 +201,7 @@ def _in_flight(ledger: Ledger, blocks: _Blocks) -> Mask:
     if not header["exit_stack"]:
         outside = int(header["any_call"])
         latest = np.append(latest, outside << 32 | int(ledger.log.state(outside)["ticks"]))
-    return np.isin(ledger.column("clock", blocks.live.keys) << 32 | blocks.live.ticks, latest)
+    return among(ledger.column("clock", blocks.live.keys) << 32 | blocks.live.ticks, latest)
 
 
 class Scan:
@@ -214,7 +215,7 @@ class Scan:
         self._edges = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, bool))]
         self._unused = self._global_ranges = _ranges([])
 
-    def describe(self, mappings: list[Mapping], unused: Sequence[Range]) -> None:
+    def describe(self, mappings: list[Mapping], unused: Ids) -> None:
         """`unused` ranges hold nothing but stale pointers, and malloc's own."""
         self._unused, self._global_ranges = _ranges(unused), _ranges(list(_globals(mappings)))
 
@@ -270,9 +271,8 @@ def scan(ledger: Ledger, memory: ProcessMemory, threads: Threads) -> Graph:
     mappings = memory.mappings(measured=True)
     if not mappings:
         raise ScanError("its memory was gone")
-    found.describe(
-        mappings, [*heap.states(), *heap.free_ranges(), *_dead_stacks(mappings, threads.stack_pointers)]
-    )
+    others = np.array([*heap.states(), *_dead_stacks(mappings, threads.stack_pointers)], np.int64)
+    found.describe(mappings, np.concatenate([others.reshape(-1, 2), heap.free_ranges()]))
     found.search(0, threads.registers)
     # Mapped after the list was read, so that a process never scans this copy of its own memory.
     with mmap.mmap(-1, _CHUNK) as buffer, memoryview(buffer) as room:
