@@ -24,6 +24,7 @@
 #include "ort/handles.h"
 #include "ort/refcounts.h"
 #include "python/methods.h"
+#include "python/stack.h"
 #include "region/region.h"
 
 static char directory[PATH_MAX];
@@ -157,7 +158,10 @@ EXPORT bool ortprobe_add_pairs(const char *text) {
 
 EXPORT void ortprobe_scan(void) { libraries_update(); }
 
-EXPORT void ortprobe_set_place_finder(python_stack_finder finder) { STORE(find_python_stack, finder); }
+EXPORT void ortprobe_set_place_finder(python_namer namer) {
+    python_set_namer(namer);
+    STORE(find_python_stack, namer ? python_named_stack : NULL);
+}
 
 EXPORT u32 ortprobe_text(const char *text) {
     INSIDE_TRACER;

@@ -52,7 +52,7 @@ class Tracer(Ledger):
         # The backend alone: cffi.FFI() would bring in the C parser.
         ffi: Any = _cffi_backend.FFI()
         self._finder = ffi.callback(
-            "unsigned(*)(void)", PythonFrames(self._library.ortprobe_text), onerror=_on_error
+            "uint64_t(*)(void)", PythonFrames(self._library.ortprobe_text), onerror=_on_error
         )
         self._library.ortprobe_set_place_finder(int(ffi.cast("uintptr_t", self._finder)))
         atexit.register(self._library.ortprobe_set_place_finder, None)

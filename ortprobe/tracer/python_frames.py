@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import FrameType
 
 # As in native/calls/call_context.h.
 _HELPER, INTERRUPTED = 1 << 30, 1 << 29
-# Enough to see past a user's own wrappers; each frame costs about 0.1 µs a call.
+# Enough to see past a user's own wrappers; each frame costs time on every call.
 _DEPTH = 6
 _USER, _TRANSPARENT, _BINDING, _HELPING, _MEASURING, _DRIVER = range(6)
 
@@ -44,42 +44,35 @@ def _role(file: str) -> int:
 
 
 class PythonFrames:
-    """Calling it returns the ledger's id for the caller's stack of user frames."""
+    """Calling it returns the ledger's id for the caller's stack of user frames.
+
+    The upper half says how many frames decided that. native/python/stack.c remembers the answer for them.
+    """
 
     def __init__(self, intern: Callable[[bytes], int]) -> None:
         self._intern = intern
         self._roles: dict[str, int] = {}
-        # Keyed by id(), as hashing a code object is slow. The value keeps the objects, and so their ids.
-        self._known: dict[tuple[int, ...], tuple[int, list[CodeType]]] = {}
 
     def __call__(self) -> int:
         roles = self._roles
         frame: FrameType | None = sys._getframe().f_back
         frames: list[FrameType] = []
-        key: tuple[int, ...] = ()
-        helper = 0
+        helper, depth = 0, 1
         while frame is not None:
-            code = frame.f_code
-            role = roles.get(code.co_filename)
+            file = frame.f_code.co_filename
+            role = roles.get(file)
             if role is None:
-                role = roles[code.co_filename] = _role(code.co_filename)
+                role = roles[file] = _role(file)
             if role == _USER:
                 frames.append(frame)
-                key += (id(code), frame.f_lasti)
                 if len(frames) == _DEPTH:
                     break
             elif role == _DRIVER or (frames and role != _TRANSPARENT):
                 break
             elif role == _HELPING:
                 helper = _HELPER
-            frame = frame.f_back
-        known = self._known.get(key)
-        if known is None:
-            text = "".join(
-                f"{f.f_lineno or 0}\x1f{f.f_code.co_name}\x1f{f.f_code.co_filename}\x1e" for f in frames
-            )
-            known = self._known[key] = (
-                self._intern(os.fsencode(text)) if frames else 0,
-                [f.f_code for f in frames],
-            )
-        return known[0] | helper
+            frame, depth = frame.f_back, depth + 1
+        text = "".join(
+            f"{f.f_lineno or 0}\x1f{f.f_code.co_name}\x1f{f.f_code.co_filename}\x1e" for f in frames
+        )
+        return depth << 32 | helper | (self._intern(os.fsencode(text)) if frames else 0)

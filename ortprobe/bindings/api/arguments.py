@@ -104,7 +104,8 @@ class Converter:
                 return self._c_array(self._ffi.from_buffer(self._array_type, value))
             value = self._items(value.ravel().tolist() if hasattr(value, "ravel") else value)
         try:
-            return Array(self._ffi.new(self._array_type, value), len(value))
+            # As Array(...), in a third of the time. Most shapes come this way.
+            return tuple.__new__(Array, (self._ffi.new(self._array_type, value), len(value), ()))
         except TypeError:
             raise TypeError(f"{self._subject} must hold only integers") from None
         except OverflowError as error:

@@ -334,11 +334,24 @@ class _Writer:
             # Binding a name again replaces what was bound to it.
             is_binding = holder.base == "OrtIoBinding" and "name" in self.parameters
             slot = f", ({self.function.name!r}, name)" if is_binding else ""
-            lines.append(f"{kept}.keep({handle}, ({', '.join(objects)},){slot})")
+            keep = f"{kept}.keep({handle}, ({', '.join(objects)},){slot})"
+            test = None if is_binding else self._has_something_to_keep(holder_name)
+            lines += [f"if {test}:", f"    {keep}"] if test else [keep]
         for rule in self.function.rules:
             if rule.ownership == "consumed" and rule.resource and rule.resource in _holder_types():
                 lines.append(f"{self._holdings(rule.resource)}.forget({rule.parameter})")
         return lines
+
+    def _has_something_to_keep(self, holder_name: str) -> str | None:
+        """A test that is far cheaper than keeping nothing. There is one if all that is kept are handles."""
+        tests = []
+        for rule in (rule for rule in self.rules.values() if rule.holder == holder_name):
+            if rule.ownership == "block-deferred" or rule.parameter in self.arrays:
+                return None
+            tests.append(f"_type({self.arguments[rule.parameter]}) is not _Pointer")
+            if rule.resource and rule.resource in _holder_types():
+                tests.append(self._holdings(rule.resource))
+        return " or ".join(tests)
 
     def _kept(self, rule: Rule) -> list[str]:
         """Expressions for what must stay alive on account of one parameter."""

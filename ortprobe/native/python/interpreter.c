@@ -6,6 +6,7 @@
 #include "linker/elf_image.h"
 
 struct python_functions py;
+int (*python_frame_position)(object *);
 /* In words. Builds without the GIL have a longer one. */
 static size_t header;
 
@@ -17,6 +18,8 @@ bool python_find(void) {
 #define FIND(result, name, parameters)                                                                                 \
     if (!(py.name = (result(*) parameters)image_defines(m, #name))) return false;
         PYTHON_FUNCTIONS(FIND)
+        word position = image_defines(m, "PyFrame_GetLasti");
+        python_frame_position = position ? (int (*)(object *))position : py.PyFrame_GetLineNumber;
         /* The last word of a header is the type, and the type of `type` is itself. */
         const word *type = (const word *)image_defines(m, "PyType_Type");
         for (size_t words = 2; type && words <= 8; words++)

@@ -33,6 +33,9 @@ typedef struct object object;
 extern struct python_functions { PYTHON_FUNCTIONS(DECLARE) } py;
 #undef DECLARE
 
+/* Changes whenever the frame's line does. From Python 3.11 it is much cheaper to get than the line. */
+extern int (*python_frame_position)(object *frame);
+
 /* False if the process has no interpreter, or one without these functions. */
 bool python_find(void);
 

@@ -1,7 +1,15 @@
-/* The Python lines that make an API call, in a program that has not imported ortprobe. */
+/* The Python lines that make an API call. Both functions take the GIL if they have to. */
 #pragma once
 
 #include "base/base.h"
 
-/* A text, in the form that ortprobe/tracer/python_frames.py writes too; or 0. It takes the GIL if it has to. */
+/* In a program that has not imported ortprobe: a text, in the form that ortprobe/tracer/python_frames.py writes too;
+ * or 0. */
 u32 python_stack(void);
+
+/* In one that has, python_frames.py decides which frames are the user's. It returns the place, below the number of
+ * frames that it looked at in the upper half. */
+typedef u64 (*python_namer)(void);
+void python_set_namer(python_namer namer);
+/* The namer's place. It is asked only about stacks that have not been seen before. */
+u32 python_named_stack(void);
