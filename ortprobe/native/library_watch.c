@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "calls/call_context.h"
+#include "hooks/shortcuts.h"
 #include "ledger/os_table.h"
 #include "linker/got_patch.h"
 #include "linker/loader.h"
@@ -130,6 +131,7 @@ static void update(void) {
             module_add_flags(m, MODULE_CLIENT);
         imports_patch(m);
     }
+    shortcuts_find();
 }
 
 static int read_counts(struct dl_phdr_info *info, UNUSED size_t size, void *counts) {

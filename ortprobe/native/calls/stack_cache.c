@@ -119,20 +119,36 @@ u32 site_for(const site_key *key, const caller *from) {
     return look_up(key, pcs, unwind(key, from, pcs, places));
 }
 
+INLINE u32 first_of_pair(u64 tag) { return (u32)(tag >> (64 - STACK_BITS)) * 2; }
+
+static const known_stack *follows_now(u32 index) {
+    self.scratch->stacks[self.scratch->latest].next = (u16)index;
+    return stack_follows(self.scratch, index);
+}
+
+__attribute__((noinline)) const known_stack *site_recall_unexpected(u64 tag, const caller *from) {
+    for (u32 first = first_of_pair(tag), index = first; index < first + 2; index++) {
+        const known_stack *known = &self.scratch->stacks[index];
+        if (known->tag == tag && stack_matches(known, from)) return follows_now(index);
+    }
+    return NULL;
+}
+
 u32 site_learn(const site_key *key, const caller *from, u64 tag) {
     word pcs[CALL_FRAMES], places[CALL_FRAMES];
     int depth = unwind(key, from, pcs, places);
     u32 id = look_up(key, pcs, depth);
     if (!self.scratch || !tag || !depth || !places[0] || places[depth - 1] > UINT16_MAX) return id;
-    known_stack *pair = self.scratch->stacks[tag >> (64 - STACK_BITS)];
+    known_stack *pair = &self.scratch->stacks[first_of_pair(tag)];
     known_stack *known = !pair[0].tag ? &pair[0] : !pair[1].tag ? &pair[1] : &pair[self.scratch->turn++ >> 1 & 1];
     known->tag = tag;
     known->site = id;
-    known->places[depth - 1] = 0;
+    if (depth < CALL_FRAMES) known->places[depth - 1] = 0;
     for (int i = 1; i < depth; i++) {
         known->places[i - 1] = (u16)places[i];
         known->pcs[i - 1] = (u32)pcs[i];
     }
+    follows_now((u32)(known - self.scratch->stacks));
     return id;
 }
 

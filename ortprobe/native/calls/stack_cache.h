@@ -23,16 +23,33 @@ INLINE u64 site_tag(const caller *from, u32 in_call, u32 function, u64 more) {
 /* In order, so that each read is of a frame that the one before vouches for. */
 INLINE __attribute__((no_sanitize("address", "thread"))) bool stack_matches(const known_stack *known,
                                                                             const caller *from) {
-    for (size_t i = 0, place; (place = known->places[i]); i++)
-        if ((u32)((const word *)from)[place] != known->pcs[i]) return false;
+#pragma GCC unroll 20
+    for (size_t i = 0; i < CALL_FRAMES - 1; i++) {
+        size_t place = known->places[i];
+        if (UNLIKELY(!place)) break;
+        if (UNLIKELY((u32)((const word *)from)[place] != known->pcs[i])) return false;
+    }
     return true;
 }
 
+INLINE const known_stack *stack_follows(thread_scratch *scratch, u32 index) {
+    scratch->latest = index;
+    scratch->expected = scratch->stacks[index].next;
+    __builtin_prefetch(&scratch->stacks[scratch->expected]);
+    return &scratch->stacks[index];
+}
+
+const known_stack *site_recall_unexpected(u64 tag, const caller *from);
+
+/* Code that runs again has its stacks in the same order, so the processor need not wait for the tag to start on one. */
 INLINE const known_stack *site_recall(u64 tag, const caller *from) {
-    if (UNLIKELY(!self.scratch)) return NULL;
-    const known_stack *pair = self.scratch->stacks[tag >> (64 - STACK_BITS)];
-    if (LIKELY(pair[0].tag == tag && stack_matches(&pair[0], from))) return &pair[0];
-    return pair[1].tag == tag && stack_matches(&pair[1], from) ? &pair[1] : NULL;
+    thread_scratch *scratch = self.scratch;
+    if (UNLIKELY(!scratch)) return NULL;
+    u32 index = scratch->expected;
+    const known_stack *known = &scratch->stacks[index];
+    ADDRESS_ONCE(known);
+    if (LIKELY(known->tag == tag && stack_matches(known, from))) return stack_follows(scratch, index);
+    return site_recall_unexpected(tag, from);
 }
 
 /* As site_for(), and site_recall() will know it next time unless `tag` is 0. */

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "hooks/shortcuts.h"
 #include "ledger/heap_table.h"
 #include "ledger/series.h"
 #include "linker/got_patch.h"
@@ -47,13 +48,16 @@ static __attribute__((noinline)) void remember_any(word address, u64 size, const
     if (traits & TRAIT_REGION) arena_add_region(address, size, created);
 }
 
-/* The usual case calls nothing, and so has few registers to save. */
-INLINE void remember(word address, u64 size, const binding *b, const caller *from) {
-    creation created = creation_from_cache(SITE_HEAP, name_of(b), from);
+/* `created` is from creation_from_cache(). */
+INLINE void remember_known(word address, u64 size, const binding *b, const caller *from, creation created) {
     u32 epoch = LOAD(ledger->epoch);
     if (UNLIKELY(!created.site || !address || size >= LARGE || series_is_eager(created.site, epoch) ||
                  !blocks_try_insert(address, pack(created.site, size, b), epoch, created.tick)))
         remember_any(address, size, b, from);
+}
+
+INLINE void remember(word address, u64 size, const binding *b, const caller *from) {
+    remember_known(address, size, b, from, creation_from_cache(SITE_HEAP, name_of(b), from));
 }
 
 static COLD void report_mismatch(u32 allocated_at, const binding *b, const caller *from) {
@@ -90,6 +94,10 @@ INLINE void stop_allocating(UNUSED const bool *mark) { self.allocating = false; 
 /* The allocator may call another of these functions, or throw. */
 INLINE word allocate(const binding *b, word first, word second, word third) {
     ON_LEAVING(stop_allocating) UNUSED const bool mark = self.allocating = true;
+    if (LIKELY(b->original == OBSERVE(shortcuts.plain_new) && first)) {
+        word block = ((word(*)(word))LOAD(shortcuts.malloc))(first);
+        if (LIKELY(block)) return block;
+    }
     return ((heap_function)b->original)(first, second, third);
 }
 
@@ -127,12 +135,13 @@ static void remember_for_client(word address, u64 size, const binding *b, const 
     CLIENT_ALLOCATOR(name, address, size)                                                                              \
     static __attribute__((noinline)) word record_##name(word first, word second, word third, const binding *b) {       \
         if (LIKELY(self.call)) call_creation(self.call); /* so that its first block is a usual case too */             \
+        creation created = creation_from_cache(SITE_HEAP, name_of(b), CALLER());                                       \
         word result = allocate(b, first, second, third);                                                               \
-        remember(address, size, b, CALLER());                                                                          \
+        remember_known(address, size, b, CALLER(), created);                                                           \
         return result;                                                                                                 \
     }                                                                                                                  \
     static word on_##name(word first, word second, word third, const binding *b) {                                     \
-        if (!wanted(b)) return ((heap_function)b->original)(first, second, third);                                     \
+        if (UNLIKELY(!wanted(b))) return ((heap_function)b->original)(first, second, third);                           \
         return record_##name(first, second, third, b);                                                                 \
     }
 
@@ -167,11 +176,19 @@ static word client_realloc(frame *f, const binding *b) {
     return result;
 }
 
-static __attribute__((noinline)) word forward_free(word address, word second, word third, const binding *b) {
+static __attribute__((noinline)) word free_through_hooks(word address, word second, word third, const binding *b) {
     self.freeing = address;
     word result = ((heap_function)b->original)(address, second, third);
     self.freeing = 0;
     return result;
+}
+
+INLINE word forward_free(word address, word second, word third, const binding *b) {
+    word original = b->original;
+    if (LIKELY(original == OBSERVE(shortcuts.sized_delete) || original == OBSERVE(shortcuts.plain_delete) ||
+               original == LOAD(shortcuts.free)))
+        return ((word(*)(word))LOAD(shortcuts.free))(address);
+    return free_through_hooks(address, second, third, b);
 }
 
 static __attribute__((noinline)) word record_free(word address, word second, word third, const binding *b) {
@@ -183,23 +200,23 @@ static __attribute__((noinline)) word record_free(word address, word second, wor
 
 /* True if this free needs no further bookkeeping. */
 INLINE bool ends_plainly(word address, const block_record *record, const binding *b) {
-    return block_family(record->packed) == family_of(b) &&
-           (!(record->packed & BLOCK_IS_HANDLE) || (self.call && self.call->released == address));
+    return LIKELY(block_family(record->packed) == family_of(b)) &&
+           (LIKELY(!(record->packed & BLOCK_IS_HANDLE)) || (self.call && self.call->released == address));
 }
 
 /* The usual case calls nothing before it leaves by a jump, and so has no registers to save. */
-static __attribute__((noinline)) word forget_and_free(word address, word second, word third, const binding *b) {
+INLINE word forget_and_free(word address, word second, word third, const binding *b) {
     shard *s = shard_for(ledger->blocks, address);
     block_record *slot = young_slot(address);
     if (UNLIKELY(LOAD(slot->key) != ~address || !spin_try(&s->lock))) return record_free(address, second, third, b);
-    bool plain = slot->key == ~address && ends_plainly(address, slot, b);
+    bool plain = LIKELY(slot->key == ~address) && ends_plainly(address, slot, b);
     if (LIKELY(plain)) PUBLISH(slot->key, 0);
     spin_unlock(&s->lock);
     return LIKELY(plain) ? forward_free(address, second, third, b) : record_free(address, second, third, b);
 }
 
 static word on_free(word address, word second, word third, const binding *b) {
-    if (address == self.freeing || !address || !recording())
+    if (UNLIKELY(address == self.freeing || !address || !recording()))
         return ((heap_function)b->original)(address, second, third);
     return forget_and_free(address, second, third, b);
 }

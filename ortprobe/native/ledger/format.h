@@ -191,7 +191,7 @@ typedef struct {
     u32 capacity, count;
     u64 lock;      /* guards the rest. Shards split by address, so threads rarely meet */
     u32 version;   /* changes whenever a handle does */
-    u32 uncounted; /* not 0 if it may hold live handles that are not counted */
+    u32 uncounted; /* not 0 if it may hold live handles that are not counted, or young blocks */
     u32 pages;     /* how many pages of 4 KiB the slots take */
     u8 padding[12];
 } shard;

@@ -12,7 +12,8 @@
 INLINE size_t shard_number(u64 key) { return ((key >> 16) * 0x9e3779b97f4a7c15u) >> 56; }
 
 INLINE shard *shard_for(shard *shards, u64 key) {
-    shard *s = &shards[shard_number(key)];
+    /* A handle and its block are locked in turn. A read waits for a write that is a multiple of 4 KiB away. */
+    shard *s = &shards[shard_number(key) ^ (shards == ledger->handles)];
     ADDRESS_ONCE(s);
     return s;
 }

@@ -31,8 +31,10 @@ void blocks_insert(word address, u64 packed, u32 epoch, u32 tick, bool lasting) 
     shard *s = shard_for(ledger->blocks, address);
     block_record *slot = young_slot(address);
     spin_lock(&s->lock);
+    /* Where one block has outlasted its slot, the next will too. Its place in the hash table is seldom in the cache. */
+    __builtin_prefetch(table_slot(s, BLOCK, table_home(s->capacity, ~address)), 1);
     if (slot->key && slot->key != ~address) blocks_age(s, slot);
-    fill_young(slot, address, packed, epoch, tick);
+    fill_young(s, slot, address, packed, epoch, tick);
     if (lasting) blocks_age(s, slot);
     spin_unlock(&s->lock);
 }
@@ -58,6 +60,8 @@ bool blocks_peek(word address, block_record *record) {
 /* Locks the shard with all of its blocks in the hash table. */
 static void lock_aged(shard *s) {
     spin_lock(&s->lock);
+    if (!s->uncounted) return;
+    s->uncounted = 0;
     size_t first = (size_t)(s - ledger->blocks) * YOUNG_BLOCKS;
     for (size_t i = first; i < first + YOUNG_BLOCKS; i++)
         if (ledger->young[i].record.key) blocks_age(s, &ledger->young[i].record);

@@ -25,7 +25,8 @@ block_record blocks_extract_old(shard *s, word address);
 /* The same for a record that has no young slot. These two also serve the table of arena buffers. */
 void blocks_insert_old(shard *s, word address, block_record record);
 
-INLINE void fill_young(block_record *slot, word address, u64 packed, u32 epoch, u32 tick) {
+INLINE void fill_young(shard *s, block_record *slot, word address, u64 packed, u32 epoch, u32 tick) {
+    s->uncounted = 1;
     slot->packed = packed;
     slot->epoch = epoch;
     slot->tick = tick;
@@ -38,7 +39,7 @@ INLINE bool blocks_try_insert(word address, u64 packed, u32 epoch, u32 tick) {
     block_record *slot = young_slot(address);
     if (UNLIKELY(!spin_try(&s->lock))) return false;
     bool vacant = !slot->key;
-    if (LIKELY(vacant)) fill_young(slot, address, packed, epoch, tick);
+    if (LIKELY(vacant)) fill_young(s, slot, address, packed, epoch, tick);
     spin_unlock(&s->lock);
     return vacant;
 }

@@ -17,10 +17,10 @@ void spin_wait(spinlock *lock);
 INLINE bool spin_try(spinlock *lock) {
     word nobody = 0;
     /* Like malloc itself, a process that has never had a second thread does without the atomic instruction. */
-    if (!__libc_single_threaded)
+    if (UNLIKELY(!__libc_single_threaded))
         return __atomic_compare_exchange_n(lock, &nobody, arch_thread_pointer(), false, __ATOMIC_ACQUIRE,
                                            __ATOMIC_RELAXED);
-    if (LOAD(*lock)) return false;
+    if (UNLIKELY(LOAD(*lock))) return false;
     STORE(*lock, arch_thread_pointer());
     __atomic_signal_fence(__ATOMIC_SEQ_CST);
     return true;

@@ -28,13 +28,15 @@ enum { STACK_BITS = 10 };
 typedef struct {
     u64 tag;
     u32 site;
-    u16 places[CALL_FRAMES]; /* ends with 0 */
+    u16 next;                    /* the index of the stack that came after it last time */
+    u16 places[CALL_FRAMES - 1]; /* ends with 0, unless it is full */
     u32 pcs[CALL_FRAMES - 1];
 } known_stack;
 
 /* Caches that belong to one thread at a time, and so need no lock. */
 typedef struct {
-    known_stack stacks[1 << STACK_BITS][2];
+    known_stack stacks[2 << STACK_BITS]; /* in pairs */
+    u32 latest, expected;                /* indices of stacks */
 
     checked_handle checked[16];
     u64 ticked[512]; /* a bit for each site whose ticks it has added to */

@@ -159,6 +159,17 @@ bool imports_survive(module *m) {
     return false;
 }
 
+word imports_bound_to(const module *m, const char *name) {
+    for (const Elf64_Rela *r = m->relocations[1].first; r < m->relocations[1].end; r++) {
+        const Elf64_Sym *symbol = &m->symbols[ELF64_R_SYM(r->r_info)];
+        if (ELF64_R_TYPE(r->r_info) != RELOC_SLOT || strcmp(m->strings + symbol->st_name, name)) continue;
+        word target = unstubbed(LOAD(*first_slot(m, r)));
+        const module *home = module_at(target);
+        return home && image_defines(home, name) == target ? target : 0;
+    }
+    return 0;
+}
+
 bool imports_wanted_by_dlsym(const char *name) {
     const hook *h = slot_for(name);
     return OBSERVE(h->name) && h->flags & HOOK_BY_DLSYM;

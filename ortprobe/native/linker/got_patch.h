@@ -39,6 +39,9 @@ void imports_patch(module *m);
  * patched again. */
 bool imports_survive(module *m);
 
+/* The function that the library's calls of `name` reach, behind any hook. 0 if they are not bound yet. */
+word imports_bound_to(const module *m, const char *name);
+
 bool imports_wanted_by_dlsym(const char *name);
 /* What dlsym() should give the library at `pc` in place of `function`. */
 word imports_wrap(const char *name, word function, word pc);

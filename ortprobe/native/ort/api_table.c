@@ -43,7 +43,7 @@ static bool patch_known(word *const tables[], const size_t lengths[], int runtim
         const function_rule *rule = &function_rules[i];
         word *table = tables[rule->table];
         bool only_releases = rule->argument_count == 1 && rule->total == 1 && rule->steps->action == STEP_RELEASE;
-        route how = only_releases ? DIRECT(api_release) : FRAMED(api_dispatch);
+        route how = only_releases ? DIRECT(api_release) : FRAMED(api_is_plain(rule) ? api_plain : api_dispatch);
         if (table && rule->slot < lengths[rule->table] && !patch(&table[rule->slot], how, api_data(i, runtime)))
             return false;
     }

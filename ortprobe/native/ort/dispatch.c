@@ -71,6 +71,19 @@ static word deferred_block(word options) {
     return where ? *(word *)where : 0;
 }
 
+/* Returns the argument's bit for `may_be_needed`. */
+INLINE u32 use(call *c, const step *s, word value) {
+    checked_handle room;
+    const checked_handle *known = handles_use(c, s->type, value, &room);
+    if (!known) return 0;
+    if (s->action == STEP_USE_SUBJECT) {
+        c->subject = known->origin;
+        c->traits |= (known->traits & (TRAIT_PROFILING | TRAIT_PROFILED | TRAIT_NO_MEM_PATTERN)) |
+                     (s->other ? TRAIT_MUTATES : 0);
+    }
+    return (u32)known->may_be_needed << s->argument;
+}
+
 /* Returns false if the call must not go on. */
 INLINE bool before(visit *v, const step *s) {
     call *c = &v->call;
@@ -80,16 +93,7 @@ INLINE bool before(visit *v, const step *s) {
     if (!value) return true;
     switch (s->action) {
     case STEP_USE:
-    case STEP_USE_SUBJECT: {
-        const checked_handle *known = handles_use(c, s->type, value, &room);
-        if (known && known->may_be_needed) v->may_be_needed |= 1u << s->argument;
-        if (known && s->action == STEP_USE_SUBJECT) {
-            c->subject = known->origin;
-            c->traits |= (known->traits & (TRAIT_PROFILING | TRAIT_PROFILED | TRAIT_NO_MEM_PATTERN)) |
-                         (s->other ? TRAIT_MUTATES : 0);
-        }
-        break;
-    }
+    case STEP_USE_SUBJECT: v->may_be_needed |= use(c, s, value); break;
     case STEP_USE_ARRAY:
         for (size_t i = 0, n = count(v, s); i < n; i++)
             if (elements[i]) handles_use(c, s->type, elements[i], &room);
@@ -224,9 +228,48 @@ word api_dispatch(frame *f, const binding *b) {
     return v.result;
 }
 
+bool api_is_plain(const function_rule *rule) {
+    for (const step *s = rule->steps; s < rule->steps + rule->total; s++) {
+        bool uses = s->action == STEP_USE || s->action == STEP_USE_SUBJECT;
+        if (s->argument == NO_ARGUMENT || !(uses || s->action == STEP_OWN || s->action == STEP_LINK_OUT)) return false;
+    }
+    return rule->argument_count <= 6 && rule->returns_status && !rule->shares;
+}
+
+static __attribute__((noinline)) void own_in_any_call(call *c, u8 type, word address) {
+    handles_create(call_creation(c), type, address, 0, c->made_inside);
+    for (call *outer = c->outer; outer; outer = outer->outer) outer->made_inside = true;
+}
+
+word api_plain(frame *f, const binding *b) {
+    if (UNLIKELY(!recording())) return pass_through(f, b);
+    const function_rule *rule = &function_rules[b->data >> 8];
+    ON_LEAVING(call_leave) call c = {.from = &f->from, .function = names[b->data >> 8], .runtime = note_use(b)};
+    call_enter(&c, false);
+    const step *s = rule->steps, *first_after = s + rule->before, *end = s + rule->total;
+    u32 may_be_needed = 0;
+    for (; s < first_after; s++)
+        if (LIKELY(f->registers[s->argument])) may_be_needed |= use(&c, s, f->registers[s->argument]);
+    word status = call_original(f, b);
+    if (UNLIKELY(!LOAD(gate.open))) return status;
+    if (UNLIKELY(status)) return own_in_any_call(&c, TYPE_STATUS, status), status;
+    for (; s < end; s++) {
+        word value = f->registers[s->argument];
+        if (UNLIKELY(!value)) continue;
+        if (s->action == STEP_LINK_OUT) {
+            const word *dependent = (const word *)f->registers[s->other];
+            if (UNLIKELY(may_be_needed >> s->argument & 1)) order_link(dependent ? *dependent : 0, value);
+        } else if (LIKELY(*(word *)value)) {
+            if (UNLIKELY(c.outer || c.made_inside)) own_in_any_call(&c, s->type, *(word *)value);
+            else handles_create_object(call_creation(&c), s->type, *(word *)value);
+        }
+    }
+    return 0;
+}
+
 word api_release(word address, UNUSED word second, UNUSED word third, const binding *b) {
     void (*original)(word) = (void (*)(word))b->original;
-    if (!address || !recording()) return original(address), 0;
+    if (UNLIKELY(!address || !recording())) return original(address), 0;
     u8 type = function_rules[b->data >> 8].steps->type;
     ON_LEAVING(call_leave)
     call c = {.from = CALLER(), .function = names[b->data >> 8], .runtime = note_use(b), .releases = true};

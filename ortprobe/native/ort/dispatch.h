@@ -10,6 +10,10 @@ void api_start(void);
 word api_data(int function, int runtime);
 word api_dispatch(frame *f, const binding *b);
 
+/* The same, for less, where all that a function does is use handles, make handles and return a status. Most do. */
+bool api_is_plain(const function_rule *rule);
+word api_plain(frame *f, const binding *b);
+
 /* The same, for less, where all that a function does is release its one argument. */
 word api_release(word address, word second, word third, const binding *b);
 

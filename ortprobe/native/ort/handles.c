@@ -41,7 +41,7 @@ static COLD void keep_as_orphan(handle_record record) {
     handles_unlock(key, true);
 }
 
-void handles_create(creation of_call, u8 type, u64 key, u64 size, bool maybe_seen) {
+INLINE void create(creation of_call, u8 type, u64 key, u64 size, bool maybe_seen) {
     creation created = handles_creation(of_call, type);
     if (UNLIKELY(!created.site)) return;
     bool is_block = type == TYPE_ALLOCATOR_BLOCK;
@@ -69,6 +69,16 @@ void handles_create(creation of_call, u8 type, u64 key, u64 size, bool maybe_see
     if (LIKELY(!taken || same)) return;
     if (old.type == TYPE_ALLOCATOR_BLOCK && !(old.flags & HANDLE_BACKED)) keep_as_orphan(old);
     else note_end(&old);
+}
+
+void handles_create(creation of_call, u8 type, u64 key, u64 size, bool maybe_seen) {
+    create(of_call, type, key, size, maybe_seen);
+}
+
+INLINE_AT_LINK void handles_create_object(creation of_call, u8 type, word address) {
+    if (UNLIKELY(type == TYPE_ALLOCATOR_BLOCK || type == TYPE_ALLOCATOR || address >= KEY_VENDOR))
+        handles_create(of_call, type, address, 0, false);
+    else create(of_call, type, address, 0, false);
 }
 
 void handles_borrow(call *c, u8 type, word address, bool is_static) {
@@ -151,13 +161,10 @@ static COLD bool judge_release(call *c, u8 type, word address, const handle_reco
     return false;
 }
 
-INLINE_AT_LINK bool handles_release(call *c, u8 type, word address, bool may_accuse) {
-    u32 by = c ? call_site(c) : 0;
-    handle_record *found = handles_lock(address);
-    if (!found) {
-        handles_unlock(address, false);
-        return true;
-    }
+/* With the lock held, which it drops. */
+static __attribute__((noinline)) bool release_any(call *c, u8 type, word address, bool may_accuse,
+                                                  handle_record *found) {
+    u32 by = c ? c->site : 0;
     handle_record was = *found;
     bool fits = was.type == type && was.state == HANDLE_LIVE;
     if (LIKELY(fits && c && !c->outer)) self.releasing = was.site;
@@ -178,12 +185,30 @@ INLINE_AT_LINK bool handles_release(call *c, u8 type, word address, bool may_acc
     return true;
 }
 
-const checked_handle *handles_use(call *c, u8 type, word address, checked_handle *room) {
+INLINE_AT_LINK bool handles_release(call *c, u8 type, word address, bool may_accuse) {
+    u32 by = c ? call_site(c) : 0;
     shard *s = shard_for(ledger->handles, address);
-    /* Handles that many threads share, such as an allocator or a session, are checked without the lock. */
-    checked_handle *memo = self.scratch ? &self.scratch->checked[(address >> 4) % LENGTH(self.scratch->checked)] : room;
-    if (memo != room && memo->key == ~address && memo->version == LOAD(s->version) && memo->type == type)
-        return memo->origin ? memo : NULL;
+    spin_lock(&s->lock);
+    handle_record *found = table_find(s, HANDLE, address);
+    if (UNLIKELY(!found)) return spin_unlock(&s->lock), true;
+    if (UNLIKELY(!c || c->outer || found->type != type || found->state != HANDLE_LIVE ||
+                 found->flags != HANDLE_BACKED || found->needs))
+        return release_any(c, type, address, may_accuse, found);
+    /* What release_any() comes to for a young handle that has no links. */
+    self.releasing = found->site;
+    c->released = address;
+    STORE(s->weight, s->weight - 1);
+    found->ended_by = by;
+    found->state = HANDLE_RELEASED;
+    found->flags = HANDLE_FREED;
+    STORE(s->version, s->version + 1);
+    spin_unlock(&s->lock);
+    return true;
+}
+
+static __attribute__((noinline)) const checked_handle *check(call *c, u8 type, word address, checked_handle *memo,
+                                                             checked_handle *room) {
+    shard *s = shard_for(ledger->handles, address);
     handle_record *found = handles_lock(address), r = found && found->type == type ? *found : (handle_record){0};
     u32 version = s->version;
     handles_unlock(address, false);
@@ -200,6 +225,16 @@ const checked_handle *handles_use(call *c, u8 type, word address, checked_handle
     u32 origin = handle_is_held(&r) ? site_at(key_of(r.site)->call)->origin : 0;
     *memo = (checked_handle){~address, version, origin, r.traits, type, r.flags & HANDLE_BACKED};
     return origin ? memo : NULL;
+}
+
+/* Handles that many threads share, such as an allocator or a session, are checked without the lock. */
+INLINE_AT_LINK const checked_handle *handles_use(call *c, u8 type, word address, checked_handle *room) {
+    if (UNLIKELY(!self.scratch)) return check(c, type, address, room, room);
+    checked_handle *memo = &self.scratch->checked[(address >> 4) % LENGTH(self.scratch->checked)];
+    u32 version = LOAD(shard_for(ledger->handles, address)->version);
+    if (LIKELY(memo->key == ~address && memo->version == version && memo->type == type))
+        return memo->origin ? memo : NULL;
+    return check(c, type, address, memo, room);
 }
 
 u32 handles_abandon(word address, word pc, bool mismatched) {

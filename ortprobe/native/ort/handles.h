@@ -9,6 +9,8 @@
 
 /* `size` is a block's requested size, or 0 if that is not known. `maybe_seen`: a nested call made handles. */
 void handles_create(creation of_call, u8 type, u64 key, u64 size, bool maybe_seen);
+/* The same, for less, with no size and no nested call. */
+void handles_create_object(creation of_call, u8 type, word address);
 void handles_borrow(call *c, u8 type, word address, bool is_static);
 /* ORT has taken it over. */
 void handles_give(call *c, word address);
