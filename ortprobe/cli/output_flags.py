@@ -9,19 +9,21 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TextIO
-
-from rich.text import Text
+from typing import TYPE_CHECKING, TextIO
 
 from ortprobe.analysis.policy.fail_on import FAIL_ON_CHOICES, check_fail_on, judge
 from ortprobe.analysis.policy.suppressions import load_suppressions, project_suppressions
 from ortprobe.model.report import Coverage, FailOn, Report, Result, RuntimeInfo
-from ortprobe.render import terminal
 from ortprobe.render.screen import Screen
 from ortprobe.render.source import Sources
-from ortprobe.render.streaming import Stream
 from ortprobe.util.atomic_write import check_writable, write_file
 from ortprobe.util.errors import UsageError
+
+# rich takes long to import, and `watch` starts its program first.
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from ortprobe.render.streaming import Stream
 
 FAILED = 1
 _EXIT_STATUS = {"clean": 0, "failed": FAILED, "inconclusive": 3}
@@ -133,6 +135,8 @@ class Outputs:
 
     def progress(self, names: Sequence[str], builds: Sequence[RuntimeInfo]) -> Stream:
         """Shows each of these probes' results as it comes. `finish` then adds the rest."""
+        from ortprobe.render.streaming import Stream
+
         self._stream = Stream(self._screen, names, builds, self._judge, self._render)
         return self._stream
 
@@ -148,6 +152,8 @@ class Outputs:
         return replace(report, notes=[*self._stream.notes, *report.notes]) if self._stream else report
 
     def _render(self, report: Report) -> list[Text]:
+        from ortprobe.render import terminal
+
         shown = self._stream.notes if self._stream else None
         return terminal.render(
             report, verbose=self._args.verbose, width=self._screen.width, sources=self._sources, shown=shown

@@ -10,17 +10,19 @@ from ortprobe import InconclusiveError
 
 def test_handles_lists_and_blocks_are_released_even_after_an_exception(ort):
     api, allocator = ort.api, ort.api.GetAllocatorWithDefaultOptions()
-    with no_leaks(ort), ort.session(models.relu()) as session, ort.tensor(np.ones(4, np.float32)) as x:
-        with (
-            pytest.raises(KeyError),
-            ort.releasing(api.CreateRunOptions()) as options,
-            ort.releasing(api.Run(session, options, ["x"], [x], ["y"])) as (y,),
-            ort.releasing(api.SessionGetInputName(session, 0, allocator), allocator) as name,
-            ort.releasing(api.CreateStatus(api.ORT_FAIL, "on purpose")),
-            ort.releasing([None, ort.ffi.NULL]),
-        ):
-            assert (api.IsTensor(y), ort.ffi.string(name)) == (1, b"x")
-            raise KeyError
+    with (
+        no_leaks(ort),
+        ort.session(models.relu()) as session,
+        ort.tensor(np.ones(4, np.float32)) as x,
+        pytest.raises(KeyError),
+        ort.releasing(api.CreateRunOptions()) as options,
+        ort.releasing(api.Run(session, options, ["x"], [x], ["y"])) as (y,),
+        ort.releasing(api.SessionGetInputName(session, 0, allocator), allocator) as name,
+        ort.releasing(api.CreateStatus(api.ORT_FAIL, "on purpose")),
+        ort.releasing([None, ort.ffi.NULL]),
+    ):
+        assert (api.IsTensor(y), ort.ffi.string(name)) == (1, b"x")
+        raise KeyError
 
 
 def test_what_cannot_be_released_is_refused_at_once(ort):

@@ -1,4 +1,4 @@
-"""The findings of the sweep's own calls are real: a plain C program shows each, and its fixed twin does not."""
+"""The findings of the sweep's calls are real: a plain C program shows each, and its fixed twin does not."""
 
 import signal
 import subprocess

@@ -1,4 +1,4 @@
-"""A temporary folder that is full, or fills up, and a limit on file sizes: a true message and the next step."""
+"""A full temporary folder, or a limit on file sizes, gives a true message and the next step."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Registers an operator library in each of the three ways, with an entry point that succeeds, fails or is missing."""
+"""Registers an operator library in all three ways. Its entry point succeeds, fails or is missing."""
 
 from __future__ import annotations
 

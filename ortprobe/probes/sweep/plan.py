@@ -46,7 +46,7 @@ def probe_function(name: str) -> Callable[..., object]:
 
 
 def _is_left_to_callbacks(function: Function) -> bool:
-    """Of the functions that those probes call, the batches too take the ones whose handles they have at hand."""
+    """Whether the callback probes call it, and it needs a handle that only they can make."""
     if not _WITH_CALLBACKS.match(function.name):
         return False
     needed = [each for each in function.parameters if each.direction != "out"]

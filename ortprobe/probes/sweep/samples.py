@@ -75,7 +75,7 @@ def unfit_models() -> dict[str, bytes]:
 
 
 def adapter() -> bytes:
-    """A LoRA adapter that overrides `b` of `affine`: a FlatBuffer, whose offsets count from where they stand."""
+    """A LoRA adapter that overrides `b` of `affine`. It is a FlatBuffer: each offset counts from itself."""
     table = struct.pack("<6Hi", 12, 20, 4, 8, 12, 16, 12)  # the places of four fields, and the link to them
     return b"".join(
         [

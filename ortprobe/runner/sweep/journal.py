@@ -21,7 +21,7 @@ class Writer:
 
 @dataclass
 class Journal:
-    """`gains` has the handles and bytes that each repetition of a case left. `errors` is None after a success."""
+    """`gains`: the handles and bytes that each repetition of a case left. `errors`: None after a success."""
 
     in_progress: str | None = None
     gains: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))

@@ -1,4 +1,4 @@
-"""Runs a sweep's probes. A batch that is not clean is run again in parts, so that each finding has its case."""
+"""Runs a sweep's probes. A batch that is not clean runs again in parts, to give each finding its case."""
 
 from __future__ import annotations
 

@@ -46,9 +46,11 @@ class Watchdog:
             earlier, (work, is_awake) = work, _other_threads()
             quiet = 0 if is_awake or work != earlier else quiet + 1
             if quiet >= self._asleep * _LOOKS_PER_SECOND:
-                return self._abort(f"every thread slept for {self._asleep} s")
+                self._abort(f"every thread slept for {self._asleep} s")
+                return
             if self._busy and time.process_time() - since >= self._busy:
-                return self._abort(f"still computing after {self._busy} s of CPU time")
+                self._abort(f"still computing after {self._busy} s of CPU time")
+                return
 
     def _abort(self, how: str) -> None:
         self._report(how)

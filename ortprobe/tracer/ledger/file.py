@@ -26,6 +26,7 @@ from ortprobe.util.temporary import remedy
 _PART = 16 << 20
 # The unit of a shard's offset.
 _PAGE = 4096
+_BLOCK_WORDS = layout.BLOCK_RECORD.itemsize // 8
 _MAGIC = layout.LEDGER_MAGIC.to_bytes(8, "little")
 
 
@@ -96,14 +97,15 @@ class LedgerFile(Ledger):
 
     def records(self, table: str) -> Iterator[NDArray[Any]]:
         filled = self.header[table]["region"] != 0
-        young = self.header["young"]["record"].reshape(len(filled), -1) if table == "blocks" else None
-        if young is not None:
-            filled |= young["key"].any(axis=1)
+        # As plain words, which numpy copies many times faster than records.
+        young = self.header["young"].view(np.uint64).reshape(layout.SHARDS, layout.YOUNG_BLOCKS, -1)
+        if table == "blocks":
+            filled |= young[:, :, 0].any(axis=1)
         part = bytearray()
         with open(self.path, "rb") as file:
             for index in np.flatnonzero(filled).tolist():
-                if young is not None:
-                    part += young[index].tobytes()
+                if table == "blocks":
+                    part += young[index, :, :_BLOCK_WORDS].tobytes()
                 part += self._slots(file.fileno(), table, index)
                 if len(part) > _PART:
                     yield _taken(part, table)
@@ -115,4 +117,4 @@ def _taken(part: bytearray, table: str) -> NDArray[Any]:
     slots = np.frombuffer(part, TABLES[table])
     taken = np.flatnonzero(slots["key"])
     # A record that was being moved is there twice.
-    return slots[taken[np.unique(slots["key"][taken], return_index=True)[1]]]
+    return slots.take(taken[np.unique(slots["key"][taken], return_index=True)[1]])
