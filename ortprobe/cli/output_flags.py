@@ -140,7 +140,9 @@ class Outputs:
         self._stream = Stream(self._screen, names, builds, self._judge, self._render)
         return self._stream
 
-    def finish(self, results: list[Result], notes: Iterable[str], coverage: Coverage | None = None) -> int:
+    def finish(
+        self, results: list[Result], notes: Iterable[str] = (), coverage: Coverage | None = None
+    ) -> int:
         """Judge, show and save. Returns the exit status."""
         report = self._judge(results)
         return self.publish(replace(report, notes=[*report.notes, *notes], coverage=coverage))

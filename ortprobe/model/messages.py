@@ -338,8 +338,9 @@ def importance(finding: Finding) -> tuple[bool, bool, bool, int, int]:
 
 def threads_title(threads: Threads) -> str:
     """Such as "1 thread during Run, in node layer7/Gemm (QGemm)"."""
-    where = [threads.during and f"during {threads.during}", threads.node and nodes.in_node(threads.node)]
-    return printable(f"{plural(threads.count, 'thread')} {', '.join(filter(None, where))}".strip())
+    where = [f"during {threads.during}"] if threads.during else []
+    where += [nodes.in_node(threads.node)] if threads.node else []
+    return printable(f"{plural(threads.count, 'thread')} {', '.join(where)}".strip())
 
 
 def _threads_lines(result: Result) -> Iterator[str]:

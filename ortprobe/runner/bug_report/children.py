@@ -33,6 +33,8 @@ class _Silent:
 
     def done(self, result: Result) -> None: ...
 
+    def extend(self, more: int) -> None: ...
+
 
 class Children:
     """One runs at a time. All end with ortprobe, and `folder` is removed."""
