@@ -1,6 +1,8 @@
 """Settings for every test. The `ort` fixture comes from the package's own pytest plug-in."""
 
+import compileall
 import os
+from pathlib import Path
 
 import pytest
 
@@ -12,3 +14,9 @@ os.environ["DO_NOT_TRACK"] = "1"
 os.environ.pop("ORTPROBE_LIB", None)
 
 pytest.register_assert_rewrite("support")
+
+
+def pytest_configure(config):
+    """As pip does. With PYTHONDONTWRITEBYTECODE set, each command would compile a checkout anew."""
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(Path(__file__).parents[1] / "ortprobe", quiet=2)

@@ -105,7 +105,7 @@ def hint(head: SiteVerdict, sessions: Mapping[int, SessionUse]) -> str | None:
             "link it dynamically, or keep it loaded"
         )
     if site.resource == "arena" and head.kind == "growth":
-        return "these buffers stay in use in a session's arena: something keeps their values"
+        return "these stay in use in a session's arena: their values are kept, or a kernel never frees them"
     if head.kind == "growth":
         return _for_runtimes_growth(head, sessions) if site.by_runtime else None
     if site.by_runtime:

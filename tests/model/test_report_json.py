@@ -196,7 +196,8 @@ def test_damaged_memory_is_refused_or_harmless(folder, path, value):
 
 
 def test_every_key_is_documented():
-    manual = (Path(__file__).parents[2] / "docs" / "reports.md").read_text(encoding="utf-8")
+    docs = Path(__file__).parents[2] / "docs"
+    manual = "".join((docs / page).read_text(encoding="utf-8") for page in ("reports.md", "memory.md"))
     by_name = (("counts",), ("input_shapes",))
     keys = {path[-1] for path in places(json.loads(SAVED)) if path and path[-2:-1] not in by_name}
     assert [key for key in keys if isinstance(key, str) and f"`{key}`" not in manual] == []

@@ -22,6 +22,7 @@ from support.processes import wait_until
 from support.serving import native, serving
 
 from ortprobe.analysis.alike import MOST_KEPT, AlikeResults
+from ortprobe.measure.pair_sightings import PairSightings
 from ortprobe.model.memory import PARTS
 from ortprobe.model.report import Finding, Result
 from ortprobe.runner.watch.fork_brake import ForkBrake
@@ -128,7 +129,7 @@ def test_the_brake_is_applied_only_while_many_ended_children_wait(tmp_path, chil
             os.link(ledger, tmp_path / ledger.name)
     with closing(ForkBrake(tmp_path)) as real:
         brake = mock.Mock(wraps=real)
-        ProcessTable(tmp_path, brake).update({})
+        ProcessTable(tmp_path, PairSightings(), brake).update({})
     assert brake.apply.called == brakes
     assert brake.mock_calls[-1] == mock.call.release()
 

@@ -153,4 +153,4 @@ def _is_worse(now: list[Finding], before: list[Finding]) -> bool:
 
 def _amount(findings: list[Finding], by_rate: bool) -> tuple[float, float]:
     parts = [f.per_iteration for f in findings if f.per_iteration] if by_rate else findings
-    return sum(part.count for part in parts), sum(part.bytes or 0 for part in parts)
+    return max(sum(part.count for part in parts), 0), max(sum(part.bytes or 0 for part in parts), 0)
