@@ -25,7 +25,8 @@ def test_coverage_counts_what_was_called_and_is_in_every_format(ort, tmp_path):
     assert words in done.stdout.splitlines()[-1]
     assert words in page.read_text()
     assert Report.load(saved).coverage.not_called == coverage["not_called"]
-    assert run_ortprobe("report", saved).stdout == done.stdout
+    # A saved sweep has no line for a clean probe.
+    assert done.stdout == "clean    calls-values  8 iterations\n\n" + run_ortprobe("report", saved).stdout
 
 
 @pytest.mark.downloads
