@@ -13,7 +13,8 @@ from ortprobe.model import messages, outcome
 from ortprobe.model.report import Finding, Report, Result
 from ortprobe.render import memory as memory_words
 from ortprobe.render.comparison import Builds
-from ortprobe.render.terminal import aligned, is_shown
+from ortprobe.render.lines import aligned
+from ortprobe.render.terminal import is_shown
 from ortprobe.util.text import printable, size
 
 Held = Mapping[tuple[int | None, str], int]
