@@ -37,13 +37,15 @@ def _release(library: Library, pointer: Any, allocator: Any) -> Any:
         raise TypeError(f"releasing takes a pointer from ort.api, not {type(pointer).__name__}{remedy}")
     if not pointer:
         return lambda null: None
-    if allocator is not None:
-        return functools.partial(library.api.AllocatorFree, allocator)
     ctype = library.ffi.typeof(pointer).cname
     function = release_functions().get(ctype.removeprefix("struct ").removesuffix(" *"))
+    if allocator is not None:
+        if function:
+            raise TypeError(f"a {ctype} is a handle, which {function} releases; leave out the allocator")
+        return functools.partial(library.api.AllocatorFree, allocator)
     if function is None:
         raise TypeError(
-            f"no function releases a {ctype}; for memory from an allocator, pass that too: "
-            "ort.releasing(pointer, allocator)"
+            f"a {ctype} is no handle; help() on the function that gave it says what frees it. "
+            "For memory from an allocator, pass that too: ort.releasing(pointer, allocator)"
         )
     return getattr(library.api, function)

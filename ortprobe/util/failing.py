@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ortprobe.util.errors import InconclusiveError, OrtError
+from ortprobe.util.errors import InconclusiveError, OrtError, UsageError
 
 
 @dataclass
@@ -25,12 +25,18 @@ def must_fail(
 
     `code` is the `OrtErrorCode` to expect, and `match` a regular expression to find in the message.
     """
+    if not isinstance(code, int | None):
+        raise UsageError(f"must_fail's code cannot be {code!r}", "pass a constant such as ort.api.ORT_FAIL")
+    try:
+        pattern = re.compile(match or "")
+    except re.error as error:
+        raise UsageError(f"must_fail's match is no regular expression: {error}", "use re.escape") from None
     failure = Failure()
     try:
         yield failure
     except OrtError as error:
         failure.error = error
-        if code not in (None, error.code) or not re.search(match or "", error.message):
+        if code not in (None, error.code) or not pattern.search(error.message):
             raise InconclusiveError(
                 f"{what} failed in another way than expected, with code {error.code}: {error.message}"
             ) from error

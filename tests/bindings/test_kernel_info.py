@@ -39,6 +39,8 @@ def test_without_create_kernel_there_is_no_state(ort):
         assert session.run({"x": [1, 2, 3, 4]})[0].tolist() == [1, 2, 3, 4]
     with pytest.raises(UsageError, match="without create_kernel"):
         scale(ort, None, print)
+    with pytest.raises(TypeError, match="must be functions, not 3"):
+        scale(ort, 3)
 
 
 def test_the_session_raises_what_create_kernel_raised(build):

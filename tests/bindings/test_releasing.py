@@ -5,7 +5,7 @@ import pytest
 from support import models
 from support.builds import no_leaks
 
-from ortprobe import InconclusiveError
+from ortprobe import InconclusiveError, UsageError
 
 
 def test_handles_lists_and_blocks_are_released_even_after_an_exception(ort):
@@ -30,6 +30,14 @@ def test_what_cannot_be_released_is_refused_at_once(ort):
         ort.releasing(ort.ffi.new("char*"))
     with ort.tensor([1.0]) as tensor, pytest.raises(TypeError, match="block of its own"):
         ort.releasing(tensor)
+    with ort.releasing(ort.api.CreateRunOptions()) as options, pytest.raises(TypeError, match="leave out"):
+        ort.releasing(options, ort.api.GetAllocatorWithDefaultOptions())
+
+
+@pytest.mark.parametrize("expected", [{"code": "ORT_FAIL"}, {"match": "("}])
+def test_must_fail_refuses_what_it_could_never_see(ort, expected):
+    with pytest.raises(UsageError, match=next(iter(expected))), ort.must_fail(**expected):
+        pytest.fail("the block ran")
 
 
 def test_must_fail_takes_only_the_expected_failure(ort):

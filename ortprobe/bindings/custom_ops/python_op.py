@@ -46,6 +46,9 @@ class CustomOp:
         create_kernel: Callable[[Any], object] | None = None,
         destroy_kernel: Callable[[Any], object] | None = None,
     ) -> None:
+        for callback in (compute, infer_shapes, create_kernel, destroy_kernel):
+            if callback is not None and not callable(callback):
+                raise TypeError(f"the callbacks of operator {name} must be functions, not {callback!r}")
         if destroy_kernel and not create_kernel:
             raise UsageError(
                 f"operator {name} has destroy_kernel= without create_kernel=",
