@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
@@ -133,23 +134,31 @@ class Outputs:
                     )
             earlier[name] = path
 
-    def progress(self, names: Sequence[str], builds: Sequence[RuntimeInfo]) -> Stream:
+    def progress(
+        self, names: Sequence[str], builds: Sequence[RuntimeInfo], coverage: Coverage | None
+    ) -> Stream:
         """Shows each of these probes' results as it comes. `finish` then adds the rest."""
         from ortprobe.render.streaming import Stream
 
-        self._stream = Stream(self._screen, names, builds, self._judge, self._render)
+        self._stream = Stream(
+            self._screen, names, builds, partial(self._judge, coverage=coverage), self._render
+        )
         return self._stream
 
     def finish(
         self, results: list[Result], notes: Iterable[str] = (), coverage: Coverage | None = None
     ) -> int:
         """Judge, show and save. Returns the exit status."""
-        report = self._judge(results)
-        return self.publish(replace(report, notes=[*report.notes, *notes], coverage=coverage))
+        report = self._judge(results, coverage)
+        return self.publish(replace(report, notes=[*report.notes, *notes]))
 
-    def _judge(self, results: list[Result]) -> Report:
+    def _judge(self, results: list[Result], coverage: Coverage | None = None) -> Report:
         report = judge(
-            results, suppressions=self.suppressions, fail_on=self._args.fail_on, baseline=self.baseline
+            results,
+            suppressions=self.suppressions,
+            fail_on=self._args.fail_on,
+            baseline=self.baseline,
+            coverage=coverage,
         )
         return replace(report, notes=[*self._stream.notes, *report.notes]) if self._stream else report
 

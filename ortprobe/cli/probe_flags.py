@@ -156,7 +156,7 @@ def measure(
         options = Options(args.jobs or _available_cpus(), timeout, args.iterations, args.valgrind, pairs)
         runner = (kind or Runner)(children, args.lib, options)
         probes = choose(runner)
-        with outputs.progress([probe.name for probe in probes], runner.builds) as progress:
+        with outputs.progress([probe.name for probe in probes], runner.builds, runner.coverage()) as progress:
             for note in searching.notes(probes):
                 progress.note(note)
             results = runner.run(probes, progress)

@@ -44,6 +44,9 @@ class Stream(Progress):
         self._show(list(terminal.verdict_line(judged, self._builds.name(judged), 7, self._name_width)))
         super().done(result)
 
+    def put_off(self, result: Result) -> None:
+        super().done(result)
+
     def __enter__(self) -> Stream:
         super().__enter__()
         return self

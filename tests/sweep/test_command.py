@@ -46,6 +46,25 @@ def test_a_batch_is_split_into_the_cases_at_fault_on_every_build():
     }
 
 
+@pytest.mark.slow
+def test_a_baseline_passes_known_leaks_and_crashes_and_no_line_says_failed(tmp_path):
+    only = ["--only", "CreateOpAttr", "--only", "SessionOptionsSetEpSelectionPolicy"]
+    first = run_ortprobe("sweep", *only, "--json", tmp_path / "today.json")
+    lines = [line.split()[1] for line in first.stdout.split("\n\n")[0].splitlines()]
+    assert (first.returncode, sorted(lines)) == (1, sorted(result["name"] for result in first.results))
+    again = run_ortprobe(
+        "sweep", *only, "--baseline", tmp_path / "today.json", "--json", tmp_path / "next.json"
+    )
+    assert (again.returncode, "failed" in again.output) == (0, False), again.output
+    assert again.result("SessionOptionsSetEpSelectionPolicy:policy=unknown")["verdict"] == "skipped"
+    assert (
+        run_ortprobe("report", tmp_path / "today.json", "--baseline", tmp_path / "next.json").returncode == 0
+    )
+    Report([]).save(tmp_path / "none.json")
+    reopened = run_ortprobe("report", tmp_path / "next.json", "--baseline", tmp_path / "none.json")
+    assert reopened.returncode == 1 and "crash: SIGSEGV" in reopened.stdout
+
+
 def sweep_operator(domain, name, folder, *only):
     model = models.save(models.custom_op(domain, name, ["count"]), folder / "model.onnx")
     library = build.compile_library("sweep/unfit_ops.c")

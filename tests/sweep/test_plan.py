@@ -55,6 +55,8 @@ def test_only_takes_probes_functions_and_cases():
 
 def test_unfit_inputs_are_for_each_model_or_a_provider():
     assert not [name for name in names() if name.startswith("input-")]
+    with pytest.raises(UsageError, match="name a model"):
+        names("input-*")
     assert names("input-empty", provider="CUDA") == ["input-empty"]
     both = names("input-empty", models=(Path("a.onnx"), Path("b.onnx")))
     assert both == ["input-empty[a.onnx]", "input-empty[b.onnx]"]

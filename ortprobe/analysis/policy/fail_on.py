@@ -9,10 +9,11 @@ from typing import get_args
 from ortprobe.analysis.policy.baseline import apply_baseline
 from ortprobe.analysis.policy.suppressions import Suppression
 from ortprobe.model.messages import OUTSTANDING_KINDS
-from ortprobe.model.report import Evidence, FailOn, Finding, Report, Result
+from ortprobe.model.report import Coverage, Evidence, FailOn, Finding, Report, Result
 from ortprobe.util.errors import UsageError
 
 _CRASHED = "the process crashed, so it was not checked for leaks to the end"
+_KNOWN_CRASH = "its crash or hang is known, so it was not checked for leaks"
 _NO_EVIDENCE = (
     "leaks and growth that have no evidence, as in a report from an older ortprobe, fail under any list of "
     "evidence; measure again to judge them by it"
@@ -38,11 +39,11 @@ def judge(
     suppressions: Iterable[Suppression] = (),
     fail_on: str | Collection[str] = "growth",
     baseline: Report | None = None,
+    coverage: Coverage | None = None,
 ) -> Report:
     """The report on fresh results. Findings that are excused stay in it, with `fails` false."""
-    return rejudge(
-        Report(results), suppressions=suppressions, fail_on=check_fail_on(fail_on), baseline=baseline
-    )
+    report = Report(results, coverage=coverage)
+    return rejudge(report, suppressions=suppressions, fail_on=check_fail_on(fail_on), baseline=baseline)
 
 
 def rejudge(
@@ -58,7 +59,8 @@ def rejudge(
     for result in report.results:
         findings = [_reopened(finding, fail_on, baseline is not None) for finding in result.findings]
         judged = replace(result, findings=[_suppressed(f, result, used) for f in findings])
-        results.append(_doubted(judged if baseline is None else apply_baseline(judged, baseline)))
+        judged = judged if baseline is None else apply_baseline(judged, baseline)
+        results.append(_unfinished(judged, in_sweep=report.coverage is not None))
     notes = [note for note in report.notes if fail_on is None or note != _NO_EVIDENCE]
     if isinstance(fail_on, frozenset) and any(
         f.fails and _lacks_evidence(f) for f in Report(results).findings
@@ -101,8 +103,13 @@ def _suppressed(finding: Finding, result: Result, used: dict[Suppression, bool])
     )
 
 
-def _doubted(result: Result) -> Result:
-    """Excusing a crash does not make the probe clean: it never reached its teardown."""
-    if result.error is None and any(f.kind == "crash" and not f.fails for f in result.findings):
-        return replace(result, error=_CRASHED)
-    return result
+def _unfinished(result: Result, *, in_sweep: bool) -> Result:
+    """Excusing a crash does not make the probe clean: it never reached its teardown.
+
+    A sweep provokes crashes, and every release has some. There it is a probe that the build cannot run.
+    """
+    if not any(f.kind == "crash" and not f.fails for f in result.findings):
+        return result
+    if in_sweep:
+        return replace(result, error=None, skipped=True, notes=[_KNOWN_CRASH])
+    return replace(result, error=result.error or _CRASHED)

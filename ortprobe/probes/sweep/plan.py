@@ -80,11 +80,16 @@ def plan(settings: Settings, only: Sequence[str] = ()) -> list[Job]:
     """`only` holds names or glob patterns of probes, functions and cases."""
     jobs = _all(settings)
     for pattern in only:
-        if not any(_chosen(job, [pattern]) for job in jobs):
-            raise UsageError(
-                f"no probe, function or case of the sweep is named {pattern!r}",
-                "see them with ortprobe sweep --list; some need a model or a plug-in",
-            )
+        if any(_chosen(job, [pattern]) for job in jobs):
+            continue
+        if any(fnmatchcase(name, pattern) for name in unfit.PROBES):
+            raise UsageError(f"the probes {pattern!r} have nothing to run", "name a model or a provider")
+        if fnmatchcase("custom-ops", pattern):
+            raise UsageError("the probe custom-ops has no library", "name one with --custom-ops LIB")
+        raise UsageError(
+            f"no probe, function or case of the sweep is named {pattern!r}",
+            "see them with ortprobe sweep --list",
+        )
     return [chosen for job in jobs if (chosen := _chosen(job, only))] if only else jobs
 
 

@@ -40,6 +40,9 @@ class Progress(Protocol):
 
     def done(self, result: Result) -> None: ...
 
+    def put_off(self, result: Result) -> None:
+        """In place of `done`, for a result that further probes will replace."""
+
     def extend(self, more: int) -> None: ...
 
 
@@ -97,7 +100,7 @@ class Runner:
             results[finished.index] = dataclasses.replace(
                 searching.noted(result, probe), model=models[0].name if len(models) == 1 else result.model
             )
-            progress.done(results[finished.index])
+            (progress.done if self._is_final(probe) else progress.put_off)(results[finished.index])
         return [
             results[index] for index in sorted(results, key=lambda index: (index % len(self.builds), index))
         ]
@@ -105,6 +108,9 @@ class Runner:
     def coverage(self) -> Coverage | None:
         """How much of the API the probes have called. Only a sweep counts that."""
         return None
+
+    def _is_final(self, probe: Probe) -> bool:
+        return True
 
     def _amend(self, result: Result, finished: Finished) -> Result:
         """For a sweep, which reads more from the child's directory."""

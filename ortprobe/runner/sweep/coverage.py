@@ -34,7 +34,7 @@ class Tally:
             builds = [called for build, called in self._called.items() if _has(build, function)]
             present += bool(builds)
             if not all(name in called for called in builds):
-                missed[name] = why_left_out(function) or self._reasons.get(name) or _why(function, is_partial)
+                missed[name] = self._reasons.get(name) or _why(function, is_partial)
         failed = {name: error for name, error in self._errors.items() if error and name not in missed}
         return Coverage(present, present - len(missed), missed, dict(sorted(failed.items())))
 
@@ -48,6 +48,8 @@ def _has(build: RuntimeInfo, function: Function) -> bool:
 def _why(function: Function, is_partial: bool) -> str:
     if is_partial:
         return "none of the probes chosen with --only calls it"
+    if reason := why_left_out(function):
+        return reason
     if is_release(function):
         return f"no call here hands out an {function.rules[0].resource} to release"
     return "no probe reached it on this build"

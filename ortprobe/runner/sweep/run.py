@@ -83,6 +83,9 @@ class Sweeper(Runner):
         alone = [part(job, [case]) for case in job.cases if case in suspects]
         return [*alone, part(job, rest)] if rest else alone
 
+    def _is_final(self, probe: Probe) -> bool:
+        return not self._parts(_job(probe))
+
     def _amend(self, result: Result, finished: Finished) -> Result:
         told = journal.read(finished.exit.directory)
         self._tally.add(result.runtimes[0], _called(finished), told)
