@@ -99,7 +99,7 @@ def test_crashes_and_leaks_at_session_creation(tmp_path, operator, probe):
 
 
 def test_misuse_gives_a_program_that_never_says_fixed(tmp_path):
-    bug = with_operators(tmp_path, model_of([faulty("WrongFree")]))
+    bug = with_operators(tmp_path, model_of([faulty("LateUse")]))
     assert "NOT confirmed" in bug.done.stderr
     assert bug.reproduce(operators()) == 3
 

@@ -37,6 +37,9 @@ def limited(blocks, *arguments, cwd):
 
 @pytest.fixture
 def on_tmpfs(tmp_path):
+    if subprocess.run(["unshare", "--map-root-user", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("this system allows no mount namespace")
+
     def run(options, *command):
         folder = tmp_path / "small"
         folder.mkdir(exist_ok=True)
@@ -66,7 +69,7 @@ def test_a_tight_limit_on_file_sizes(tmp_path, command, blocks):
 
 
 @pytest.mark.downloads
-@pytest.mark.parametrize("options", ["size=8k", "size=200k", "size=1500k", "nr_inodes=3", "nr_inodes=10"])
+@pytest.mark.parametrize("options", ["size=8k", "size=200k", "size=600k", "nr_inodes=3", "nr_inodes=10"])
 @pytest.mark.parametrize("command", ["check", "watch"])
 def test_too_little_room_from_the_start(on_tmpfs, command, options):
     status, output = on_tmpfs(options, *ORTPROBE, *arguments(command))

@@ -62,7 +62,8 @@ def test_unloaded_and_loaded_again(loader, version):
     # 1.16.3 itself loses what CreateEnv and its static initialisers allocated, each time that it is unloaded.
     lost = [("leak", "heap")] * 2 if version == "1.16.3" else []
     assert [each[:2] for each in leaks(watch(loader, "reload", "fixed", runtime).results[0])] == lost
-    assert leaks(done.results[0])[len(lost) :] == [("leak", "OrtRunOptions", 3)]
+    handles, *others = sorted(leaks(done.results[0]))
+    assert (handles, [each[:2] for each in others]) == (("leak", "OrtRunOptions", 3), lost)
 
 
 def test_a_runtime_that_is_never_called_is_inconclusive(loader):

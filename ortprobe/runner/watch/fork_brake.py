@@ -6,6 +6,8 @@ import fcntl
 from contextlib import suppress
 from pathlib import Path
 
+from ortprobe.util.temporary import needing_room
+
 
 class ForkBrake:
     """A forked child passes through a shared lock on this file: see `storage_restart` in the tracer.
@@ -13,6 +15,7 @@ class ForkBrake:
     The system releases the lock if ortprobe is killed.
     """
 
+    @needing_room()
     def __init__(self, directory: Path) -> None:
         path = directory / "brake"
         self._file = path.open("wb")
