@@ -30,6 +30,7 @@ def python(*arguments, cwd):
     return subprocess.run([sys.executable, "-m", *arguments], cwd=cwd, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pages_with("python")
 def test_python_examples_run(page, tmp_path):
     """A block that starts with a file name is that file, for the page's console examples."""

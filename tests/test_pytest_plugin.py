@@ -170,6 +170,7 @@ def marked(request, tmp_path_factory):
     return run_pytest(tmp_path_factory.mktemp("marked"), MARKED, *request.param)
 
 
+@pytest.mark.slow
 def test_outcomes(marked):
     assert marked.outcomes == {
         "clean": "passed",
@@ -238,6 +239,7 @@ def test_it_does_nothing_until_asked(tmp_path):
     assert run.returncode == 0 and "ortprobe:" not in run.output, run.output
 
 
+@pytest.mark.slow
 def test_with_no_runtime_only_the_marker_fails(tmp_path):
     source = """
         import pytest
@@ -258,6 +260,7 @@ def test_with_no_runtime_only_the_marker_fails(tmp_path):
     assert "inconclusive" in run.messages["marked"] and "OrtSessionOptions" in run.messages["loads_and_leaks"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("domain", "outcome"), [("test.faulty", "failure"), ("test.fixed", "passed")])
 def test_a_first_import_of_onnxruntime_inside_the_test_is_covered(tmp_path, domain, outcome):
     models.save(models.custom_op(domain, "Allocator"), tmp_path / "model.onnx")
@@ -276,6 +279,7 @@ def test_a_first_import_of_onnxruntime_inside_the_test_is_covered(tmp_path, doma
     assert ("KernelContext_GetAllocator" in run.messages["plugin"]) == (outcome == "failure")
 
 
+@pytest.mark.slow
 def test_each_build_runs_the_tests_that_use_ort(tmp_path, ort):
     for name in ("old", "new"):
         (tmp_path / name).mkdir()
@@ -301,6 +305,7 @@ def test_each_build_runs_the_tests_that_use_ort(tmp_path, ort):
     }, run.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_suppressions_come_from_files_and_pyproject(tmp_path, workers):
     (tmp_path / "pyproject.toml").write_text('[[tool.ortprobe.suppress]]\nresource = "OrtRunOptions"\n')
@@ -323,6 +328,7 @@ def test_suppressions_come_from_files_and_pyproject(tmp_path, workers):
     assert re.findall(r"unused suppression: (.*?) \(", run.output) == ['owner = "libgone.so"']
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["--ort-lib", "--ort-suppress"])
 def test_a_missing_file_is_refused_before_any_test(tmp_path, option):
     run = run_pytest(tmp_path, "def test_nothing(): pass", f"{option}=gone")

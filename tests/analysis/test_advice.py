@@ -8,6 +8,8 @@ from support import pasting
 from ortprobe.analysis.advice import REMEDIES, advice
 from ortprobe.model.memory import Cause, Language
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("remedy", "language"),

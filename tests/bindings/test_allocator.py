@@ -78,6 +78,7 @@ def test_a_tensor_may_outlive_it(ort):
             assert (first.outstanding, second.outstanding) == (0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leaky", [True, False])
 def test_a_forgotten_tensor_or_name_is_one_finding(ort, leaky):
     api = ort.api

@@ -8,6 +8,8 @@ from support import models
 from support.bug_reports import faulty, model_of, operators, with_operators
 from support.cli import run_ortprobe, run_python
 
+pytestmark = pytest.mark.slow
+
 SECRETS = np.array([1234.5, 2345.5, 3456.5, 4567.5], np.float32)
 
 

@@ -13,6 +13,8 @@ from support import build, cli, downloads, models
 
 import ortprobe
 
+pytestmark = pytest.mark.slow
+
 
 def assert_made_here(finding, marker):
     assert (finding.owner, Path(finding.stack[0].file).name) == ("test_callers.py", "test_callers.py")

@@ -4,7 +4,7 @@ import pytest
 from cases import expect
 from cases.workspace import ERAS, PROBES, api_version, builds
 
-pytestmark = pytest.mark.parametrize("version", builds(*ERAS))
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("version", builds(*ERAS))]
 
 SCRIPT = PROBES / "mistakes.py"
 

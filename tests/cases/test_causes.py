@@ -8,6 +8,8 @@ import pytest
 from cases import expect
 from support import cli, downloads
 
+pytestmark = pytest.mark.slow
+
 
 def two_findings(result, *expected):
     """The findings other than one-time memory, which must be these (kind, resource), in this order."""

@@ -6,6 +6,8 @@ import pytest
 from cases import expect
 from cases.workspace import ERAS, PROBES, api_version, builds
 
+pytestmark = pytest.mark.slow
+
 SEQUENCES = re.findall(r"^def probe_(\w+)", (PROBES / "clean.py").read_text(), re.MULTILINE)
 SINCE = {"create_op": 12, "run_async": 16, "compile_api": 22, "model_editor": 22}
 

@@ -5,6 +5,8 @@ from cases import expect
 from cases.workspace import api_version, builds
 from support import downloads
 
+pytestmark = pytest.mark.slow
+
 # Each default probe, and the API version from which it runs.
 DEFAULT_PROBES = {
     "environment": 10,

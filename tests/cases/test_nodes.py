@@ -15,6 +15,8 @@ import ortprobe
 from ortprobe.model.nodes import MOST_LISTED
 from ortprobe.tracer.ledger.layout import MOST_NODES
 
+pytestmark = pytest.mark.slow
+
 BAD = {"name": "bad", "op_type": "Act"}
 # It has to stay text in every format.
 AWKWARD = "<b>layer\x1b[31m 7/é&" + "x" * 100

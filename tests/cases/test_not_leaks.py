@@ -4,7 +4,7 @@ import pytest
 from cases import expect
 from cases.workspace import builds
 
-pytestmark = pytest.mark.parametrize("version", builds("1.20.1"))
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("version", builds("1.20.1"))]
 
 
 def growth_until_the_session_goes(result, hint):

@@ -7,6 +7,8 @@ import pytest
 from cases import expect
 from cases.workspace import builds
 
+pytestmark = pytest.mark.slow
+
 # operator: bytes lost at each run
 HEAP = {"OneByte": 1, "Strdup": 7, "Asprintf": 21, "Realloc": 3000, "Getline": 301, "Memalign": 200}
 HEAP |= {"Padded": 200, "Member": 200}

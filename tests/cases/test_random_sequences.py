@@ -7,6 +7,8 @@ from cases.random_sequences import CREATORS
 from cases.workspace import INSTALLED, builds
 from support import cli, downloads
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("version", builds("1.12.1", "1.20.1"))
 def test_random_sequences(version, tmp_path):

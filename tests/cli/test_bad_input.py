@@ -9,6 +9,8 @@ from support.build import compile_library, compile_program
 from support.cli import run_ortprobe
 from support.processes import write_script
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = {
     "good.py": "def probe_good(ort): pass",
     "syntax.py": "def probe_a(ort):\n    return (\n",

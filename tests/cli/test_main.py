@@ -32,6 +32,7 @@ def test_the_reference_has_every_flag(command):
     assert flags - set(re.findall(r"--[a-z-]+", (DOCS / "cli.md").read_text())) == set()
 
 
+@pytest.mark.slow
 def test_the_script_in_the_help_is_clean(tmp_path):
     source = run_ortprobe("run", "--help").stdout.partition("a probe script:")[2].partition("examples:")[0]
     write_script(tmp_path / "probes.py", source)
@@ -52,6 +53,7 @@ def test_the_default_check_is_clean_and_reports_on_standard_output():
     assert all(result["name"] in done.stdout for result in done.results)
 
 
+@pytest.mark.slow
 def test_models_may_stand_on_both_sides_of_a_flag(tmp_path):
     for name in ("a.onnx", "b.onnx"):
         models.save(models.relu(), tmp_path / name)
@@ -60,6 +62,7 @@ def test_models_may_stand_on_both_sides_of_a_flag(tmp_path):
     assert [re.findall(r"\w\.onnx", result["name"]) for result in done.results] == [["a.onnx"], ["b.onnx"]]
 
 
+@pytest.mark.slow
 def test_probes_run_with_telemetry_off(tmp_path):
     script = write_script(
         tmp_path / "probes.py",
@@ -75,6 +78,7 @@ def test_probes_run_with_telemetry_off(tmp_path):
     assert "output:\n1" in done.results[0]["notes"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments", [["check", "--only", "environment"], ["watch", "sh", "-c", "test -e /proc/self/fd/1"]]
 )

@@ -7,6 +7,8 @@ from support.build import compile_library
 from support.cli import run_ortprobe
 from support.processes import write_script
 
+pytestmark = pytest.mark.slow
+
 WIDGETS = """
     int widget_create(long* widget) { static long next = 4096; *widget = ++next; return 0; }
     int widget_destroy(long widget) { return !widget; }

@@ -15,6 +15,8 @@ from support.processes import Background, wait_until
 
 from ortprobe.cli import main
 
+pytestmark = pytest.mark.slow
+
 BRIEFLY = ("--shapes", 3, "--rounds", 1, "--threads", 1, "--max-slowdown", "inf")
 
 

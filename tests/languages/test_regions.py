@@ -8,6 +8,8 @@ from support import build
 from support.languages import FIXTURES, include_flags, marked
 from support.watching import assert_clean, installed_runtime, link_flags, watch
 
+pytestmark = pytest.mark.slow
+
 
 def program(*flags):
     return build.compile_program(

@@ -64,6 +64,7 @@ def test_a_handle_replaced_by_each_step_is_no_leak(ort):
     ort.api.ReleaseRunOptions(held.pop())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("iterations", [1, 5, 256, 1001])
 def test_any_number_of_iterations_gives_the_exact_count(ort, iterations):
     held = []

@@ -171,6 +171,7 @@ def test_damaged_bytes_are_refused_or_harmless(folder, start, length, garbage):
     refused_or_usable(folder, SAVED[:start] + garbage + SAVED[start + length :])
 
 
+@pytest.mark.slow
 @settings(SEEDED, max_examples=250)
 @given(
     st.sampled_from([path for path in places(json.loads(SAVED)) if path and path[3:4] in FEW_INDICES]),

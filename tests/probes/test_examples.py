@@ -3,6 +3,8 @@ from pathlib import Path
 import pytest
 from support.cli import run_ortprobe
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "scripts" / "examples"
 LEAKS = {
     "leak_and_fix.py": ["OrtCustomOpDomain"],

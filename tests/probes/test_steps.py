@@ -14,6 +14,8 @@ from ortprobe.probes import Settings, plan
 from ortprobe.probes.onnx import embedded
 from ortprobe.util.errors import InconclusiveError, UnsupportedError, UsageError
 
+pytestmark = pytest.mark.slow
+
 build = builds(*downloads.RUNTIMES[:-1])
 
 DEFAULT = [probe.name for probe in plan(Settings())]

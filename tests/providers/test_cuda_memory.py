@@ -6,6 +6,8 @@ import pytest
 from support import build, standins
 from support.watching import assert_clean, faults, installed_runtime, link_flags, only_fault, watch
 
+pytestmark = pytest.mark.slow
+
 TIMES = 50
 MB = 1 << 20
 MEMORY = "cuda-device-memory"

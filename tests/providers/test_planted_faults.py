@@ -8,6 +8,8 @@ from support import build, models, standins
 from support.cli import run_ortprobe
 from support.watching import assert_clean, faults, marked, only_fault, place
 
+pytestmark = pytest.mark.slow
+
 TIMES = 3
 CUDA, TENSORRT, MISMATCHES = (
     f"../providers/{name}" for name in ("cuda_provider.c", "tensorrt_provider.cc", "mismatches.cc")

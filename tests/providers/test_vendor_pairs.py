@@ -9,6 +9,8 @@ from support.watching import assert_clean, faults, marked, place
 
 from ortprobe import contract
 
+pytestmark = pytest.mark.slow
+
 TIMES = 3
 WIDGETS = "../providers/widget_provider.c"
 PAIRS = build.FIXTURES / "providers" / "widgets.toml"

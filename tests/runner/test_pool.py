@@ -16,6 +16,8 @@ from support.processes import Background, wait_until, write_script
 from ortprobe.runner.workspace import workspace
 from ortprobe.tracer.memory.keeper import is_keeper
 
+pytestmark = pytest.mark.slow
+
 TIMEOUTS = (2, 10, 50)  # a busy machine needs a longer one to reach the hang
 
 MESSY = """

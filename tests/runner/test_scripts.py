@@ -7,6 +7,8 @@ from support import models
 from support.cli import run_ortprobe
 from support.processes import write_script
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
     import contextlib, ctypes, functools, os, sys
 

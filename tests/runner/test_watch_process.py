@@ -17,6 +17,8 @@ from support.processes import Background, wait_until, write_script
 
 from ortprobe.runner.watch import executables
 
+pytestmark = pytest.mark.slow
+
 INT, TERM = int(signal.SIGINT), int(signal.SIGTERM)
 
 

@@ -7,6 +7,8 @@ import sys
 import pytest
 from support import build
 
+pytestmark = pytest.mark.slow
+
 
 def benchmark(*arguments):
     command = [sys.executable, "-m", "scripts.benchmark", "--quick", *arguments]

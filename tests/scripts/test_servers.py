@@ -19,7 +19,9 @@ SLICE = range(17)
 REQUESTS = 2000
 
 
-@pytest.fixture(scope="module", params=SLICE)
+@pytest.fixture(
+    scope="module", params=[*SLICE[:4], *(pytest.param(n, marks=pytest.mark.slow) for n in SLICE[4:])]
+)
 def watched(request, tmp_path_factory):
     """One seed's run, and its report."""
     folder = tmp_path_factory.mktemp("server")

@@ -7,6 +7,8 @@ from support.cli import run_ortprobe
 from support.processes import write_script
 from support.watching import assert_clean, linked, marked, only_fault, place, watch
 
+pytestmark = pytest.mark.slow
+
 OWN = "ortprobe's own tracer crashed with SIGSEGV at libortprobe.so+0x"
 # Python's fault handler comes first, and raises the signal again.
 CRASH = """

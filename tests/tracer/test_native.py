@@ -15,6 +15,8 @@ from support import build, cache
 
 from ortprobe.tracer.python_frames import PACKAGE_ROLES
 
+pytestmark = pytest.mark.slow
+
 SOURCE = build.ROOT / "ortprobe" / "native"
 CASES = ["blocks", "texts", "handles", "stacks", "stubs", "full"]
 SANITIZERS = [

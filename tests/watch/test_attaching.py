@@ -21,6 +21,8 @@ from support.watching import (
     watch,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def loader():

@@ -6,6 +6,8 @@ import pytest
 from support import build
 from support.watching import FIXTURES, assert_clean, faults, linked, marked, only_fault, place, watch
 
+pytestmark = pytest.mark.slow
+
 TIMES = 200
 KERNEL_BYTES = 5000
 

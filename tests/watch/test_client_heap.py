@@ -6,6 +6,8 @@ import pytest
 from support import build
 from support.watching import assert_clean, installed_runtime, linked, marked, only_fault, place, watch
 
+pytestmark = pytest.mark.slow
+
 
 def wrapper(twin, *defines):
     library = build.compile_library("watch/wrapper.c", defines=defines)

@@ -3,6 +3,8 @@
 import pytest
 from support.watching import assert_clean, faults, linked, only_fault, watch
 
+pytestmark = pytest.mark.slow
+
 REQUESTS = 3000
 DIES_AT = 2400
 

@@ -41,6 +41,7 @@ def test_heap_that_is_lost_for_a_while(scenario, count):
     assert done.results[0]["memory"]["cause"] == "leak"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_rare_leak_is_the_same_at_every_ending(ending):
     done = play("rare", ending=ending, options=BY_EVIDENCE)
@@ -81,6 +82,7 @@ def test_singletons_are_outstanding_and_pass_on_their_evidence():
     assert play("cache", "fixed", "return", options=BY_EVIDENCE).returncode == 0
 
 
+@pytest.mark.slow
 def test_what_is_outstanding_after_sigterm_is_listed_by_stack_and_clean():
     done = play("cache", "fixed", "term")
     assert_clean(done)
@@ -89,6 +91,7 @@ def test_what_is_outstanding_after_sigterm_is_listed_by_stack_and_clean():
     assert "fill_cache" in functions(held["OrtValue"])
 
 
+@pytest.mark.slow
 def test_both_leaks_are_found_after_the_descriptors_run_out():
     found = {
         (each["kind"], each["resource"], each["evidence"]): each["count"]
@@ -98,32 +101,38 @@ def test_both_leaks_are_found_after_the_descriptors_run_out():
     assert found == {("leak", "heap", "lost"): 1000}
 
 
+@pytest.mark.slow
 def test_c11_threads_that_are_never_joined():
     only_fault(play("c11-threads"), kind="leak", resource="thread", count=50, release_with="thrd_join")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root has privileges to drop")
 def test_a_program_that_drops_its_privileges():
     assert_clean(play("unprivileged", "fixed"))
     only_fault(play("unprivileged"), kind="leak", resource="OrtValue", count=4)
 
 
+@pytest.mark.slow
 def test_growth_after_profiling_has_ended_is_not_to_be_mended_by_ending_it():
     finding = only_fault(play("profiled"), kind="growth", evidence="rising", during="Run")
     assert finding["owner"].startswith("libonnxruntime") and "SessionEndProfiling" not in finding["hint"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["_exit", "term", "kill"])
 def test_a_handle_in_a_register_is_not_lost(ending):
     done = play("in-register", "fixed", ending)
     assert [each["evidence"] for each in done.findings if each["resource"] == "OrtValue"] == ["outstanding"]
 
 
+@pytest.mark.slow
 def test_a_crash_is_not_charged_to_another_threads_call():
     only_fault(play("crash-beside-a-call"), kind="crash", during=None)
     assert_clean(play("crash-beside-a-call", "fixed", "term"))
 
 
+@pytest.mark.slow
 def test_without_the_scan_an_abrupt_ending_is_inconclusive_and_says_why():
     done = play("unscannable", ending="term")
     assert (done.returncode, accused(done)) == (3, [])
@@ -131,6 +140,7 @@ def test_without_the_scan_an_abrupt_ending_is_inconclusive_and_says_why():
     only_fault(play("unscannable"), kind="leak", evidence="outstanding", count=4)
 
 
+@pytest.mark.slow
 def test_handles_that_python_holds_as_integers_are_not_lost():
     command = [sys.executable, FIXTURES / "integers.py", installed_runtime()]
     assert_clean(watch(*command, "fixed"))

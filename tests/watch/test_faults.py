@@ -6,6 +6,8 @@ import pytest
 from support import downloads
 from support.watching import assert_clean, faults, linked, marked, only_fault, place, watch
 
+pytestmark = pytest.mark.slow
+
 # scenario: resource, count, created by, released with
 LEAKS = {
     "kernel-allocator": ("OrtAllocator", 5, "KernelContext_GetAllocator", "ReleaseAllocator"),

@@ -13,6 +13,8 @@ from support.watching import (
     watch,
 )
 
+pytestmark = pytest.mark.slow
+
 TIMES = 200
 BYTES = 1000
 FAULTY = {"PLUGIN_FAULTY": 1}

@@ -7,6 +7,8 @@ import pytest
 from support import build
 from support.watching import assert_clean, faults, linked, only_fault, watch
 
+pytestmark = pytest.mark.slow
+
 
 def stress(scenario, twin, *arguments):
     return watch(linked("stress.c"), scenario, twin, *arguments)

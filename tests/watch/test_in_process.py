@@ -10,6 +10,8 @@ from support import build
 from support.cli import run_python
 from support.watching import FIXTURES, faults, marked, model_folder, place
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = "in_process.py"
 
 

@@ -6,6 +6,8 @@ import pytest
 from support import build
 from support.watching import assert_clean, faults, installed_runtime, marked, only_fault, place, watch
 
+pytestmark = pytest.mark.slow
+
 
 def play(scenario, twin, *libraries):
     program = build.compile_program("watch/interference.c", flags=["-rdynamic"])

@@ -17,6 +17,8 @@ from support.watching import (
     watch,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def program(*flags):
     return build.compile_program("watch/linked_in.c", flags=flags)

@@ -28,6 +28,8 @@ from ortprobe.model.report import Finding, Result
 from ortprobe.runner.watch.fork_brake import ForkBrake
 from ortprobe.runner.watch.process_table import ProcessTable
 
+pytestmark = pytest.mark.slow
+
 
 def samples(path):
     families = text_string_to_metric_families(path.read_text() if path.exists() else "")

@@ -96,12 +96,14 @@ def test_a_larger_input_is_named_with_its_line(folder, case):
     assert case == "in-a-worker" or place(memory["sessions"][0]["stack"]) == line("load")
 
 
+@pytest.mark.slow
 def test_runs_at_once(folder):
     done, memory = serve(folder, "concurrent-runs")
     assert (faults(done), memory["cause"]) == ([], "concurrent-runs")
     assert f"{memory['sessions'][0]['most_runs']} runs at once" in done.stderr
 
 
+@pytest.mark.slow
 def test_memory_that_malloc_keeps(folder):
     done, memory = serve(folder, "freed-not-returned")
     assert (faults(done), memory["cause"]) == ([], "freed-not-returned")
@@ -109,6 +111,7 @@ def test_memory_that_malloc_keeps(folder):
     assert "malloc_trim" in memory["advice"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "resource", "marker"),
     [
@@ -125,6 +128,7 @@ def test_kept_outputs_are_counted_and_sized_at_their_line(folder, case, resource
     assert (memory["cause"], memory["end"]["parts"]["arena-used"]) == ("outputs-kept", near(MEGABYTES))
 
 
+@pytest.mark.slow
 def test_kept_sessions(folder):
     done, memory = serve(folder, "sessions-kept")
     finding = only_fault(
@@ -139,6 +143,7 @@ def test_kept_sessions(folder):
     )
 
 
+@pytest.mark.slow
 def test_copies_are_the_applications_own(folder):
     done, memory = serve(folder, "application")
     assert_clean(done)
@@ -146,6 +151,7 @@ def test_copies_are_the_applications_own(folder):
     assert (memory["cause"], added) == ("application", near(MEGABYTES))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cause",
     [
@@ -172,6 +178,7 @@ def test_each_cause_in_c(folder, cause):
     assert memory_of(fixed)["cause"] is None
 
 
+@pytest.mark.slow
 def test_check_gives_the_parts_for_a_model(folder):
     (result,) = run_ortprobe("check", "layers.onnx", "--only", "inference", cwd=folder).results
     assert (result["model"], result["memory"]["cause"]) == ("layers.onnx", None)

@@ -3,6 +3,8 @@
 import pytest
 from support.watching import assert_clean, faults, linked, only_fault, watch
 
+pytestmark = pytest.mark.slow
+
 INPUTS_OF_A_REQUEST = 3
 
 

@@ -19,6 +19,8 @@ from support.watching import (
     watch,
 )
 
+pytestmark = pytest.mark.slow
+
 REQUESTS = 300
 
 

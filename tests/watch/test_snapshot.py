@@ -70,6 +70,7 @@ def test_a_program_that_has_not_used_the_runtime_yet_is_inconclusive():
                 snapshot(pid)
 
 
+@pytest.mark.slow
 def test_a_worker_that_has_outlived_its_watch_is_refused():
     with serving(["sh", "-c", '"$@"; true', "sh", *native("fixed")], watch=[]) as server:
         server.process.kill()
@@ -82,6 +83,7 @@ def test_a_worker_that_has_outlived_its_watch_is_refused():
             os.kill(server.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_since_gives_the_increase_by_site_and_by_part(tmp_path, behind_a_shell):
     with serving(native("fixed"), watch=[]) as server:
         server.tell("drop 20")
