@@ -91,7 +91,8 @@ def run(args: argparse.Namespace) -> int:
     interval = args.interval or (None if args.metrics is None else _METRICS_INTERVAL)
     with Signals() as signals, outputs:
         # Only now: importing numpy can start threads.
-        from ortprobe.measure.pair_sightings import PairSightings
+        with importing():
+            from ortprobe.measure.pair_sightings import PairSightings
 
         sightings = PairSightings(pairs)
         if args.pid is None:

@@ -186,7 +186,7 @@ static __attribute__((noinline)) word free_through_hooks(word address, word seco
 INLINE word forward_free(word address, word second, word third, const binding *b) {
     word original = b->original;
     if (LIKELY(original == OBSERVE(shortcuts.sized_delete) || original == OBSERVE(shortcuts.plain_delete) ||
-               original == LOAD(shortcuts.free)))
+               original == OBSERVE(shortcuts.aligned_delete) || original == LOAD(shortcuts.free)))
         return ((word(*)(word))LOAD(shortcuts.free))(address);
     return free_through_hooks(address, second, third, b);
 }

@@ -17,6 +17,7 @@ static void follow(const module *m) {
     if (!shortcuts.free && plain_delete && (found = imports_bound_to(m, "free"))) {
         STORE(shortcuts.free, found);
         PUBLISH(shortcuts.plain_delete, plain_delete);
+        PUBLISH(shortcuts.aligned_delete, image_defines(m, "_ZdlPvSt11align_val_t"));
     }
     if (!shortcuts.sized_delete && plain_delete && shortcuts.plain_delete == plain_delete &&
         imports_bound_to(m, "_ZdlPv") == plain_delete)

@@ -9,7 +9,7 @@
 /* Each is 0 until it is known, and then never changes. An operator is published after the function that it leads to. */
 extern struct shortcuts {
     word plain_new, malloc;
-    word plain_delete, sized_delete, free;
+    word plain_delete, sized_delete, aligned_delete, free;
 } shortcuts;
 
 /* After each scan of the libraries, under its lock: imports may have been bound since the last. */
