@@ -112,6 +112,15 @@ def larger_and_larger(series: Series) -> bool:
     return _doubles(series.times, sizes) or _climbs(series.times, sizes, bounded_by_falls=True)
 
 
+def moves_within(part: Series, whole: Series, *, in_flight: int) -> bool:
+    """Whether the whole's number is level at the end, give or take `in_flight`, and the part's is not."""
+    length = min(len(before_teardown(whole).times), len(part.times))
+    times, own, total = whole.times[:length], part.numbers[:length], whole.numbers[:length]
+    last_change = max(np.flatnonzero(np.diff(own)), default=0)
+    recent = min(times.searchsorted((1 - RECENT) * times[-1], "right") - 1, last_change)
+    return bool(np.ptp(total[recent:]) <= in_flight and np.ptp(own[recent:]) > np.ptp(total[recent:]))
+
+
 def rate(series: Series) -> Rate | None:
     """What a unit of time adds: from rise to rise, so that a period that does not divide the run is exact."""
     steps = rises(series.numbers + series.sizes)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ortprobe.analysis.growth import WARM_UP
 from ortprobe.model.snapshot import Key, Series, Snapshot
 from ortprobe.tracer.ledger import layout
 from ortprobe.tracer.ledger.reader import Ledger
@@ -37,7 +38,10 @@ def amounts_at(ledger: Ledger, calls: int) -> Snapshot:
 
 
 def read_series(ledger: Ledger, live: Snapshot) -> dict[Key, Series]:
-    """A series for each group that changed more than once. It ends with `live`, unless the ledger is full."""
+    """A series for each group that changed more than once, and for heap that first came after warm-up.
+
+    Such heap may be the latest step of a buffer. A series ends with `live`, unless the ledger is full.
+    """
     times, indices, rows = _rows(ledger)
     last = int(times[-1])
     now = last + (ledger.ticks([int(ledger.header["any_call"])])[0] - last) % _WRAP + 1
@@ -46,9 +50,11 @@ def read_series(ledger: Ledger, live: Snapshot) -> dict[Key, Series]:
     order = np.argsort(rows["site"], kind="stable")
     indices, rows = indices[order], rows[order]
     sites, starts, lengths = np.unique(rows["site"], return_index=True, return_counts=True)
+    is_heap = ledger.traits(sites.astype(np.int64)).is_heap
+    wanted = (lengths > 1) | (is_heap & (times[indices[starts]] >= WARM_UP * now))
     found = {}
     for site, start, length in zip(
-        *(column[lengths > 1].tolist() for column in (sites, starts, lengths)), strict=True
+        *(column[wanted].tolist() for column in (sites, starts, lengths)), strict=True
     ):
         key, own = keys.get(site, site), slice(start, start + length)
         latest = indices[own].searchsorted(np.arange(len(times)), "right")
