@@ -81,10 +81,20 @@ ort.session(sys.argv[2], configure=save).close()"""
     assert_qgemm_alone(bug_report(tmp_path, path, "--lib", runtime, "--only", "inference-no-arena"))
 
 
-@pytest.mark.parametrize("operator", ["Handle", "Mapping", "Descriptor", "Thread", "Unjoined"])
-def test_resources(tmp_path, operator):
+@pytest.mark.parametrize(
+    ("operator", "unit"),
+    [
+        ("Handle", "bytes of heap"),
+        ("Mapping", "mapped bytes"),
+        ("Descriptor", "open descriptors"),
+        ("Thread", "threads"),
+        ("Unjoined", "mapped bytes"),
+    ],
+)
+def test_resources(tmp_path, operator, unit):
     bug = with_operators(tmp_path, model_of([faulty(operator)]))
     assert "reproduces it" in bug.done.stderr
+    assert f" {unit} per step" in (bug.path / "reproduce.c").read_text()
     assert bug.tells_the_twins_apart()
 
 
