@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import numpy as np
 
 from ortprobe.analysis.reachability import Reach, analyse
 from ortprobe.model.graph import Graph
@@ -62,8 +64,12 @@ def scan_ended(ledger: Ledger, keeper: Keeper, live: Snapshot) -> Scanned:
     if obstacle := _obstacle(ledger):
         return Scanned(refusal=obstacle)
     try:
-        stack = int(ledger.header["exit_stack"])
-        return Scanned(analyse(scan(ledger, keeper.memory(), Threads(stack_pointers=[stack])), ledger))
+        threads = Threads(stack_pointers=[int(ledger.header["exit_stack"])])
+        graph = scan(ledger, keeper.memory(), threads)
+        if np.any(graph.nodes.handles[~graph.roots]):
+            with suppress(ScanError, ProcessLookupError), closing(keeper.copy()) as copy:
+                graph = graph.with_handles_held_in(scan(ledger, copy.memory(), threads))
+        return Scanned(analyse(graph, ledger))
     except (ScanError, ProcessLookupError) as error:
         return Scanned(refusal=str(error))
 

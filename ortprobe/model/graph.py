@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,3 +39,12 @@ class Graph:
     roots: Mask
     exact_roots: Mask
     globals: Mask
+
+    def with_handles_held_in(self, earlier: Graph) -> Graph:
+        """Adds as roots the handles that were held in an earlier state of the same memory."""
+        handles = self.nodes.handles != 0
+        return replace(
+            self,
+            roots=self.roots | (earlier.roots & handles),
+            exact_roots=self.exact_roots | (earlier.exact_roots & handles),
+        )

@@ -143,8 +143,21 @@ def test_without_the_scan_an_abrupt_ending_is_inconclusive_and_says_why():
 @pytest.mark.slow
 def test_handles_that_python_holds_as_integers_are_not_lost():
     command = [sys.executable, FIXTURES / "integers.py", installed_runtime()]
-    assert_clean(watch(*command, "fixed"))
-    finding = only_fault(watch(*command, "faulty"), kind="leak", evidence="lost", count=10)
+    assert_clean(watch(*command, "fixed", "term"))
+    finding = only_fault(watch(*command, "faulty", "term"), kind="leak", evidence="lost", count=10)
+    assert place(finding["stack"]) == marked("integers.py", "dropped")
+
+
+@pytest.mark.slow
+def test_handles_that_python_drops_as_it_shuts_down_are_not_lost():
+    """This allocator wipes what it frees, so no stale copy of an integer is left to find."""
+    command = [sys.executable, FIXTURES / "integers.py", installed_runtime()]
+    how = {"options": BY_EVIDENCE, "env": {"PYTHONMALLOC": "malloc_debug"}}
+    done = watch(*command, "fixed", "return", **how)
+    assert done.returncode == 0
+    only_fault(done, kind="leak", evidence="outstanding", count=50)
+    (finding,) = accused(watch(*command, "faulty", "return", **how))
+    assert (finding["evidence"], finding["count"]) == ("lost", 10)
     assert place(finding["stack"]) == marked("integers.py", "dropped")
 
 

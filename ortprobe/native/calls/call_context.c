@@ -7,6 +7,7 @@
 #include "linker/modules.h"
 
 python_stack_finder find_python_stack;
+void (*note_ffi_call)(void);
 bool watching;
 
 void (*calls_update_libraries)(void);
@@ -60,7 +61,9 @@ void calls_ask_for_places(u32 (*finder)(void)) {
 
 void calls_prepare(call *c, bool from_python) {
     python_stack_finder finder = LOAD(find_python_stack);
-    if (finder && (from_python || module_flags_at(c->from->pc) & MODULE_FFI)) ask_python(c, finder);
+    bool by_ffi = finder && !from_python && module_flags_at(c->from->pc) & MODULE_FFI;
+    if (finder && (from_python || by_ffi)) ask_python(c, finder);
+    if (by_ffi && LOAD(note_ffi_call)) note_ffi_call();
     if (!c->place && LOAD(find_other_place)) c->place = find_other_place();
     if (!self.enrolled) {
         thread_enrol();

@@ -26,6 +26,8 @@ typedef struct call {
 typedef u32 (*python_stack_finder)(void);
 enum { PLACE_HELPER = 1 << 30, PLACE_INTERRUPTED = 1 << 29 };
 extern python_stack_finder find_python_stack;
+/* If it is set, it runs at each call that Python makes through cffi or ctypes. */
+extern void (*note_ffi_call)(void);
 /* From now on, a call that has no Python frames gets the text that `finder` returns. */
 void calls_ask_for_places(u32 (*finder)(void));
 

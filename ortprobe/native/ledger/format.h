@@ -283,7 +283,8 @@ typedef struct {
     u64 crash_frames[MAX_FRAMES];
     char command[256];
     u32 crash_node, last_stopped;
-    u8 padding[8];
+    u32 copy_keeper; /* the process id of the keeper that has a copy of the memory from before the end */
+    u8 padding[4];
     runtime_entry runtimes[MAX_RUNTIMES];
     handle_type types[MAX_TYPES];
     u8 called[MAX_FUNCTIONS]; /* whether each function of the C API has been called, in the order of cdefs/ */

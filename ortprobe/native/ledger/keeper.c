@@ -28,7 +28,8 @@ enum { PIDFD_OPEN = 434, CLOSE_RANGE = 436 };
 /* glibc's other name for clone. ThreadSanitizer intercepts the usual one, and takes it for a fork. */
 extern int __clone(int (*function)(void *), void *stack, int flags, void *argument, ...);
 
-static char stacks[2][STACK] __attribute__((aligned(16)));
+/* The go-between's, the keeper's and the copy's. */
+static char stacks[3][STACK] __attribute__((aligned(16)));
 static char lock_path[PATH_MAX];
 
 /* These processes share the thread-local storage of the thread that starts them, so they make bare system calls only.
@@ -62,7 +63,7 @@ static bool confine(void) {
 }
 
 /* A go-between that ends at once, so that ortprobe adopts the keeper. The program's thread waits meanwhile. */
-static int launch(UNUSED void *unused) {
+static int launch(void *copies) {
     close_descriptors();
     long lock = syscall(SYS_openat, AT_FDCWD, lock_path, O_RDONLY);
     /* Descriptor 1. Through it ortprobe can learn how a process ended that is not its child. */
@@ -71,10 +72,20 @@ static int launch(UNUSED void *unused) {
     syscall(SYS_chdir, "/");
     prctl(PR_SET_NAME, "ortprobe-keeper");
     bool ready = lock >= 0 && (confine() || geteuid() != 0);
-    int pid = ready ? __clone(keep, stacks[1] + STACK, CLONE_VM, (void *)lock) : -1;
-    if (pid > 0) PUBLISH(ledger->keeper, (u32)pid);
+    int pid = ready ? __clone(keep, stacks[copies ? 2 : 1] + STACK, copies ? 0 : CLONE_VM, (void *)lock) : -1;
+    if (pid > 0) PUBLISH(*(copies ? &ledger->copy_keeper : &ledger->keeper), (u32)pid);
     else ledger->keeper_error = (u32)errno;
     return 0;
+}
+
+static void start(bool copies) {
+    u64 all = ~(u64)0, before;
+    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &all, &before, sizeof all);
+    /* With no exit signal the program's wait() does not see it; untraced, a debugger does not take it for a thread. */
+    int pid = __clone(launch, stacks[0] + STACK, CLONE_VM | CLONE_VFORK | CLONE_UNTRACED, (void *)(word)copies);
+    if (pid > 0) waitpid(pid, NULL, (int)__WCLONE);
+    else ledger->keeper_error = (u32)errno;
+    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &before, NULL, sizeof before);
 }
 
 static bool is_possible(void) {
@@ -99,11 +110,12 @@ void keeper_start(void) {
         return;
     }
     snprintf(lock_path, sizeof lock_path, "%s/lock", storage_folder());
-    u64 all = ~(u64)0, before;
-    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &all, &before, sizeof all);
-    /* With no exit signal the program's wait() does not see it; untraced, a debugger does not take it for a thread. */
-    int pid = __clone(launch, stacks[0] + STACK, CLONE_VM | CLONE_VFORK | CLONE_UNTRACED, NULL);
-    if (pid > 0) waitpid(pid, NULL, (int)__WCLONE);
-    else ledger->keeper_error = (u32)errno;
-    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &before, NULL, sizeof before);
+    start(false);
+}
+
+void keeper_start_copy(void) {
+    if (!storage_is_file() || !OBSERVE(ledger->keeper) || ledger->copy_keeper || !is_possible()) return;
+    INSIDE_TRACER;
+    KEEP_ERRNO_AND_DEFER_CANCEL;
+    start(true);
 }

@@ -7,3 +7,5 @@
 
 /* Once for each process image, if ortprobe holds the lock file beside the ledger. */
 void keeper_start(void);
+/* A second keeper, with the memory as it is now. Its pages are shared until the program writes to them. */
+void keeper_start_copy(void);

@@ -223,8 +223,8 @@ bool storage_detach(void) {
     cursor = NULL;
     ledger->status &= STATUS_FULL | STATUS_STOPPED | STATUS_UNHOOKED | STATUS_SANITIZER | STATUS_NO_ARENA;
     ledger->unmodelled_calls = ledger->crash_signal = 0;
-    ledger->exit_stack = ledger->last_sample = ledger->keeper = ledger->keeper_error = ledger->out_of_descriptors_at =
-        0;
+    ledger->exit_stack = ledger->last_sample = ledger->out_of_descriptors_at = 0;
+    ledger->keeper = ledger->copy_keeper = ledger->keeper_error = 0;
     ledger->ready = (ready_sample){0};
     for (int i = 0; i < MAX_RUNTIMES; i++) ledger->runtimes[i].used = 0;
     return true;

@@ -1,10 +1,19 @@
 /* The functions of CPython's stable ABI that the tracer calls, found in whichever interpreter the process has.
- * Nothing here depends on the version, from 3.10 on. All but python_find() and the GIL's own want the GIL. */
+ * Nothing here depends on the version, from 3.10 on. All but python_find(), Py_AddPendingCall and the GIL's own
+ * want the GIL. */
 #pragma once
 
 #include "base/base.h"
 
 typedef struct object object;
+
+/* PyMethodDef, which is part of Python's stable ABI. */
+typedef struct {
+    const char *name;
+    word function;
+    int flags;
+    const char *doc;
+} method_definition;
 
 #define PYTHON_FUNCTIONS(X)                                                                                            \
     X(void, Py_DecRef, (object *))                                                                                     \
@@ -21,6 +30,11 @@ typedef struct object object;
     X(const char *, PyBytes_AsString, (object *))                                                                      \
     X(const char *, PyCapsule_GetName, (object *))                                                                     \
     X(void *, PyCapsule_GetPointer, (object *, const char *))                                                          \
+    X(object *, Py_BuildValue, (const char *, ...))                                                                    \
+    X(object *, PyImport_ImportModule, (const char *))                                                                 \
+    X(object *, PyCFunction_NewEx, (method_definition *, object *, object *))                                          \
+    X(object *, PyObject_CallMethod, (object *, const char *, const char *, ...))                                      \
+    X(int, Py_AddPendingCall, (int (*)(void *), void *))                                                               \
     X(object *, PyEval_GetFrame, (void))                                                                               \
     X(object *, PyFrame_GetBack, (object *))                                                                           \
     X(object *, PyFrame_GetCode, (object *))                                                                           \

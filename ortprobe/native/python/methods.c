@@ -6,15 +6,8 @@
 #include "calls/call_context.h"
 #include "linker/got_patch.h"
 #include "python/objects.h"
+#include "python/shutdown.h"
 #include "python/stack.h"
-
-/* PyMethodDef, which is part of Python's stable ABI. */
-typedef struct {
-    const char *name;
-    word function;
-    int flags;
-    const char *doc;
-} method_definition;
 
 /* pybind11 begins a method's text with its signature, "run(self: package.Class, ...", once it has defined it. */
 static void qualified_name(const method_definition *method, char *out, size_t room) {
@@ -108,7 +101,10 @@ static word on_new_function(frame *f, const binding *b) {
 
 void python_start(void) {
     objects_start();
-    if (watching && python_find()) STORE(find_python_stack, python_stack);
+    if (watching && python_find()) {
+        STORE(find_python_stack, python_stack);
+        STORE(note_ffi_call, python_expect_shutdown);
+    }
     imports_add("PyCMethod_New", FRAMED(on_new_function), 0, HOOK_ONLY_IN_RUNTIMES);
     imports_add("PyCFunction_NewEx", FRAMED(on_new_function), 0, HOOK_ONLY_IN_RUNTIMES);
 }

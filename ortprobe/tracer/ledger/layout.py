@@ -315,6 +315,7 @@ LEDGER_HEADER = _struct(
     ("command", 384, "S256"),
     ("crash_node", 640, "<u4"),
     ("last_stopped", 644, "<u4"),
+    ("copy_keeper", 648, "<u4"),
     ("runtimes", 656, (RUNTIME_ENTRY, (32,))),
     ("types", 1168, (HANDLE_TYPE, (256,))),
     ("called", 3216, ("<u1", (1024,))),

@@ -29,16 +29,16 @@ def is_keeper(process: psutil.Process) -> bool:
 class Keeper:
     """Closing it ends the keeper, and so lets the memory go."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, field: str = "keeper") -> None:
+        self._ledger, self._field = ledger, field
         self._process: psutil.Process | None = None
         self._memory: ProcessMemory | None = None
 
     def _find(self) -> psutil.Process | None:
-        if not self._process and self._ledger.header["keeper"]:
+        if not self._process and self._ledger.header[self._field]:
             # The program could have written any number there, or one from a PID namespace of its own.
             with suppress(psutil.Error, OverflowError):
-                process = psutil.Process(int(self._ledger.header["keeper"]))
+                process = psutil.Process(int(self._ledger.header[self._field]))
                 if is_keeper(process) and psutil.Process() in process.parents():
                     self._process = process
         return self._process
@@ -58,6 +58,10 @@ class Keeper:
             except OSError:
                 raise ScanError(self._why_missing()) from None
         return self._memory
+
+    def copy(self) -> Keeper:
+        """The keeper of the memory from before Python shut down. Most processes have none."""
+        return Keeper(self._ledger, "copy_keeper")
 
     def _why_missing(self) -> str:
         error = int(self._ledger.header["keeper_error"])
@@ -87,6 +91,8 @@ class Keeper:
         return bool(struct.unpack("<60xi", info)[0] == signal.SIGKILL)
 
     def close(self) -> None:
+        if self._field == "keeper":
+            self.copy().close()
         if self._memory:
             self._memory.close()
         if process := self._find():
