@@ -106,9 +106,17 @@ def more_and_more(series: Series, *, in_flight: int = 0, bounded_by_falls: bool 
     return bool(enough) and _climbs(series.times, series.numbers, bounded_by_falls=bounded_by_falls)
 
 
+def _size_of_each(series: Series) -> Values:
+    """A sample that falls while a buffer is regrown sees it twice or not at all, and keeps the size before."""
+    numbers, sizes = series.numbers, series.sizes // np.maximum(series.numbers, 1)
+    moving = (numbers[:-2] == numbers[2:]) & (numbers[:-2] != numbers[1:-1]) & (sizes[:-2] < sizes[2:])
+    sizes[1:-1] = np.where(moving, sizes[:-2], sizes[1:-1])
+    return np.asarray(sizes)
+
+
 def larger_and_larger(series: Series) -> bool:
     """Whether their size keeps going up, as that of a container's buffer does."""
-    sizes = series.sizes // np.maximum(series.numbers, 1)
+    sizes = _size_of_each(series)
     return _doubles(series.times, sizes) or _climbs(series.times, sizes, bounded_by_falls=True)
 
 

@@ -169,6 +169,19 @@ def test_a_doubling_buffer_is_found_after_a_long_set_up():
     assert rising(steps([24, 88, 216], 300, [512, 1024, 2048, 4096]))
 
 
+@pytest.mark.parametrize(("number", "size"), [(0, 0), (2, 1024 + 2048)], ids=["realloc", "copy"])
+def test_a_doubling_buffer_is_found_though_a_sample_falls_in_a_move(number, size):
+    series = steps([24, 88, 216], 300, [512, 1024, 2048, 4096])
+    series.numbers[87], series.sizes[87] = number, size
+    assert rising(series)
+
+
+def test_a_buffer_that_is_freed_between_uses_is_not_rising_however_large_they_get():
+    series = steps([24, 88, 216], 300, [512, 1024, 2048, 4096])
+    series.numbers[5::10] = series.sizes[5::10] = 0
+    assert not rising(series)
+
+
 @pytest.mark.parametrize("emptied_at", [30, 35, 39])
 def test_a_cache_that_was_emptied_and_fills_again_is_not_rising(emptied_at):
     assert not rising(blocks([*range(emptied_at), *range(81 - emptied_at)]))
