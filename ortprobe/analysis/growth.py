@@ -107,7 +107,10 @@ def more_and_more(series: Series, *, in_flight: int = 0, bounded_by_falls: bool 
 
 
 def _size_of_each(series: Series) -> Values:
-    """While a buffer is regrown, a sample may see it twice or not at all. The size before stands for it."""
+    """The mean size of a block at each sample.
+
+    A sample taken while a buffer is regrown sees it twice or not at all, and so gets the previous size.
+    """
     numbers, sizes = series.numbers, series.sizes // np.maximum(series.numbers, 1)
     moving = (numbers[:-2] == numbers[2:]) & (numbers[:-2] != numbers[1:-1]) & (sizes[:-2] < sizes[2:])
     sizes[1:-1] = np.where(moving, sizes[:-2], sizes[1:-1])

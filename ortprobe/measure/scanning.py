@@ -67,8 +67,8 @@ def scan_ended(ledger: Ledger, keeper: Keeper, live: Snapshot) -> Scanned:
         threads = Threads(stack_pointers=[int(ledger.header["exit_stack"])])
         graph = scan(ledger, keeper.memory(), threads)
         if np.any(graph.nodes.handles[~graph.roots]):
-            with suppress(ScanError, ProcessLookupError), closing(keeper.copy()) as copy:
-                graph = graph.with_handles_held_in(scan(ledger, copy.memory(), threads))
+            with suppress(ScanError, ProcessLookupError), closing(keeper.before_shutdown()) as earlier:
+                graph = graph.with_handles_held_in(scan(ledger, earlier.memory(), threads))
         return Scanned(analyse(graph, ledger))
     except (ScanError, ProcessLookupError) as error:
         return Scanned(refusal=str(error))

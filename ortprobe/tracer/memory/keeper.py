@@ -59,7 +59,7 @@ class Keeper:
                 raise ScanError(self._why_missing()) from None
         return self._memory
 
-    def copy(self) -> Keeper:
+    def before_shutdown(self) -> Keeper:
         """The keeper of the memory from before Python shut down. Most processes have none."""
         return Keeper(self._ledger, "copy_keeper")
 
@@ -92,7 +92,7 @@ class Keeper:
 
     def close(self) -> None:
         if self._field == "keeper":
-            self.copy().close()
+            self.before_shutdown().close()
         if self._memory:
             self._memory.close()
         if process := self._find():
