@@ -47,5 +47,5 @@ target_compile_options(ortprobe_plugin PRIVATE -Wall -Wextra $<$<BOOL:${ORTPROBE
 add_library(ortprobe_operators SHARED ${SOURCE}/plugin/library/operators.c)
 target_compile_options(ortprobe_operators PRIVATE -Wall -Wextra $<$<BOOL:${ORTPROBE_WERROR}>:-Werror>)
 
-install(TARGETS ortprobe ortprobe_plugin ortprobe_operators LIBRARY DESTINATION ortprobe/tracer)
+install(TARGETS ortprobe ortprobe_plugin ortprobe_operators LIBRARY DESTINATION ortprobe/ledger)
 install(DIRECTORY cdefs DESTINATION ortprobe PATTERN __pycache__ EXCLUDE)

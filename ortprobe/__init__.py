@@ -6,11 +6,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ortprobe.errors import InconclusiveError, LeakError, OrtError, UnsupportedError, UsageError
     from ortprobe.loading import load
     from ortprobe.measure import Tracker, probe, track
-    from ortprobe.model.report import Finding, Frame, Node, Report, Result
+    from ortprobe.report.data import Finding, Frame, Node, Report, Result
     from ortprobe.runtime import Runtime, add_pairs
-    from ortprobe.util.errors import InconclusiveError, LeakError, OrtError, UnsupportedError, UsageError
 
 __all__ = [
     "Finding",
@@ -32,7 +32,7 @@ __all__ = [
 ]
 
 # pytest imports this package in every project where it is installed, so the rest waits until it is used.
-_HOMES = ("util.errors", "loading", "model.report", "measure", "runtime")
+_HOMES = ("errors", "loading", "report.data", "measure", "runtime")
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,7 @@
 
 import sys
 
-from ortprobe.cli import main
+from ortprobe.commands import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from ortprobe.bindings.library import cxx_library
-from ortprobe.bindings.library.search import find_library
+from ortprobe.api.library import cxx_library
+from ortprobe.api.library.search import find_library
 
 if TYPE_CHECKING:
     from ortprobe.runtime import Runtime

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from ortprobe.analysis.policy.suppressions import Suppression
-    from ortprobe.model.report import FailOn, Report
+    from ortprobe.report.data import FailOn, Report
+    from ortprobe.report.policy.suppressions import Suppression
     from ortprobe.runtime import Runtime
 
 _MARKER = "no_ort_leaks"
@@ -70,8 +70,8 @@ def _ort_library(request: pytest.FixtureRequest) -> Path | None:
 @pytest.fixture(scope="session")
 def ort(_ort_library: Path | None) -> Runtime:
     """The ONNX Runtime build of --ort-lib, or else the one that `ortprobe.load()` finds."""
+    from ortprobe.errors import UsageError
     from ortprobe.loading import load
-    from ortprobe.util.errors import UsageError
 
     try:
         return load(_ort_library)
@@ -92,7 +92,7 @@ class _Checks:
         self._shared: list[Suppression] | None = None
         self.builds: dict[Path, str] = {}
         if config.getoption("ort_lib") or os.environ.get("ORTPROBE_LIB"):
-            from ortprobe.bindings.library import cxx_library
+            from ortprobe.api.library import cxx_library
 
             cxx_library.load_newest(self._paths("ort_lib") or [None])  # before a test imports numpy
         if self._everything or config.getoption("ort_lib") or config.getoption("ort_suppress"):
@@ -100,7 +100,7 @@ class _Checks:
 
     def _prepare(self) -> None:
         """Refuse bad options once, before any test."""
-        from ortprobe.util.errors import UsageError
+        from ortprobe.errors import UsageError
 
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         try:
@@ -114,7 +114,7 @@ class _Checks:
 
     def _suppressions(self) -> list[Suppression]:
         """Those for every test. Not a property, which pytest 7 would evaluate as it looks for fixtures."""
-        from ortprobe.analysis.policy.suppressions import load_suppressions, project_suppressions
+        from ortprobe.report.policy.suppressions import load_suppressions, project_suppressions
 
         if self._shared is None:
             given = load_suppressions(self._paths("ort_suppress"))
@@ -140,7 +140,7 @@ class _Checks:
 
     def _check(self, item: pytest.Item, runtest: Callable[[], None], marker: pytest.Mark | None) -> None:
         __tracebackhide__ = True
-        from ortprobe.util.errors import UsageError
+        from ortprobe.errors import UsageError
 
         try:
             repeat, own, fail_on = _marker_options(marker)
@@ -173,7 +173,7 @@ class _Checks:
         if item.nodeid not in self._tallies or call.when != "call":
             return
         report.ortprobe = self._tallies.pop(item.nodeid)  # xdist carries plain attributes to the controller
-        from ortprobe.util.errors import LeakError
+        from ortprobe.errors import LeakError
 
         if report.failed and call.excinfo is not None and isinstance(call.excinfo.value, LeakError):
             report.longrepr = _plain_failure(item, str(call.excinfo.value))
@@ -189,7 +189,7 @@ class _Checks:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not self._totals and not self._everything:
             return
-        from ortprobe.util.text import plural
+        from ortprobe.text import plural
 
         unused = self._unused or []
         parts = [f"{plural(self._totals['checked'], 'test')} checked for ONNX Runtime leaks"]
@@ -235,9 +235,9 @@ def _measure(
 
 
 def _marker_options(marker: pytest.Mark | None) -> tuple[int | None, list[Suppression], FailOn]:
-    from ortprobe.analysis.policy.fail_on import check_fail_on
-    from ortprobe.analysis.policy.suppressions import load_suppressions
-    from ortprobe.util.errors import UsageError
+    from ortprobe.errors import UsageError
+    from ortprobe.report.policy.fail_on import check_fail_on
+    from ortprobe.report.policy.suppressions import load_suppressions
 
     options = dict(marker.kwargs) if marker else {}
     repeat, suppress = options.pop("repeat", None), options.pop("suppress", None)

@@ -9,20 +9,20 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from ortprobe.bindings.allocator import Allocator
-from ortprobe.bindings.custom_ops.python_op import CustomOp
-from ortprobe.bindings.library.open import Library, find_library
-from ortprobe.bindings.releasing import releasing
-from ortprobe.bindings.session.session import Session
-from ortprobe.bindings.values.tensor import Tensor
+from ortprobe.api.allocator import Allocator
+from ortprobe.api.custom_ops.python_op import CustomOp
+from ortprobe.api.failing import must_fail
+from ortprobe.api.library.open import Library, find_library
+from ortprobe.api.releasing import releasing
+from ortprobe.api.session.session import Session
+from ortprobe.api.values.tensor import Tensor
 from ortprobe.contract import read_pairs
+from ortprobe.errors import UsageError
+from ortprobe.ledger import attach
 from ortprobe.measure.probing import measure_step
 from ortprobe.measure.scope import Policy
 from ortprobe.measure.tracking import Tracker
-from ortprobe.model.report import Report
-from ortprobe.tracer import attach
-from ortprobe.util.errors import UsageError
-from ortprobe.util.failing import must_fail
+from ortprobe.report.data import Report
 
 
 class Runtime(Library):

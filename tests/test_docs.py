@@ -9,9 +9,9 @@ import pytest
 from support import build, models
 from support.cli import run_ortprobe, run_python
 
-from ortprobe.analysis.policy.suppressions import load_suppressions
-from ortprobe.cli.parser import parse
+from ortprobe.commands.parser import parse
 from ortprobe.contract import read_pairs
+from ortprobe.report.policy.suppressions import load_suppressions
 
 PAGES = [build.ROOT / "README.md", *sorted((build.ROOT / "docs").glob("*.md"))]
 

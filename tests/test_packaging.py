@@ -49,8 +49,8 @@ def assert_finds_the_example_leak(*ortprobe, cwd, env=None):
 def test_the_wheel_is_one_for_all_pythons_and_passes_auditwheel(dist):
     wheel = only(dist, "*-py3-none-linux_*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"ortprobe/tracer/libortprobe.so", "ortprobe/cdefs/ort_api.h", "ortprobe/py.typed"} <= set(names)
-    assert {"ortprobe/tracer/libortprobe_plugin.so", "ortprobe/tracer/libortprobe_operators.so"} <= set(names)
+    assert {"ortprobe/ledger/libortprobe.so", "ortprobe/cdefs/ort_api.h", "ortprobe/py.typed"} <= set(names)
+    assert {"ortprobe/ledger/libortprobe_plugin.so", "ortprobe/ledger/libortprobe_operators.so"} <= set(names)
     assert {"ortprobe/include/ortprobe/ortprobe.h", "ortprobe/include/ortprobe/gtest.h"} <= set(names)
     assert [name for name in names if name.endswith((".c", ".pyc"))] == []
     shown = " ".join(run(sys.executable, "-m", "auditwheel", "show", wheel).split())

@@ -10,8 +10,8 @@ from typing import Any
 
 from ortprobe.contract.cdefs import cdefs_directory
 from ortprobe.contract.types import ALLOCATOR_BLOCK, SIZE_FORMULAS, Location, Pair
-from ortprobe.util.errors import UsageError
-from ortprobe.util.toml import read_toml
+from ortprobe.errors import UsageError
+from ortprobe.system.toml import read_toml
 
 MAX_ARGUMENT = 13  # the last argument that the tracer forwards
 

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ortprobe.model.snapshot import Recording
-from ortprobe.util.imports import late_export
+from ortprobe.judge.snapshot import Recording
+from ortprobe.system.imports import late_export
 
 __all__ = [
     "Ending",

@@ -9,15 +9,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ortprobe import contract
-from ortprobe.model.arrays import among
-from ortprobe.model.memory import PARTS, Usage
-from ortprobe.model.reading import Reading, SessionBytes
-from ortprobe.model.snapshot import Snapshot
-from ortprobe.tracer import Ledger
-from ortprobe.tracer.ledger import layout
-from ortprobe.tracer.ledger.history import amounts_at
-from ortprobe.tracer.memory.glibc_heap import GlibcHeap, other_malloc
-from ortprobe.tracer.memory.process import PAGE, ProcessMemory
+from ortprobe.judge.arrays import among
+from ortprobe.judge.reading import Reading, SessionBytes
+from ortprobe.judge.snapshot import Snapshot
+from ortprobe.ledger import Ledger, layout
+from ortprobe.ledger.history import amounts_at
+from ortprobe.report.memory import PARTS, Usage
+from ortprobe.system.glibc_heap import GlibcHeap, other_malloc
+from ortprobe.system.process import PAGE, ProcessMemory
 
 # What a session takes as it is made is weights from this size on. Its graph comes in far smaller blocks.
 _SMALLEST_WEIGHT = 4096

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ortprobe.model.memory import Usage
-from ortprobe.model.reading import Reading, Readings
-from ortprobe.model.report import Result
+from ortprobe.judge.reading import Reading, Readings
+from ortprobe.report.data import Result
+from ortprobe.report.memory import Usage
 
 NOT_SEEN = (
     "ortprobe attached to a running process: what was made earlier, or by calls that were in flight, was not "

@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from contextlib import suppress
 
+from ortprobe.judge.reading import Reading, Readings
+from ortprobe.ledger import Ledger
 from ortprobe.measure.accounts import Accounts
 from ortprobe.measure.timeline import Timeline
-from ortprobe.model.memory import Usage
-from ortprobe.model.reading import Reading, Readings
-from ortprobe.tracer import Ledger
-from ortprobe.tracer.memory.process import ProcessMemory
+from ortprobe.report.memory import Usage
+from ortprobe.system.process import ProcessMemory
 
 # After each reading, wait this many times as long as it took: 1% of one core.
 _WAIT = 100

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ortprobe.model.report import Finding, Frame
-from ortprobe.model.snapshot import MEMORY, Site
+from ortprobe.judge.snapshot import MEMORY, Site
+from ortprobe.report.data import Finding, Frame
 
 
 class MethodNames:
@@ -29,7 +29,7 @@ class MethodNames:
         if frame.function or frame.offset is None or len(paths) != 1:
             return frame
         # Imported late, as the other names are.
-        from ortprobe.tracer.symbols import method_name
+        from ortprobe.system.symbols import method_name
 
         return replace(frame, function=method_name(next(iter(paths)), frame.offset))
 

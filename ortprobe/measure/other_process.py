@@ -5,9 +5,15 @@ from __future__ import annotations
 import signal
 from contextlib import closing
 
-from ortprobe.analysis.findings import crash_finding, explains_crash
-from ortprobe.analysis.rss_notes import process_notes
-from ortprobe.analysis.verdict import Observation
+from ortprobe.judge.findings import crash_finding, explains_crash
+from ortprobe.judge.reading import Readings
+from ortprobe.judge.rss_notes import process_notes
+from ortprobe.judge.snapshot import Recording, Snapshot
+from ortprobe.judge.verdict import Observation
+from ortprobe.ledger import LedgerFile, layout
+from ortprobe.ledger.history import read_series
+from ortprobe.ledger.keeper import Keeper
+from ortprobe.ledger.nodes import crashed_node
 from ortprobe.measure.ending import STOP_SIGNALS, Ending
 from ortprobe.measure.method_names import MethodNames
 from ortprobe.measure.own_crash import own_crash
@@ -15,15 +21,8 @@ from ortprobe.measure.probing import too_few_iterations
 from ortprobe.measure.scanning import Scanned, scan_ended, scan_running
 from ortprobe.measure.scope import Scope, name_addresses
 from ortprobe.measure.threads import threads_at_time_out
-from ortprobe.model.reading import Readings
-from ortprobe.model.report import Finding, Point, Result
-from ortprobe.model.snapshot import Recording, Snapshot
-from ortprobe.tracer import LedgerFile
-from ortprobe.tracer.ledger import layout
-from ortprobe.tracer.ledger.history import read_series
-from ortprobe.tracer.ledger.nodes import crashed_node
-from ortprobe.tracer.memory.keeper import Keeper
-from ortprobe.util.text import signal_name
+from ortprobe.report.data import Finding, Point, Result
+from ortprobe.text import signal_name
 
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP}
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+from ortprobe.ledger import Ledger, layout
 from ortprobe.measure.scope import name_addresses
-from ortprobe.tracer import Ledger
-from ortprobe.tracer.ledger import layout
-from ortprobe.util.text import signal_name
+from ortprobe.text import signal_name
 
 
 def own_crash(ledger: Ledger) -> str | None:

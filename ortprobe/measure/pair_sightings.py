@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from ortprobe.contract.types import Pair
-from ortprobe.tracer import LedgerFile
-from ortprobe.util.errors import UsageError
+from ortprobe.errors import UsageError
+from ortprobe.ledger import LedgerFile
 
 _ADVICE = "check the spelling, and that it is called from another library than its own, or through dlsym"
 

@@ -14,20 +14,20 @@ from typing import Any
 import numpy as np
 import psutil
 
-from ortprobe.analysis import patience
-from ortprobe.analysis.causes import find_causes
-from ortprobe.analysis.patience import QUIET
-from ortprobe.analysis.rss_notes import process_notes
-from ortprobe.analysis.verdict import Observation
+from ortprobe.errors import UsageError
+from ortprobe.judge import patience
+from ortprobe.judge.causes import find_causes
+from ortprobe.judge.patience import QUIET
+from ortprobe.judge.rss_notes import process_notes
+from ortprobe.judge.snapshot import Key, Recording, Series, Snapshot, Totals
+from ortprobe.judge.verdict import Observation
+from ortprobe.ledger import Ledger, attach
 from ortprobe.measure.memory_log import MemoryLog
 from ortprobe.measure.scanning import Scanned, scan_self
 from ortprobe.measure.scope import Policy, Scope, name_addresses
 from ortprobe.measure.steps import Step, checked
-from ortprobe.model.report import Phase, Point, Report
-from ortprobe.model.snapshot import Key, Recording, Series, Snapshot, Totals
-from ortprobe.tracer import Ledger, attach
-from ortprobe.tracer.memory.process import ProcessMemory
-from ortprobe.util.errors import UsageError
+from ortprobe.report.data import Phase, Point, Report
+from ortprobe.system.process import ProcessMemory
 
 # The first run of a session plans its memory, and the second allocates by that plan.
 _WARMUP = 2

@@ -16,15 +16,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ortprobe.analysis.policy.fail_on import judge
-from ortprobe.analysis.policy.suppressions import load_suppressions, project_suppressions
-from ortprobe.analysis.verdict import Observation
+from ortprobe.judge.snapshot import Misuse
+from ortprobe.judge.verdict import Observation
+from ortprobe.ledger import LedgerFile, ledger_files
+from ortprobe.ledger.tables import Tables
 from ortprobe.measure.scope import Scope
-from ortprobe.model import messages
-from ortprobe.model.report import Finding, Result
-from ortprobe.model.snapshot import Misuse
-from ortprobe.tracer import LedgerFile, ledger_files
-from ortprobe.tracer.ledger.tables import Tables
+from ortprobe.report import messages
+from ortprobe.report.data import Finding, Result
+from ortprobe.report.policy.fail_on import judge
+from ortprobe.report.policy.suppressions import load_suppressions, project_suppressions
 
 
 @dataclass

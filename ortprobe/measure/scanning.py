@@ -10,16 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ortprobe.analysis.reachability import Reach, analyse
-from ortprobe.model.graph import Graph
-from ortprobe.model.snapshot import Snapshot
-from ortprobe.tracer import Ledger, LedgerFile
-from ortprobe.tracer.ledger import layout
-from ortprobe.tracer.ledger.frozen import FrozenLedger
-from ortprobe.tracer.memory.keeper import Keeper
-from ortprobe.tracer.memory.pause import while_paused
-from ortprobe.tracer.memory.process import ProcessMemory
-from ortprobe.tracer.memory.scan import ScanError, Threads, scan
+from ortprobe.judge.graph import Graph
+from ortprobe.judge.reachability import Reach, analyse
+from ortprobe.judge.snapshot import Snapshot
+from ortprobe.ledger import Ledger, LedgerFile, layout
+from ortprobe.ledger.frozen import FrozenLedger
+from ortprobe.ledger.keeper import Keeper
+from ortprobe.ledger.pause import while_paused
+from ortprobe.ledger.scan import ScanError, Threads, scan
+from ortprobe.system.process import ProcessMemory
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ def _is_mapped(ledger: LedgerFile) -> bool:
 
 def scan_running(ledger: LedgerFile) -> tuple[Scanned, LedgerFile]:
     """Stops the process while its memory is copied. Also gives its ledger as of that same moment."""
-    from ortprobe.tracer.memory.memory_copy import MemoryCopy  # slow to import, and a short run needs none
+    from ortprobe.ledger.memory_copy import MemoryCopy
 
     if obstacle := _obstacle(ledger):
         return Scanned(refusal=obstacle), ledger

@@ -10,22 +10,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ortprobe.analysis.callers_words import in_callers_words
-from ortprobe.analysis.causes import Cause, find_causes
-from ortprobe.analysis.findings import misuse_findings, resource_findings, retained_findings
-from ortprobe.analysis.memory_cause import explain
-from ortprobe.analysis.policy.fail_on import check_fail_on, judge
-from ortprobe.analysis.policy.suppressions import load_suppressions, project_suppressions
-from ortprobe.analysis.verdict import Observation
+from ortprobe.judge.callers_words import in_callers_words
+from ortprobe.judge.causes import Cause, find_causes
+from ortprobe.judge.findings import misuse_findings, resource_findings, retained_findings
+from ortprobe.judge.memory_cause import explain
+from ortprobe.judge.reading import Readings
+from ortprobe.judge.snapshot import Address, Key, Misuse, Site, Snapshot
+from ortprobe.judge.verdict import Observation
+from ortprobe.ledger import Ledger, layout
+from ortprobe.ledger.nodes import nodes_of
+from ortprobe.ledger.tables import SITE_MASK
 from ortprobe.measure.method_names import MethodNames
-from ortprobe.model.reading import Readings
-from ortprobe.model.report import Counts, Finding, Frame, Node, Report, Result
-from ortprobe.model.snapshot import Address, Key, Misuse, Site, Snapshot
-from ortprobe.tracer import Ledger
-from ortprobe.tracer.ledger import layout
-from ortprobe.tracer.ledger.nodes import nodes_of
-from ortprobe.tracer.ledger.tables import SITE_MASK
-from ortprobe.util.temporary import remedy
+from ortprobe.report.data import Counts, Finding, Frame, Node, Report, Result
+from ortprobe.report.policy.fail_on import check_fail_on, judge
+from ortprobe.report.policy.suppressions import load_suppressions, project_suppressions
+from ortprobe.system.temporary import remedy
 
 
 def name_addresses(addresses: Iterable[Address]) -> dict[Address, tuple[Frame, ...]]:
@@ -33,7 +32,7 @@ def name_addresses(addresses: Iterable[Address]) -> dict[Address, tuple[Frame, .
     if not wanted:
         return {}
     # Imported late: a clean result has nothing to name.
-    from ortprobe.tracer.symbols import symbolize
+    from ortprobe.system.symbols import symbolize
 
     return symbolize(wanted)
 

@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable
 
-from ortprobe.util.errors import InconclusiveError
+from ortprobe.errors import InconclusiveError
 
 Step = Callable[[], object]
 

@@ -10,13 +10,13 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
-from ortprobe.analysis.stacks import Stacks
+from ortprobe.judge.stacks import Stacks
+from ortprobe.ledger import LedgerFile
+from ortprobe.ledger.nodes import StoppedThread, stopped_threads
+from ortprobe.ledger.python_frames import is_users
 from ortprobe.measure.method_names import MethodNames
 from ortprobe.measure.scope import name_addresses
-from ortprobe.model.report import Frame, Threads
-from ortprobe.tracer import LedgerFile
-from ortprobe.tracer.ledger.nodes import StoppedThread, stopped_threads
-from ortprobe.tracer.python_frames import is_users
+from ortprobe.report.data import Frame, Threads
 
 _PYTHON_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Generic, TypeVar
 
-from ortprobe.model.memory import Usage
-from ortprobe.model.report import Point
+from ortprobe.report.data import Point
+from ortprobe.report.memory import Usage
 
 Sample = TypeVar("Sample", Point, Usage)
 

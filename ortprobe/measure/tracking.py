@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ortprobe.analysis.verdict import Observation
+from ortprobe.errors import UsageError
+from ortprobe.judge.snapshot import Snapshot
+from ortprobe.judge.verdict import Observation
+from ortprobe.ledger import attach
 from ortprobe.measure.scanning import Scanned, scan_self
 from ortprobe.measure.scope import Policy, Scope
-from ortprobe.model.report import Counts, Report
-from ortprobe.model.snapshot import Snapshot
-from ortprobe.tracer import attach
-from ortprobe.util.errors import UsageError
+from ortprobe.report.data import Counts, Report
 
 
 class Tracker:

@@ -7,7 +7,7 @@
 
 #include "base/base.h"
 
-/* ortprobe/runner/watch/debugger.py has the same numbers. */
+/* ortprobe/commands/watch/debugger.py has the same numbers. */
 enum { ATTACH_STARTED, ATTACH_TRACED_ALREADY, ATTACH_BUSY, ATTACH_NO_THREAD };
 
 /* `prepare` starts the tracer with that folder, or has a started one read the folder's pairs.

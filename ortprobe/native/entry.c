@@ -1,5 +1,5 @@
 /* The tracer's entry points: for Python, which loads it, and for the loader, when it is preloaded.
- * ortprobe/tracer/library.py declares the same functions. */
+ * ortprobe/ledger/library.py declares the same functions. */
 #include <fcntl.h>
 #include <limits.h>
 #include <pthread.h>

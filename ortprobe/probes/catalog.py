@@ -10,9 +10,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
-from ortprobe.probes.onnx.reader import input_shapes
+from ortprobe.errors import UsageError
+from ortprobe.inputs.onnx.reader import input_shapes
 from ortprobe.probes.settings import Settings
-from ortprobe.util.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -143,9 +143,7 @@ def _share_dims(dims: dict[str, int], models: Sequence[Path]) -> list[dict[str, 
     """Each size goes to the models that have its name. One that none has goes to all, to be refused there."""
     if not dims:
         return [{} for _ in models]
-    from ortprobe.bindings.values.dimensions import (
-        settable_names,  # brings numpy, which `--list` can do without
-    )
+    from ortprobe.inputs.dimensions import settable_names
 
     names = [{each for pair in input_shapes(model) for each in settable_names(*pair)} for model in models]
     known = set().union(*names)

@@ -8,20 +8,20 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ortprobe.bindings.load_errors import plain_message
-from ortprobe.bindings.session.environment import hold_environment
-from ortprobe.bindings.session.node_placement import providers_in_use
-from ortprobe.bindings.session.options import Keywords
-from ortprobe.bindings.session.provider_plugins import hold_plugin
-from ortprobe.bindings.session.providers import provider_key
-from ortprobe.bindings.session.session import Session
-from ortprobe.bindings.values.candidates import with_values
-from ortprobe.probes.onnx import embedded
+from ortprobe.api.failing import must_fail as must_fail
+from ortprobe.api.load_errors import plain_message
+from ortprobe.api.session.environment import hold_environment
+from ortprobe.api.session.node_placement import providers_in_use
+from ortprobe.api.session.options import Keywords
+from ortprobe.api.session.provider_plugins import hold_plugin
+from ortprobe.api.session.providers import provider_key
+from ortprobe.api.session.session import Session
+from ortprobe.errors import InconclusiveError, OrtError, UsageError
+from ortprobe.inputs.candidates import with_values
+from ortprobe.inputs.onnx import embedded
 from ortprobe.probes.search_notes import REMEDY
 from ortprobe.probes.settings import Settings
-from ortprobe.util.errors import InconclusiveError, OrtError, UsageError
-from ortprobe.util.failing import must_fail as must_fail
-from ortprobe.util.temporary import needing_room
+from ortprobe.system.temporary import needing_room
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
-from ortprobe.bindings.api.codegen import error_from
-from ortprobe.bindings.values.convert import create_feeds
+from ortprobe.api.calls.codegen import error_from
+from ortprobe.api.values.convert import create_feeds
+from ortprobe.errors import OrtError
+from ortprobe.inputs.onnx import embedded
 from ortprobe.probes.fixture import Steps, must_fail, subject
-from ortprobe.probes.onnx import embedded
 from ortprobe.probes.settings import Settings
-from ortprobe.util.errors import OrtError
 
 if TYPE_CHECKING:
     from ortprobe.runtime import Runtime

@@ -5,11 +5,11 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from ortprobe.bindings.session.options import fill_options
-from ortprobe.bindings.session.providers import available_providers
-from ortprobe.bindings.values.value_info import describe, take_string
+from ortprobe.api.session.options import fill_options
+from ortprobe.api.session.providers import available_providers
+from ortprobe.api.values.value_info import describe, take_string
+from ortprobe.inputs.onnx import embedded
 from ortprobe.probes.fixture import Steps, environment, session_keywords, subject
-from ortprobe.probes.onnx import embedded
 from ortprobe.probes.settings import Settings
 
 if TYPE_CHECKING:

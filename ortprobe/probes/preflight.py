@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from ortprobe.bindings.library.elf import check_shared_library
-from ortprobe.bindings.path_checks import check_file, check_inputs_file, check_op_library
-from ortprobe.probes.onnx.reader import external_data
+from ortprobe.api.path_checks import check_file, check_inputs_file, check_op_library
+from ortprobe.errors import UsageError
+from ortprobe.inputs.onnx.reader import external_data
 from ortprobe.probes.settings import Settings
-from ortprobe.util.errors import UsageError
+from ortprobe.system.library_check import check_shared_library
 
 
 def validate(settings: Settings) -> None:

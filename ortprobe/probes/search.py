@@ -17,18 +17,18 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from ortprobe.bindings.load_errors import model_name, plain_message
-from ortprobe.bindings.session.session import Session
-from ortprobe.bindings.values.candidates import Candidates, Choice, with_values
+from ortprobe.api.load_errors import model_name, plain_message
+from ortprobe.api.session.session import Session
+from ortprobe.errors import OrtError
+from ortprobe.inputs.candidates import Candidates, Choice, with_values
 from ortprobe.probes import search_notes
 from ortprobe.probes.fixture import session_keywords
 from ortprobe.probes.search_notes import Attempt
 from ortprobe.probes.settings import Settings
-from ortprobe.util.available_memory import available_memory
-from ortprobe.util.errors import OrtError
+from ortprobe.system.available_memory import available_memory
 
 if TYPE_CHECKING:
-    from ortprobe.bindings.library.open import Library
+    from ortprobe.api.library.open import Library
 
 # The models tried took under 100 attempts. The other limits are for large models and fragile kernels.
 _MOST_ATTEMPTS = 500

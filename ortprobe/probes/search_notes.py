@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ortprobe.bindings.values.candidates import Candidates, Choice
-from ortprobe.bindings.values.value_info import ValueInfo
+from ortprobe.api.values.value_info import ValueInfo
+from ortprobe.inputs.candidates import Candidates, Choice
 from ortprobe.probes.settings import Settings
-from ortprobe.util.text import plural, printable
+from ortprobe.text import plural, printable
 
 REMEDY = "set its dimensions with --dim NAME=N, or give real inputs with --inputs FILE.npz"
 

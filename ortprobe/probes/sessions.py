@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ortprobe.bindings.load_errors import ModelError
+from ortprobe.api.load_errors import ModelError
+from ortprobe.errors import UnsupportedError
+from ortprobe.inputs.onnx import embedded
 from ortprobe.probes.fixture import Steps, environment, must_fail, subject
-from ortprobe.probes.onnx import embedded
 from ortprobe.probes.settings import Settings
-from ortprobe.util.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from ortprobe.runtime import Runtime

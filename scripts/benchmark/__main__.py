@@ -15,8 +15,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import ortprobe
-from ortprobe.bindings.library.open import find_library, open_library
-from ortprobe.util.errors import UsageError
+from ortprobe.api.library.open import find_library, open_library
+from ortprobe.errors import UsageError
 
 from . import detection, from_python, live, overhead, scale, tools
 from .bench import ORTPROBE, Bench, BenchmarkError

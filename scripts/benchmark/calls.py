@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import ortprobe
-from ortprobe.bindings.library.open import find_library, open_library
+from ortprobe.api.library.open import find_library, open_library
 
 _FLOAT = 1
 

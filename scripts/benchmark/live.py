@@ -9,8 +9,8 @@ from typing import Any
 
 import psutil
 
-from ortprobe.model.report import Result
-from ortprobe.runner.watch.snapshot import ledger_of, snapshot
+from ortprobe.ledger.watches import ledger_of, snapshot
+from ortprobe.report.data import Result
 
 from . import markdown
 from .bench import BenchmarkError, _support, progress

@@ -124,5 +124,5 @@ def test_a_missing_onnx_package_is_named(tmp_path):
 
 
 def test_a_process_with_a_runtime_never_imports_onnx():
-    imports = "import sys, ortprobe.runner.probe.child, ortprobe.runner.bug_report.jobs"
+    imports = "import sys, ortprobe.probes.runner.child, ortprobe.commands.check.bug_report.jobs"
     assert run_python(f"{imports}; print('onnx' in sys.modules)") == "False\n"

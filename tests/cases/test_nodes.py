@@ -12,8 +12,8 @@ from cases.workspace import INSTALLED, PROBES, builds
 from support import build, cli, downloads, models
 
 import ortprobe
-from ortprobe.model.nodes import MOST_LISTED
-from ortprobe.tracer.ledger.layout import MOST_NODES
+from ortprobe.ledger.layout import MOST_NODES
+from ortprobe.report.nodes import MOST_LISTED
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ import pytest
 from support import build, downloads
 
 from ortprobe import contract
-from ortprobe.bindings.ffi import compiled_ffi
+from ortprobe.api.ffi import compiled_ffi
 
 GENERATOR = build.ROOT / "scripts" / "generate_cdefs.py"
 HEADER_VERSION = int(re.search(r"ORT_API_VERSION (\d+)", (build.CDEFS / "ort_api.h").read_text())[1])

@@ -5,7 +5,7 @@ import pytest
 
 from ortprobe.contract import device_resources, read_pairs, vendor_pairs
 from ortprobe.contract.types import Location, Pair
-from ortprobe.util.errors import UsageError
+from ortprobe.errors import UsageError
 
 FOO = {"resource": "foo_t", "create": "foo_new", "handle": "*arg0", "destroy": "foo_free"}
 

@@ -9,7 +9,7 @@ from support import build, downloads, models
 from support.languages import FIXTURES, marked, places
 from support.watching import assert_clean, installed_runtime, link_flags, only_fault, watch
 
-from ortprobe.model import languages
+from ortprobe.report import languages
 
 pytestmark = pytest.mark.downloads
 

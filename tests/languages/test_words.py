@@ -6,8 +6,8 @@ from support.languages import FIXTURES
 from support.watching import assert_clean, installed_runtime, link_flags, only_fault, watch
 
 from ortprobe.contract.types import ALLOCATOR_BLOCK
-from ortprobe.model import languages, messages
-from ortprobe.model.report import Finding, Frame
+from ortprobe.report import languages, messages
+from ortprobe.report.data import Finding, Frame
 
 
 def test_the_table_names_only_types_that_exist_and_gives_each_one_role():

@@ -1,7 +1,7 @@
 from itertools import pairwise
 
 from ortprobe.measure.timeline import Timeline
-from ortprobe.model.report import Point
+from ortprobe.report.data import Point
 
 
 def points_after(count):

@@ -5,8 +5,8 @@ import pytest
 from onnx import helper
 from support import demanding, models
 
-from ortprobe.bindings.values.candidates import Candidates, Choice, with_values
-from ortprobe.util.errors import OrtError
+from ortprobe.errors import OrtError
+from ortprobe.inputs.candidates import Candidates, Choice, with_values
 
 DECODERS = {
     "usual names": {},

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 from support import models
 
+from ortprobe.errors import UsageError
+from ortprobe.inputs.onnx import embedded
+from ortprobe.inputs.onnx.reader import input_shapes
 from ortprobe.probes import Settings, catalogue, plan, validate
-from ortprobe.probes.onnx import embedded
-from ortprobe.probes.onnx.reader import input_shapes
-from ortprobe.util.errors import UsageError
 
 A, B = Path("a.onnx"), Path("b.onnx")
 

@@ -10,9 +10,9 @@ import pytest
 from support import downloads, models
 from support.builds import builds, no_leaks
 
+from ortprobe.errors import InconclusiveError, UnsupportedError, UsageError
+from ortprobe.inputs.onnx import embedded
 from ortprobe.probes import Settings, plan
-from ortprobe.probes.onnx import embedded
-from ortprobe.util.errors import InconclusiveError, UnsupportedError, UsageError
 
 pytestmark = pytest.mark.slow
 

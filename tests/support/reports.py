@@ -1,7 +1,7 @@
 """Synthetic reports, for testing what judges and renders them."""
 
-from ortprobe.model.memory import PARTS, Memory, SessionMemory, Usage
-from ortprobe.model.report import Counts, Finding, Frame, Point, Rate, Report, Result, RuntimeInfo
+from ortprobe.report.data import Counts, Finding, Frame, Point, Rate, Report, Result, RuntimeInfo
+from ortprobe.report.memory import PARTS, Memory, SessionMemory, Usage
 
 AWKWARD_NAMES = {
     "html": "<script>alert(1)</script><b x='1'>&amp;",

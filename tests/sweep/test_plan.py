@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 from ortprobe import UsageError
-from ortprobe.cli import main
+from ortprobe.commands import main
+from ortprobe.commands.sweep.probes import arguments, callbacks, cases, faults
+from ortprobe.commands.sweep.probes.plan import plan
+from ortprobe.commands.sweep.probes.supply import Made
 from ortprobe.contract import functions
 from ortprobe.contract.types import Function, Parameter
 from ortprobe.probes.settings import Settings
-from ortprobe.probes.sweep import arguments, callbacks, cases, faults
-from ortprobe.probes.sweep.plan import plan
-from ortprobe.probes.sweep.supply import Made
 
 
 def names(*only, **settings):

@@ -8,7 +8,7 @@ import pytest
 
 PROGRAM = """
 import threading, time
-from ortprobe.runner.sweep.watchdog import Watchdog
+from ortprobe.commands.sweep.watchdog import Watchdog
 with Watchdog(1, {busy}, print) as watchdog:
     {work}
 """

@@ -21,12 +21,12 @@ from support.cli import run_ortprobe
 from support.processes import wait_until
 from support.serving import native, serving
 
-from ortprobe.analysis.alike import MOST_KEPT, AlikeResults
+from ortprobe.commands.watch.fork_brake import ForkBrake
+from ortprobe.commands.watch.process_table import ProcessTable
 from ortprobe.measure.pair_sightings import PairSightings
-from ortprobe.model.memory import PARTS
-from ortprobe.model.report import Finding, Result
-from ortprobe.runner.watch.fork_brake import ForkBrake
-from ortprobe.runner.watch.process_table import ProcessTable
+from ortprobe.report.alike import MOST_KEPT, AlikeResults
+from ortprobe.report.data import Finding, Result
+from ortprobe.report.memory import PARTS
 
 pytestmark = pytest.mark.slow
 

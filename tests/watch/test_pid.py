@@ -17,9 +17,9 @@ from support.processes import wait_until
 from support.serving import attaching, native, serving
 from support.watching import FIXTURES, assert_clean, faults, marked, only_fault, place
 
-from ortprobe.runner.watch import target
-from ortprobe.tracer.memory.keeper import is_keeper
-from ortprobe.util.errors import UsageError
+from ortprobe.commands.watch import target
+from ortprobe.errors import UsageError
+from ortprobe.ledger.keeper import is_keeper
 
 
 @pytest.fixture(scope="module")

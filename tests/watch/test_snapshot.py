@@ -11,9 +11,9 @@ from support.cli import run_ortprobe
 from support.serving import native, serving
 from support.watching import assert_clean, faults, only_fault
 
-from ortprobe.runner.watch.snapshot import snapshot
-from ortprobe.tracer.memory.keeper import is_keeper
-from ortprobe.util.errors import InconclusiveError, UsageError
+from ortprobe.errors import InconclusiveError, UsageError
+from ortprobe.ledger.keeper import is_keeper
+from ortprobe.ledger.watches import snapshot
 
 
 def functions(finding):

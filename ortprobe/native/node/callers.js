@@ -1,5 +1,5 @@
 // addon.c runs this once on each thread that loads an addon which uses ORT. Its value is a function that gives the
-// user's frames, in the form that ortprobe/tracer/python_frames.py writes too.
+// user's frames, in the form that ortprobe/ledger/python_frames.py writes too.
 //
 // onnxruntime-node enters its addon from setImmediate or nextTick, when the user's frames have left the stack. So its
 // public methods are wrapped, to carry those frames along in an AsyncLocalStorage.

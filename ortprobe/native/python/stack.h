@@ -3,7 +3,7 @@
 
 #include "base/base.h"
 
-/* In a program that has not imported ortprobe: a text, in the form that ortprobe/tracer/python_frames.py writes too;
+/* In a program that has not imported ortprobe: a text, in the form that ortprobe/ledger/python_frames.py writes too;
  * or 0. */
 u32 python_stack(void);
 

@@ -1,4 +1,4 @@
-/* Follows the lists of chunks that glibc's malloc holds free, for ortprobe/tracer/memory/glibc_heap.py.
+/* Follows the lists of chunks that glibc's malloc holds free, for ortprobe/system/glibc_heap.py.
  *
  * It runs in whichever process reads, and has no part in recording. ORT frees some 70,000 small blocks as it ends,
  * and in Python following those takes longer than a short program runs. */

@@ -1,1 +1,0 @@
-"""The settings that `tune` compares, its measurements, and the choice among them."""

@@ -1,0 +1,214 @@
+"""The options that every command shares: how results are judged, shown and saved."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from ortprobe.errors import UsageError
+from ortprobe.report.data import Coverage, FailOn, Report, Result, RuntimeInfo
+from ortprobe.report.formats.screen import Screen
+from ortprobe.report.formats.source import Sources
+from ortprobe.report.policy.fail_on import FAIL_ON_CHOICES, check_fail_on, judge
+from ortprobe.report.policy.suppressions import load_suppressions, project_suppressions
+from ortprobe.system.atomic_write import check_writable, write_file
+
+# rich takes long to import, and `watch` starts its program first.
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from ortprobe.report.formats.streaming import Stream
+
+FAILED = 1
+_EXIT_STATUS = {"clean": 0, "failed": FAILED, "inconclusive": 3}
+_FORMATS = {"json": "JSON", "junit": "JUnit XML", "html": "a self-contained page with plots"}
+# `--json model.onnx` is a forgotten file name, not a wish to lose the model.
+_INPUT_SUFFIXES = frozenset({".onnx", ".ort", ".npz", ".py", ".so", ".toml"})
+
+
+def _fail_on(text: str) -> FailOn:
+    try:
+        return check_fail_on(text)
+    except UsageError:
+        raise argparse.ArgumentTypeError(f"expected {FAIL_ON_CHOICES}, not {text!r}") from None
+
+
+def add_output_arguments(parser: argparse.ArgumentParser, default_fail_on: str | None) -> None:
+    group = parser.add_argument_group("reports")
+    for name, description in _FORMATS.items():
+        group.add_argument(f"--{name}", metavar="FILE", help=f"write {description}; - is standard output")
+    group.add_argument(
+        "--suppress",
+        metavar="FILE",
+        action="append",
+        default=[],
+        help="a TOML file of findings that do not fail; may be repeated",
+    )
+    group.add_argument(
+        "--fail-on",
+        metavar="WHAT",
+        type=_fail_on,
+        default=default_fail_on,
+        help="growth: leaks and growth fail; leak: only leaks; or a list from lost, rising and outstanding, "
+        f"such as lost,rising: only findings with that evidence (default: {default_fail_on or 'as saved'})",
+    )
+    group.add_argument(
+        "--baseline",
+        metavar="FILE",
+        help="an earlier --json report: fail only on findings that are new or worse",
+    )
+    group.add_argument(
+        "--print-suppressions",
+        action="store_true",
+        help="print the TOML that suppresses each failing finding; the report moves to standard error",
+    )
+    group.add_argument(
+        "-v",
+        "--verbose",
+        action="store_true",
+        help="add full stacks, notes, findings that do not fail, memory by part, and handles per type",
+    )
+
+
+class Outputs:
+    """Reads and checks every file at once, so that a mistake costs no run.
+
+    `saved` is the file of a report that is shown again: the project's suppressions are already in it.
+    `more_files` are the flags of further outputs, whose documents a subclass makes.
+    """
+
+    def __init__(
+        self,
+        args: argparse.Namespace,
+        stream: TextIO,
+        *,
+        saved: str | None = None,
+        more_files: Sequence[str] = (),
+    ) -> None:
+        self._args = args
+        named = {
+            name: getattr(args, name) for name in (*_FORMATS, *more_files) if getattr(args, name) is not None
+        }
+        self._files = {name: "/dev/stdout" if path == "-" else path for name, path in named.items()}
+        self.suppressions = load_suppressions(args.suppress)
+        if saved is None:
+            with contextlib.suppress(FileNotFoundError):  # the working directory is gone
+                self.suppressions += project_suppressions(Path.cwd())
+        self.baseline = None if args.baseline is None else Report.load(args.baseline)
+        self._check_files(saved)
+        self._sources = Sources(os.path.getmtime(saved) if saved and os.path.isfile(saved) else None)
+        # A document on standard output has it to itself.
+        taken = any(_is_stream(path, stream) for path in self._files.values())
+        self._screen = Screen(
+            sys.stderr if taken or (args.print_suppressions and stream is sys.stdout) else stream
+        )
+        self._toml_screen = self._screen if taken else Screen(stream)
+        self._stream: Stream | None = None
+
+    def _check_files(self, saved: str | None) -> None:
+        reports = [
+            path
+            for path in (self._args.baseline, saved, getattr(self._args, "since", None))
+            if path is not None
+        ]
+        earlier: dict[str, str] = {}
+        for name, path in self._files.items():
+            if not path:
+                raise UsageError(f"--{name} has an empty file name", "give a file, or - for standard output")
+            check_writable(path)
+            inputs = self._args.suppress + ([] if name == "json" else reports)
+            is_input = os.path.isfile(path) and Path(path).suffix in _INPUT_SUFFIXES
+            if is_input or any(_is_same(path, other) for other in inputs):
+                raise UsageError(f"--{name} would overwrite {path}", f"give --{name} a file of its own")
+            for other_name, other in earlier.items():
+                if _is_same(path, other) and not _is_same(path, os.devnull):
+                    raise UsageError(
+                        f"--{other_name} and --{name} both name {path}", "give each its own file"
+                    )
+            earlier[name] = path
+
+    def progress(
+        self, names: Sequence[str], builds: Sequence[RuntimeInfo], coverage: Coverage | None
+    ) -> Stream:
+        """Shows each of these probes' results as it comes. `finish` then adds the rest."""
+        from ortprobe.report.formats.streaming import Stream
+
+        self._stream = Stream(
+            self._screen, names, builds, partial(self._judge, coverage=coverage), self._render
+        )
+        return self._stream
+
+    def finish(
+        self, results: list[Result], notes: Iterable[str] = (), coverage: Coverage | None = None
+    ) -> int:
+        """Judge, show and save. Returns the exit status."""
+        report = self._judge(results, coverage)
+        return self.publish(replace(report, notes=[*report.notes, *notes]))
+
+    def _judge(self, results: list[Result], coverage: Coverage | None = None) -> Report:
+        report = judge(
+            results,
+            suppressions=self.suppressions,
+            fail_on=self._args.fail_on,
+            baseline=self.baseline,
+            coverage=coverage,
+        )
+        return replace(report, notes=[*self._stream.notes, *report.notes]) if self._stream else report
+
+    def _render(self, report: Report) -> list[Text]:
+        from ortprobe.report.formats import terminal
+
+        shown = self._stream.notes if self._stream else None
+        return terminal.render(
+            report, verbose=self._args.verbose, width=self._screen.width, sources=self._sources, shown=shown
+        )
+
+    def publish(self, report: Report) -> int:
+        """Show and save a judged report. One output that fails does not cost the others."""
+        self.published = report
+        failures = []
+        for name, path in self._files.items():
+            try:
+                write_file(path, self._document(name, report))
+            except UsageError as error:
+                failures.append(error)
+        try:
+            self._screen.show(self._render(report))
+            if self._args.print_suppressions:
+                from ortprobe.report.formats import toml
+
+                self._toml_screen.write(toml.render(report))
+        except OSError as error:
+            raise UsageError(f"cannot print the report: {error.strerror}", "send it elsewhere") from None
+        if failures:
+            raise failures[0]
+        return _EXIT_STATUS[report.verdict]
+
+    def _document(self, name: str, report: Report) -> str:
+        if name == "json":
+            return report.to_json()
+        from ortprobe.report.formats import html, junit
+
+        return junit.render(report) if name == "junit" else html.render(report, self._sources)
+
+
+def _is_same(one: str, other: str) -> bool:
+    try:
+        return os.path.samefile(one, other)
+    except OSError:
+        return os.path.realpath(one) == os.path.realpath(other)
+
+
+def _is_stream(path: str, stream: TextIO) -> bool:
+    try:
+        is_stream = os.path.samestat(os.stat(path), os.fstat(stream.fileno()))
+    except (OSError, ValueError):
+        return False
+    return is_stream and not _is_same(path, os.devnull)

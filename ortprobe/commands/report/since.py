@@ -1,0 +1,150 @@
+"""What a process has added between two of its reports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ortprobe.errors import UsageError
+from ortprobe.judge.memory_cause import NOTABLE_BYTES, NOTABLE_SHARE
+from ortprobe.report.data import Counts, Finding, Report, Result
+from ortprobe.report.memory import Cause, Memory
+from ortprobe.report.messages import OUTSTANDING_KINDS
+from ortprobe.report.outcome import round_size
+from ortprobe.report.policy.fingerprint import without_method_names
+from ortprobe.text import plural
+
+_REMEDY = (
+    "compare two reports from one watch of one process, as `ortprobe snapshot PID --json FILE` saves them"
+)
+# Growth in one of these parts has only one cause.
+_CAUSE_OF_PART: dict[str, Cause] = {"application": "application", "allocator-free": "freed-not-returned"}
+
+
+def since(new: Report, old: Report, new_name: str, old_name: str) -> Report:
+    """`new`, with each amount replaced by its increase. The names are those of the files, for messages."""
+    for report, name in ((new, new_name), (old, old_name)):
+        if not any(result.recording for result in report.results):
+            raise UsageError(
+                f"{name} is not a report on a watched process, or is from an older ortprobe", _REMEDY
+            )
+        if any(result.since is not None for result in report.results):
+            raise UsageError(f"{name} is itself a comparison", _REMEDY)
+    earlier = {result.recording: result for result in old.results if result.recording}
+    pairs = [(result, earlier.get(result.recording or "")) for result in new.results]
+    if not any(before for _, before in pairs):
+        same_ids = {result.pid for result in new.results} & {result.pid for result in old.results}
+        what = "different processes" + (", or of different watches of one" if same_ids else "")
+        raise UsageError(
+            f"{new_name} ({_ids(new)}) and {old_name} ({_ids(old)}) are reports of {what}",
+            f"{_REMEDY}; --baseline compares different runs",
+        )
+    if any(before and (before.seconds or 0) > (result.seconds or 0) for result, before in pairs):
+        raise UsageError(f"{old_name} is newer than {new_name}", "swap the two files")
+    results = [
+        _result(result, before)
+        if before
+        else replace(result, notes=[*result.notes, "it is not in the older report, so all of it is shown"])
+        for result, before in pairs
+    ]
+    gone = len(earlier.keys() - {result.recording for result in new.results})
+    left_out = [f"left out: {plural(gone, 'process', 'processes')} in {old_name} alone"] if gone else []
+    return replace(new, results=results, notes=[*new.notes, *left_out])
+
+
+def _ids(report: Report) -> str:
+    return "pid " + ", ".join(str(result.pid) for result in report.results[:3] if result.pid)
+
+
+def _result(new: Result, old: Result) -> Result:
+    began, ended = old.seconds or 0, new.seconds or 0
+    notes = [f"amounts are what was added between {began:,.1f} s and {ended:,.1f} s of the watch"]
+    # One-time memory has no names of methods, and may be a leak in the next report.
+    before = _partners(without_method_names(new.findings), without_method_names(old.findings))
+    if any(f.kind in ("leak", "growth") and index not in before for index, f in enumerate(new.findings)):
+        notes.append("a finding that the older report does not have is shown with its whole amount")
+    increases = (_increase(finding, before.get(index)) for index, finding in enumerate(new.findings))
+    counts = {}
+    for resource, now in new.counts.items():
+        then = old.counts.get(resource, Counts(0, 0))
+        counts[resource] = Counts(now.created - then.created, now.released - then.released)
+    return replace(
+        new,
+        since=began,
+        findings=[finding for finding in increases if finding],
+        counts=counts,
+        notes=[*notes, *new.notes],
+        timeline=[point for point in new.timeline if point.at >= old.timeline[-1].at] if old.timeline else [],
+        memory=_memory(new.memory, old.memory) if new.memory and old.memory else None,
+    )
+
+
+def _what(finding: Finding) -> object:
+    """One site may be retained in one report, and growth or a leak in the next."""
+    kind = None if finding.kind in OUTSTANDING_KINDS else finding.kind
+    return kind, finding.resource, finding.created_by, finding.misused_by, finding.during, finding.owner
+
+
+def _shares_stack(new: Finding, old: Finding) -> bool:
+    """A finding that has gained a second caller shows only the frames that both have."""
+    return bool(new.stack and old.stack) and all(a == b for a, b in zip(new.stack, old.stack, strict=False))
+
+
+def _partners(new: list[Finding], old: list[Finding]) -> dict[int, Finding]:
+    """The older finding of each new one that has any, by index. The closest matches are made first."""
+    tests: list[Callable[[Finding, Finding], bool]] = [
+        lambda a, b: (a.stack, a.other_stack, a.held_until) == (b.stack, b.other_stack, b.held_until),
+        _shares_stack,
+    ]
+    found: dict[int, Finding] = {}
+    left: dict[object, list[Finding]] = {}
+    for finding in old:
+        left.setdefault(_what(finding), []).append(finding)
+    for matches in tests:
+        for index, finding in enumerate(new):
+            candidates = [] if index in found else left.get(_what(finding), [])
+            if partner := next((each for each in candidates if matches(finding, each)), None):
+                found[index] = partner
+                candidates.remove(partner)
+    return found
+
+
+def _increase(new: Finding, old: Finding | None) -> Finding | None:
+    if old is None:
+        return new
+    count = new.count - old.count
+    size = None if new.bytes is None else max(new.bytes - (old.bytes or 0), 0)
+    # A buffer that is regrown adds bytes and no blocks. What a lost handle keeps alive varies by itself.
+    regrown = count == 0 and size and new.evidence == "rising"
+    return replace(new, count=max(count, 1), bytes=size) if count > 0 or regrown else None
+
+
+def _memory(new: Memory, old: Memory) -> Memory:
+    start, end = old.end, new.end
+    timeline = [usage for usage in new.timeline if usage.at >= start.at]
+    peak = max([start, end, *timeline, *([new.peak] if new.peak.at > start.at else [])], key=lambda u: u.rss)
+    memory = replace(new, start=start, peak=peak, timeline=timeline, cause=None, advice=[], explanation=[])
+    added = {
+        part: size - start.parts.get(part, 0)
+        for part, size in memory.grown_to.parts.items()
+        if part != "files"
+    }
+    if not added or sum(added.values()) < max(NOTABLE_BYTES, NOTABLE_SHARE * start.rss):
+        return memory
+    part = max(added, key=lambda name: added[name])
+    # The report's own cause is that of the whole watch. It holds here if most of that growth came since.
+    if new.cause and 2 * memory.growth >= new.growth:
+        cause = new.cause
+    elif (
+        new.cause == old.cause
+        and new.cause not in (None, *_CAUSE_OF_PART.values())
+        and part not in _CAUSE_OF_PART
+    ):
+        cause = new.cause or "unknown"
+    else:
+        cause = _CAUSE_OF_PART.get(part, "unknown")
+    explanation = [f"{round_size(added[part])} was added to `{part}`"]
+    if cause != new.cause:
+        return replace(memory, cause=cause, explanation=explanation)
+    whole = [f"over the whole watch, {line}" for line in new.explanation[:1]] + new.explanation[1:]
+    return replace(memory, cause=cause, explanation=explanation + whole, advice=new.advice)

@@ -1,0 +1,56 @@
+"""`ortprobe sweep`: every function of the C API, on its success and failure paths."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from functools import partial
+from typing import Any
+
+from ortprobe.commands import argument_types, probe_flags
+
+_EXAMPLES = """examples:
+  ortprobe sweep --lib build/libonnxruntime.so
+  ortprobe sweep --only CreateOpAttr
+  ortprobe sweep model.onnx --custom-ops libmyops.so --only 'input-*'
+  ortprobe sweep --provider-library libmyprovider.so
+  ortprobe sweep --lib ort-next --baseline ort-today.json"""
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "sweep",
+        help="hunt for leaks in the whole API of a build or plug-in",
+        usage="%(prog)s [options] [MODEL ...]",
+        description="Call every function of ONNX Runtime's C API so that it succeeds and so that it fails, "
+        "switch features on and off, and make callbacks fail. With a model or a provider, also run inputs "
+        "that do not fit. --only takes probes, functions and cases.",
+        epilog=_EXAMPLES,
+    )
+    parser.add_argument(
+        "files",
+        metavar="MODEL",
+        nargs="*",
+        type=argument_types.path,
+        help=".onnx or .ort (default: embedded models)",
+    )
+    parser.add_argument("--list", action="store_true", help="list the probes and their cases, and exit")
+    probe_flags.add_arguments(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from ortprobe.commands.sweep.probes.plan import plan
+    from ortprobe.commands.sweep.run import Sweeper, as_probe
+
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # whatever it was: thousands of odd calls are nobody's data
+    jobs = plan(probe_flags.settings(args, args.files), args.only)
+    if args.list:
+        for job in jobs:
+            print(job.name, *(f"  {case}" for case in job.cases if case != job.name), sep="\n", flush=True)
+        return 0
+    probes = [as_probe(job, valgrind=args.valgrind) for job in jobs]
+    sweeper = partial(Sweeper, is_partial=bool(args.only))
+    return probe_flags.measure(
+        args, lambda runner: runner.find_inputs(probes), kind=sweeper, preload=[str(probes[0].source)]
+    )

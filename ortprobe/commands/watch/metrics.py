@@ -1,0 +1,60 @@
+"""A report as Prometheus's text format. Processes are added up, so that no label grows with time."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import get_args
+
+from ortprobe.errors import UsageError
+from ortprobe.report.data import Kind, Report, Result
+from ortprobe.report.formats import memory
+from ortprobe.report.memory import PARTS
+from ortprobe.text import printable
+
+
+def check_installed() -> None:
+    try:
+        import prometheus_client  # noqa: F401
+    except ImportError:
+        raise UsageError(
+            "--metrics needs the prometheus-client package", "install it: pip install prometheus-client"
+        ) from None
+
+
+def render(report: Report, current: list[Result]) -> str:
+    """Findings come from the whole report. Handles and memory are those of the `current` results."""
+    from prometheus_client import CollectorRegistry, Gauge, generate_latest
+
+    registry = CollectorRegistry()
+
+    def single(name: str, meaning: str, value: float) -> None:
+        Gauge(f"ortprobe_{name}", meaning, registry=registry).set(value)
+
+    def labelled(name: str, meaning: str, label: str, keys: Iterable[str], values: Mapping[str, int]) -> None:
+        gauge = Gauge(f"ortprobe_{name}", meaning, [label], registry=registry)
+        for key in keys:
+            gauge.labels(printable(key)).set(values.get(key, 0))
+
+    handles, parts, kinds, sizes = (Counter[str]() for _ in range(4))
+    for result in current:
+        handles.update({resource: counts.outstanding for resource, counts in result.counts.items()})
+        parts.update(memory.parts(result.memory.end) if result.memory else {})
+    for finding in report.findings:
+        if not finding.suppressed and finding.baseline != "known":
+            kinds[finding.kind] += 1
+            sizes[finding.kind] += finding.bytes or 0
+
+    # The ledger has room for 255 types of handle, which bounds this label.
+    labelled(
+        "outstanding", "Handles that were created and not released.", "resource", sorted(handles), handles
+    )
+    labelled("memory_bytes", "Resident memory, by what holds it.", "part", PARTS, parts)
+    labelled("findings", "Findings that are not excused.", "kind", get_args(Kind), kinds)
+    labelled("finding_bytes", "The bytes of those findings.", "kind", get_args(Kind), sizes)
+    single("processes", "Running processes that use ONNX Runtime.", sum(r.running for r in current))
+    single("inconclusive", "1 if the verdict is inconclusive.", report.verdict == "inconclusive")
+    single("pause_seconds", "The longest pause for this update.", max([0, *(r.paused or 0 for r in current)]))
+    single("updated_timestamp_seconds", "When this file was written.", round(time.time(), 3))
+    return generate_latest(registry).decode()

@@ -1,0 +1,68 @@
+"""When a probe has been repeated often enough."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ortprobe.judge import growth
+from ortprobe.judge.causes import Cause
+from ortprobe.judge.snapshot import Key, Series
+
+# Flat for this many iterations is clean. It still shows a leak on every eighth.
+QUIET = 8
+# A container that doubles is flat for as long as it has been growing. This leaves it room for a late start.
+WAIT = 1.5
+
+
+def _records(series: Series) -> list[int]:
+    """When it rose for good to a level never reached before, unlike a thread's block that comes and goes."""
+    values = series.numbers + series.sizes
+    steps = growth.rises(values)
+    return [
+        int(time)
+        for time in series.times[
+            steps[growth.floor(values)[steps] > np.maximum.accumulate(values)[steps - 1]]
+        ]
+    ]
+
+
+def unsettled(series: Mapping[Key, Series], warm_up: int) -> dict[Key, int]:
+    """The groups that have not been flat for long enough, and how often each has risen."""
+    found = {}
+    for key, values in series.items():
+        if records := _records(values):
+            wait = QUIET if len(records) == 1 else max(QUIET, WAIT * (records[-1] + warm_up))
+            if values.times[-1] - records[-1] < wait:
+                found[key] = len(records)
+    return found
+
+
+def doubtful(unsettled: Mapping[Key, int], causes: list[Cause]) -> bool:
+    """Whether more iterations could change the verdict. Memory that rises may be a cache that will fill."""
+    certain = [
+        cause
+        for cause in causes
+        if unsettled.get(cause.head.key, 0) > 1
+        and (
+            cause.head.evidence == "lost"
+            or (cause.head.shape and cause.head.site.resource not in ("heap", "arena"))
+        )
+    ]
+    explained = {key for cause in certain for key in (cause.head.key, *cause.parts)}
+    # Beside a certain leak, a single step elsewhere is not worth waiting for.
+    return any(key not in explained and (rises > 1 or not certain) for key, rises in unsettled.items())
+
+
+def slowing(series: Series) -> bool:
+    """Whether it rises less often than it did, as a cache does that is filled at random."""
+    records = _records(series)
+    return 2 * sum(2 * time > series.times[-1] for time in records) < len(records) - 1
+
+
+def too_short(series: Mapping[Key, Series], iterations: int) -> bool:
+    """Whether something grew in every iteration, and there were too few to judge it."""
+    return iterations < growth.RISES - 1 and any(
+        len(_records(values)) == iterations for values in series.values()
+    )

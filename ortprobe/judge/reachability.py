@@ -1,0 +1,164 @@
+"""What the pointer graph proves: which groups are lost, and which handle keeps which group alive."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ortprobe.contract.types import ALLOCATOR_BLOCK
+from ortprobe.judge.arrays import distinct
+from ortprobe.judge.graph import Graph, Ids, Mask
+from ortprobe.judge.snapshot import Call, Groups, Key
+
+_STATIC = -1
+
+
+class Loss(NamedTuple):
+    """Of a group's `live` members, nothing points to `lost`, and something to the first byte of `held`.
+
+    The rest are hit in the middle, most often by stale pointers. `repeated`: more than one call lost some.
+    """
+
+    live: int
+    lost: int
+    held: int
+    repeated: bool
+
+
+@dataclass(frozen=True)
+class Reach:
+    """`owners` gives the group that keeps most of a group alive. `holders` are pairs of a group of blocks and
+    the handles that those point to. `searched` has the groups that are in the graph at all."""
+
+    losses: dict[Key, Loss] = field(default_factory=dict)
+    owners: dict[Key, Key] = field(default_factory=dict)
+    holders: frozenset[tuple[Key, Key]] = frozenset()
+    searched: frozenset[Key] = frozenset()
+
+
+class _Flood:
+    def __init__(self, graph: Graph) -> None:
+        degrees = np.bincount(graph.sources, minlength=len(graph.roots))
+        self._points = degrees > 0
+        self._starts = np.append(0, np.cumsum(degrees)).data
+        self._targets = graph.targets[np.argsort(graph.sources, kind="stable")].data
+
+    def spread(self, labels: Ids, seeds: Mask | Ids, closed: Mask) -> None:
+        """Gives each node with no label that of the nearest seed. Visits each node and edge once."""
+        starts, targets, label, skip = self._starts, self._targets, labels.data, closed.data
+        waiting = deque((np.flatnonzero(seeds & self._points) if seeds.dtype == bool else seeds).tolist())
+        while waiting:
+            node = waiting.popleft()
+            for target in targets[starts[node] : starts[node + 1]]:
+                if not label[target] and not skip[target]:
+                    label[target] = label[node]
+                    waiting.append(target)
+
+
+def made_with(groups: Groups, keys: Ids, handles: Iterable[Key]) -> Ids:
+    """For each group, the one of `handles` whose call made it, or that its call was changing; or 0."""
+    by_call: dict[Call, Key] = {}
+    # Where one call makes values and an array of them, its memory is the values'.
+    for key in sorted(handles, key=lambda key: groups.group(key).site.resource != ALLOCATOR_BLOCK):
+        if call := groups.group(key).site.call:
+            by_call[call] = key
+    by_origin: dict[int | None, Key] = {call.origin: key for call, key in by_call.items()}
+
+    def handle_of(innermost: Call | None) -> Key:
+        for call in innermost.chain if innermost else ():
+            changed = by_origin.get(call.subject, 0) if call.mutates or call.is_method else 0
+            if key := by_call.get(call) or by_origin.get(call.origin) or changed:
+                return key
+        return 0
+
+    calls, rows = np.unique(groups.traits(keys).calls, return_inverse=True)
+    return np.array([handle_of(groups.call(call)) for call in calls.tolist()], np.int64)[rows]
+
+
+def _label_by_handle(graph: Graph, flood: _Flood, groups: Groups, statics: Mask) -> Ids:
+    """Statics come first and sessions next, so that what a handle only shares with them is not charged to it.
+
+    Memory is full of stale pointers, and one would do to hand over a whole session. So neither takes what was
+    made with a handle of another kind, until that handle has had its turn.
+    """
+    nodes, nothing = graph.nodes, np.zeros_like(graph.roots)
+    labels, handles = nodes.handles.copy(), distinct(nodes.handles[nodes.handles != 0]).tolist()
+    makers = made_with(groups, nodes.keys, handles)
+    session_keys = [key for key in handles if groups.group(key).site.is_session]
+    sessions = np.isin(nodes.handles, session_keys)
+    static = (labels == 0) & (statics | (graph.globals & (makers == 0)))
+    labels[static] = _STATIC
+    flood.spread(labels, static, makers != 0)
+    flood.spread(labels, sessions, (makers != 0) & ~np.isin(makers, session_keys))
+    flood.spread(labels, (nodes.handles != 0) & ~sessions, nothing)
+    flood.spread(labels, labels > 0, nothing)
+    return labels
+
+
+def _label_lost(graph: Graph, flood: _Flood, is_mapping: Mask, labels: Ids, reachable: Mask) -> None:
+    """What nothing at all points to is lost directly, and takes with it what only it points to."""
+    keys = graph.nodes.keys
+    labels[~reachable & (labels == _STATIC)] = 0
+    left = ~reachable & (labels == 0)
+    pointed_to = np.zeros_like(left)
+    pointed_to[graph.targets[left[graph.sources]]] = True
+    direct = left & (~pointed_to | is_mapping)
+    labels[direct] = keys[direct]
+    flood.spread(labels, direct, reachable)
+    for node in np.flatnonzero(~reachable & (labels == 0)).tolist():  # cycles
+        if not labels[node]:
+            labels[node] = keys[node]
+            flood.spread(labels, np.array([node]), reachable)
+
+
+def _pairs(first: Ids, second: Ids) -> tuple[Ids, Ids, Ids]:
+    """The distinct pairs, and how often each occurs."""
+    packed, counts = np.unique(first << 32 | second, return_counts=True)
+    return packed >> 32, packed & 0xFFFFFFFF, counts
+
+
+def _counts(keys: Ids) -> dict[Key, int]:
+    return dict(zip(*(column.tolist() for column in np.unique(keys, return_counts=True)), strict=True))
+
+
+def _owners(keys: Ids, labels: Ids) -> dict[Key, Key]:
+    """By a vote of each group's members, which the few that stale pointers mislead do not decide."""
+    owned = (labels > 0) & (labels != keys)
+    live, voters = _counts(keys), _counts(keys[owned])
+    groups, owners, votes = _pairs(keys[owned], labels[owned])
+    most_last = np.argsort(votes, kind="stable")
+    winners = dict(zip(groups[most_last].tolist(), owners[most_last].tolist(), strict=True))
+    return {key: owner for key, owner in winners.items() if 2 * voters[key] >= live[key]}
+
+
+def analyse(graph: Graph, groups: Groups) -> Reach:
+    nodes, flood = graph.nodes, _Flood(graph)
+    marks = graph.roots.astype(np.int64)
+    flood.spread(marks, graph.roots, np.zeros_like(graph.roots))
+    reachable = marks != 0
+    traits = groups.traits(nodes.keys)
+    labels = _label_by_handle(graph, flood, groups, traits.once & reachable)
+    _label_lost(graph, flood, traits.is_mapping, labels, reachable)
+
+    held = graph.exact_roots.copy()
+    held[graph.targets[graph.exact & reachable[graph.sources]]] = True
+    # A handle's own block stands for the handle.
+    members = np.where(nodes.handles != 0, nodes.handles, nodes.keys)
+    # An arena's own tables go only with the arena, and older builds keep their pointers to them unaligned.
+    lost = ~reachable & (labels == members) & ~traits.of_arena
+
+    live, holding = _counts(members), _counts(members[held])
+    occasions = _counts(_pairs(members[lost], nodes.ticks[lost])[0])
+    losses = {
+        key: Loss(live[key], count, holding.get(key, 0), occasions[key] > 1)
+        for key, count in _counts(members[lost]).items()
+    }
+
+    holds = graph.exact & (nodes.handles[graph.targets] != 0) & (nodes.handles[graph.sources] == 0)
+    blocks, handles, _ = _pairs(nodes.keys[graph.sources[holds]], nodes.handles[graph.targets[holds]])
+    holders = frozenset(zip(blocks.tolist(), handles.tolist(), strict=True))
+    return Reach(losses, _owners(nodes.keys, labels), holders, frozenset([*live, *_counts(nodes.keys)]))

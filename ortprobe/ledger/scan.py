@@ -1,0 +1,285 @@
+"""The scan for pointers: reads all of a process's memory once, and notes what points to each live resource.
+
+A process may scan itself, and an address in the scanner's own arrays would then count as a pointer. So
+every address here is disguised by adding a constant.
+"""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+
+from ortprobe.judge.arrays import among, distinct
+from ortprobe.judge.graph import Graph, Ids, Mask, Nodes
+from ortprobe.ledger import layout
+from ortprobe.ledger.reader import Ledger
+from ortprobe.ledger.tables import Live
+from ortprobe.system.glibc_heap import GlibcHeap, Range, in_plain_thread_cache
+from ortprobe.system.process import Mapping, ProcessMemory
+
+_DISGUISE = (1 << 56) + (1 << 46)
+# Programs keep tags in the bits above these.
+_ADDRESS_BITS = (1 << 48) - 1
+# A vendor's handle is in the bits of its key below these.
+_VENDOR_TAG_SHIFT = 48
+_CHUNK = 2 << 20
+# Finding the used pages of this much address space takes seconds. Only a sanitizer's shadow memory is larger.
+_LARGEST_MAPPING = 1 << 40
+# Code may keep data this far below the stack pointer.
+_RED_ZONE = 128
+# Thread libraries put a guard of a few pages below each stack. malloc's reserves are far larger.
+_LARGEST_GUARD = 1 << 20
+# A Python int has digits of 30 bits. The word before them counts them, times 8 from Python 3.12.
+_DIGIT_BITS = 30
+# glibc keeps freed blocks of up to this size in a cache for each thread.
+_LARGEST_CACHED = 1032
+# Each costs a read, and this many take some tens of milliseconds.
+_MOST_SUSPECTS = 4096
+
+
+class ScanError(Exception):
+    """Why the memory could not be scanned."""
+
+
+@dataclass(frozen=True)
+class Threads:
+    """What is known of the threads: the words in their registers, and their stack pointers."""
+
+    registers: bytes = b""
+    stack_pointers: Sequence[int] = field(default_factory=tuple)
+
+
+class _Ranges:
+    """Ranges of disguised addresses that do not overlap, each with a number."""
+
+    def __init__(self, starts: Ids, sizes: Ids, numbers: Ids) -> None:
+        order = np.argsort(starts)
+        self._starts = np.append(0, starts[order])
+        self._ends = np.append(0, (starts + np.maximum(sizes, 1))[order])
+        self._numbers = np.append(-1, numbers[order])
+
+    def find(self, addresses: Ids) -> Ids:
+        """The number of the range that holds each address, or -1."""
+        index = self._starts.searchsorted(addresses, "right") - 1
+        return np.where(addresses < self._ends[index], self._numbers[index], -1)
+
+
+def _ranges(spans: Sequence[Range] | Ids) -> _Ranges:
+    starts, ends = np.array(spans, np.int64).reshape(-1, 2).T + _DISGUISE
+    return _Ranges(starts, ends - starts, np.zeros(len(starts), np.int64))
+
+
+def _joined(parts: Iterable[Live]) -> Live:
+    empty = Live(*(np.zeros(0, kind) for kind in (np.int64, np.int64, np.uint32, np.uint64)))  # type: ignore[arg-type]
+    return Live(*map(np.concatenate, zip(empty, *parts, strict=True)))
+
+
+def _disguised(live: Live) -> Ids:
+    return _DISGUISE - 1 - live.inverted.view(np.int64)
+
+
+class _Blocks:
+    """The nodes and their addresses. An arena's buffers lie inside its regions, which are heap blocks."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        tables = ledger.tables
+        outer = _joined([*tables.blocks("blocks"), *tables.ranges(layout.SITE_MAPPING)])
+        self._outer = _Ranges(_disguised(outer), outer.sizes, np.arange(len(outer.keys)))
+        regions = _joined(tables.ranges(layout.SITE_ARENA))
+        buffers = _joined(tables.blocks("buffers"))
+        # The others are on a device.
+        on_host = _Ranges(_disguised(regions), regions.sizes, regions.keys).find(_disguised(buffers)) >= 0
+        buffers = Live(*(column[on_host] for column in buffers))  # type: ignore[arg-type]
+        self._inner = _Ranges(
+            _disguised(buffers), buffers.sizes, len(outer.keys) + np.arange(len(buffers.keys))
+        )
+
+        self.live = _joined([outer, buffers])
+        self.starts = _disguised(self.live)
+        # One more element, for the -1 that stands for no node.
+        traits = np.append(ledger.column("traits", self.live.keys), 0)
+        self.of_arena, self.is_region = traits & layout.TRAIT_ARENA != 0, traits & layout.TRAIT_REGION != 0
+        self.nodes = Nodes(
+            self.live.keys, self._handles(_joined(tables.handles())), self.live.ticks.astype(np.int64)
+        )
+
+    def find(self, addresses: Ids, skip_buffers: Mask | bool = False) -> Ids:
+        inner = self._inner.find(addresses)
+        return np.where((inner < 0) | skip_buffers, self._outer.find(addresses), inner)
+
+    def _handles(self, handles: Live) -> Ids:
+        tags = ~handles.inverted >> np.uint64(62)
+        vendors = tags == layout.KEY_VENDOR >> 62
+        untagged = handles.inverted | np.uint64((1 << 64) - (1 << _VENDOR_TAG_SHIFT))
+        addresses = _disguised(handles._replace(inverted=untagged))
+        nodes = self.find(addresses)
+        # ORT's allocators have a vtable pointer ahead of the struct that callers see.
+        offsets = addresses - np.append(self.starts, 0)[nodes]
+        placed = (
+            (nodes >= 0)
+            & ~self.is_region[nodes]
+            & np.where(vendors, offsets == 0, (tags == 0) & (offsets <= 8))
+        )
+        found = np.zeros(len(self.starts), np.int64)
+        found[nodes[placed]] = handles.keys[placed]
+        return found
+
+    def coarse_filter(self) -> Mask:
+        """For each 4 GB of address space, whether a node lies there."""
+        near = np.zeros(1 << 16, bool)
+        firsts, lasts = ((ends - _DISGUISE) >> 32 for ends in (self.starts, self.starts + self.live.sizes))
+        for span in distinct(firsts << 16 | lasts).tolist():
+            near[span >> 16 : (span & 0xFFFF) + 1] = True
+        return near
+
+
+def _pointers(words: Ids, near: Mask) -> tuple[Ids, Ids]:
+    """The words that may stand for an address: their indices, and the disguised addresses."""
+    halves = words.view(np.uint16)
+    plain = np.flatnonzero(near[halves[2::4]] & (words != 0))
+    addresses = words[plain]
+    addresses &= _ADDRESS_BITS
+    addresses += _DISGUISE
+    # An address that went out through an FFI may be held as a Python int, or as Ruby's 2n + 1.
+    small = np.flatnonzero((words > 0) & (words <= 2 * _ADDRESS_BITS))
+    values = words[small]
+    tagged = small[(values & 1 == 1) & near[values >> 33]]
+    counts = small[(values <= 16) & (small < len(words) - 1)]
+    one, two = (counts[np.isin(words[counts], (digits, 8 * digits))] + 1 for digits in (1, 2))
+    values[:] = 0
+    low = (1 << _DIGIT_BITS) - 1
+    decoded = [
+        (words[tagged] + 2 * _DISGUISE) >> 1,
+        (words[one] & low) + _DISGUISE,
+        (words[two] & low) + _DISGUISE + ((words[two] >> 32 & low) << _DIGIT_BITS),
+    ]
+    return np.concatenate([plain, tagged, one, two]), np.concatenate([addresses, *decoded])
+
+
+def searched(mappings: list[Mapping]) -> Iterator[Mapping]:
+    for mapping in mappings:
+        shared = mapping.access[3] == "s"
+        used = mapping.resident if shared and mapping.access[1] == "w" else mapping.anonymous
+        # Reading a device's memory can have effects.
+        device = mapping.path.startswith("/dev/") and not mapping.path.startswith(("/dev/zero", "/dev/shm/"))
+        if (
+            (used or mapping.swapped or "hugepage" in mapping.path)
+            and not device
+            and ".ledger" not in mapping.path
+        ):
+            if mapping.end - mapping.start > _LARGEST_MAPPING:
+                raise ScanError("it has more than 1 TB of address space in one mapping, as under a sanitizer")
+            yield mapping
+
+
+def _dead_stacks(mappings: list[Mapping], stack_pointers: Sequence[int]) -> Iterator[Range]:
+    for before, mapping in pairwise(mappings):
+        guarded = before.access == "---p" and before.end == mapping.start <= before.start + _LARGEST_GUARD
+        inside = [pointer for pointer in stack_pointers if mapping.start <= pointer < mapping.end]
+        if inside and (mapping.path == "[stack]" or (guarded and not mapping.path)):
+            yield mapping.start, min(inside) - _RED_ZONE
+
+
+def _globals(mappings: list[Mapping]) -> Iterator[Range]:
+    """A library's writable data, and the zeroed part that follows it."""
+    for before, mapping in pairwise(mappings):
+        zeroed = not mapping.path and before.access == "rw-p" and before.end == mapping.start
+        if mapping.access == "rw-p" and (before if zeroed else mapping).path.startswith("/"):
+            yield mapping.start, mapping.end
+
+
+def _in_flight(ledger: Ledger, blocks: _Blocks) -> Mask:
+    """What each thread made last may have been only in its registers, or in the kernel."""
+    header = ledger.header
+    threads = header["threads"][(header["threads"]["taken"] != 0) & (header["threads"]["call"] != 0)]
+    latest = threads["call"].astype(np.int64) << 32 | threads["tick"]
+    if not header["exit_stack"]:
+        outside = int(header["any_call"])
+        latest = np.append(latest, outside << 32 | int(ledger.log.state(outside)["ticks"]))
+    return among(ledger.column("clock", blocks.live.keys) << 32 | blocks.live.ticks, latest)
+
+
+class Scan:
+    """Feed it memory with `search`, then ask for the `graph`."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._blocks = _Blocks(ledger)
+        self._near = self._blocks.coarse_filter()
+        self._roots = _in_flight(ledger, self._blocks)
+        self._exact_roots, self._globals = np.zeros_like(self._roots), np.zeros_like(self._roots)
+        self._edges = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, bool))]
+        self._unused = self._global_ranges = _ranges([])
+
+    def describe(self, mappings: list[Mapping], unused: Ids) -> None:
+        """`unused` ranges hold nothing but stale pointers, and malloc's own."""
+        self._unused, self._global_ranges = _ranges(unused), _ranges(list(_globals(mappings)))
+
+    def search(self, address: int, data: memoryview | bytes) -> None:
+        blocks = self._blocks
+        indices, pointers = _pointers(np.frombuffer(data, np.int64), self._near)
+        targets = blocks.find(pointers)
+        hit = targets >= 0
+        places, pointers, targets = _DISGUISE + address + 8 * indices[hit], pointers[hit], targets[hit]
+        sources = blocks.find(places)
+        # An arena's tables point to every buffer in it, which keeps the region but none of the buffers.
+        own = blocks.of_arena[sources]
+        targets[own] = blocks.find(pointers[own], True)
+        exact = pointers == blocks.starts[targets]
+        root = (sources < 0) & (self._unused.find(places) < 0)
+        self._roots[targets[root]] = True
+        self._exact_roots[targets[root & exact]] = True
+        self._globals[targets[root & (self._global_ranges.find(places) >= 0)]] = True
+        edge = (sources >= 0) & (sources != targets) & ~blocks.is_region[sources]
+        self._edges.append((sources[edge], targets[edge], exact[edge]))
+
+    def pardon_freed(self, ledger: Ledger, memory: ProcessMemory, mappings: list[Mapping]) -> None:
+        """A client may free through an address of `free` that it took before the hooks were in place."""
+        starts, keys = self._blocks.starts, self._blocks.live.keys
+        traits = ledger.traits(keys)
+        clients = traits.is_heap & (traits.calls == 0)
+        mapped = _ranges([(mapping.start, mapping.end) for mapping in mappings if mapping.access[0] == "r"])
+        self._roots |= clients & ((self._unused.find(starts) >= 0) | (mapped.find(starts) < 0))
+        suspects = clients & ~self._roots & (self._blocks.live.sizes <= _LARGEST_CACHED)
+        suspects[np.concatenate([targets for _, targets, _ in self._edges])] = False
+        nodes = np.flatnonzero(suspects)
+        _, groups, counts = np.unique(keys[nodes], return_inverse=True, return_counts=True)
+        # The caches are small, so a group with very many suspects leaks whatever is in them.
+        for node in nodes[np.argsort(counts[groups], kind="stable")[:_MOST_SUSPECTS]].tolist():
+            with suppress(OSError):
+                address = int(starts[node]) - _DISGUISE
+                link, key = memory.words(address, 2)
+                # In a thread's cache a block has a key, and a link that is mixed with its own address.
+                link ^= address >> 12
+                if key and link % 16 == 0 and 0 <= link <= _ADDRESS_BITS:
+                    self._roots[node] = not link or mapped.find(np.array([_DISGUISE + link]))[0] >= 0
+                self._roots[node] |= in_plain_thread_cache(memory, address)
+
+    def graph(self) -> Graph:
+        sources, targets, exact = map(np.concatenate, zip(*self._edges, strict=True))
+        return Graph(
+            self._blocks.nodes, sources, targets, exact, self._roots, self._exact_roots, self._globals
+        )
+
+
+def scan(ledger: Ledger, memory: ProcessMemory, threads: Threads) -> Graph:
+    """The process must stand still meanwhile, or a pointer that it moves can be missed."""
+    found, heap = Scan(ledger), GlibcHeap(memory)
+    mappings = memory.mappings(measured=True)
+    if not mappings:
+        raise ScanError("its memory was gone")
+    others = np.array([*heap.states(), *_dead_stacks(mappings, threads.stack_pointers)], np.int64)
+    found.describe(mappings, np.concatenate([others.reshape(-1, 2), heap.free_ranges()]))
+    found.search(0, threads.registers)
+    # Mapped after the list was read, so that a process never scans this copy of its own memory.
+    with mmap.mmap(-1, _CHUNK) as buffer, memoryview(buffer) as room:
+        for mapping in searched(mappings):
+            for first, end in memory.written_ranges(mapping):
+                for start in range(first, end, _CHUNK):
+                    found.search(start, room[: memory.read_into(room[: end - start], start)])
+    found.pardon_freed(ledger, memory, mappings)
+    return found.graph()

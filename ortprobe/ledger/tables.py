@@ -1,0 +1,151 @@
+"""Turns the ledger's tables of live resources into snapshots."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ortprobe.judge.arrays import distinct
+from ortprobe.judge.snapshot import Key, Site, Snapshot
+from ortprobe.ledger import layout
+from ortprobe.ledger.sites import Log
+
+# A key is a site, below two of its handles' flags.
+SITE_MASK = (1 << 24) - 1
+RETURNED = 1 << 24
+EXCUSED = 1 << 25
+
+TABLES = {
+    "blocks": layout.BLOCK_RECORD,
+    "handles": layout.HANDLE_RECORD,
+    "buffers": layout.BLOCK_RECORD,
+    "system": layout.SYSTEM_RECORD,
+    "sessions": layout.SESSION_RECORD,
+}
+
+Records = Callable[[str], Iterator[NDArray[Any]]]
+
+
+class Live(NamedTuple):
+    """Live resources, an element each. Addresses are `inverted`, as in the ledger."""
+
+    keys: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+    ticks: NDArray[np.uint32]
+    inverted: NDArray[np.uint64]
+
+
+class Tables:
+    """`records` gives the records of the table that it is asked for, in one or more parts."""
+
+    def __init__(self, log: Log, records: Records) -> None:
+        self._log = log
+        self._records = records
+        self._details: dict[Key, str] = {}
+
+    def blocks(self, table: str, epoch: int = 0) -> Iterator[Live]:
+        """`table` is "blocks" for the heap, or "buffers" for what arenas have handed out."""
+        for part in self._records(table):
+            part = part[part["epoch"] >= epoch] if epoch else part
+            sites = (part["packed"] >> layout.BLOCK_SITE_SHIFT).astype(np.int64)
+            yield Live(
+                sites, part["packed"].astype(np.int64) & layout.BLOCK_LARGEST, part["tick"], part["key"]
+            )
+
+    def handles(self, epoch: int = 0) -> Iterator[Live]:
+        for part in self._records("handles"):
+            live = part["state"] == layout.HANDLE_LIVE
+            # ORT may free a returned status off the table, which is seen only if its block is.
+            unseen = part["flags"] & (layout.HANDLE_RETURNED | layout.HANDLE_BACKED) == layout.HANDLE_RETURNED
+            part = part[live & ~unseen & (part["epoch"] >= epoch)]
+            returned = np.where(part["flags"] & layout.HANDLE_RETURNED, RETURNED, 0)
+            excused = np.where(part["flags"] & layout.HANDLE_EXCUSED, EXCUSED, 0)
+            sizes = np.where(part["traits"] & layout.TRAIT_DEFERRED, 0, part["size"].astype(np.int64))
+            yield Live(part["site"].astype(np.int64) | returned | excused, sizes, part["tick"], part["key"])
+
+    def ranges(self, kind: int) -> Iterator[Live]:
+        """The mappings, or with SITE_ARENA the regions of arenas."""
+        for part in self._records("system"):
+            part = part[_kinds(part) == kind]
+            inverted = part["key"] | np.uint64(0xFF << layout.SYSTEM_KIND_SHIFT)
+            yield Live(part["site"].astype(np.int64), part["size"].astype(np.int64), part["tick"], inverted)
+
+    def _system(self, epoch: int) -> Iterator[Live]:
+        for part in self._records("system"):
+            part = part[(part["epoch"] >= epoch) & (_kinds(part) != layout.SITE_ARENA)]
+            paths = [path.partition(b"\0")[0] for path in part["path"].tolist()]
+            named = list(zip(part["site"].tolist(), paths, strict=True))
+            commonest = dict(entry for entry, _ in reversed(Counter(named).most_common()))
+            self._details.update({key: os.fsdecode(path) for key, path in commonest.items() if path})
+            # The application opens all sorts of files from one place; only the same one again counts.
+            own = {key for key in commonest if is_applications(self._log.site(key))}
+            part = part[np.array([key not in own or commonest[key] == path for key, path in named], bool)]
+            yield Live(
+                part["site"].astype(np.int64), part["size"].astype(np.int64), part["tick"], part["key"]
+            )
+
+    def made_repeatedly(self) -> bool:
+        """Whether any group has live blocks or buffers from more than one repetition of its call."""
+        made = [
+            distinct(live.keys << 32 | live.ticks)
+            for table in ("blocks", "buffers")
+            for live in self.blocks(table)
+        ]
+        sites = distinct(*made) >> 32
+        return bool((sites[1:] == sites[:-1]).any())
+
+    def snapshot(self, epoch: int = 0, *, handles_only: bool = False) -> Snapshot:
+        """What is live and was made in `epoch` or later."""
+        handles = [_grouped(live) for live in self.handles(epoch)]
+        blocks = [] if handles_only else [_binned(live) for live in self.blocks("blocks", epoch)]
+        buffers = [] if handles_only else [_grouped(live) for live in self.blocks("buffers", epoch)]
+        system = [] if handles_only else [_grouped(live) for live in self._system(epoch)]
+        whole = _joined([*handles, *blocks, *buffers, *system])
+        details = {key: self._details[key] for part in system for key in part if key in self._details}
+        heap = sum(int(part.sizes.sum()) for part in blocks)
+        return dataclasses.replace(
+            whole,
+            details=details,
+            handles=sum(int(part.numbers[part.keys & EXCUSED == 0].sum()) for part in handles),
+            bytes=heap + sum(whole.amount(key).bytes for key in details),
+        )
+
+
+def is_applications(site: Site) -> bool:
+    """Whether it is a descriptor or a mapping that ORT and its libraries have no part in."""
+    return site.resource in ("fd", "mapping") and not site.call and not any(m.owned for m, _ in site.native)
+
+
+def _kinds(records: NDArray[Any]) -> NDArray[np.int64]:
+    return np.asarray(~records["key"] >> np.uint64(layout.SYSTEM_KIND_SHIFT), np.int64)
+
+
+def _grouped(live: Live) -> Snapshot:
+    return _joined([Snapshot(live.keys, np.ones(len(live.keys), np.int64), live.sizes)])
+
+
+def _binned(live: Live) -> Snapshot:
+    """The same without sorting, for keys that are bare sites. Sums below 2**53 are exact as floats."""
+    numbers = np.bincount(live.keys)
+    keys = np.flatnonzero(numbers != 0)
+    return Snapshot(keys, numbers[keys], np.bincount(live.keys, live.sizes)[keys].astype(np.int64))
+
+
+def _joined(parts: list[Snapshot]) -> Snapshot:
+    """Adds up rows with the same key, in whatever order they come."""
+    parts = [part for part in parts if len(part.keys)]
+    if not parts:
+        return Snapshot()
+    keys = np.concatenate([part.keys for part in parts])
+    order = np.argsort(keys, kind="stable")
+    keys = keys[order]
+    starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+    numbers = np.add.reduceat(np.concatenate([part.numbers for part in parts])[order], starts)
+    sizes = np.add.reduceat(np.concatenate([part.sizes for part in parts])[order], starts)
+    return Snapshot(keys[starts], numbers, sizes)

@@ -1,0 +1,106 @@
+"""What every format says about memory: one answer for each cause, and the rows of its tables."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from ortprobe.report import messages, outcome
+from ortprobe.report.data import Frame, Report, Result
+from ortprobe.report.memory import PARTS, Memory, SessionMemory, Usage
+from ortprobe.text import paragraph, plural, printable
+
+MEANINGS = {
+    "weights": "the models' weights, with prepacked copies",
+    "arena-used": "buffers in use in the arenas",
+    "arena-free": "kept by the arenas for later runs",
+    "ort-heap": "the rest of ONNX Runtime's heap",
+    "allocator-free": "freed, but kept by malloc",
+    "application": "the program's and its interpreter's own",
+    "files": "code and other mapped files",
+    "other": "could not be placed",
+}
+SESSION_COLUMNS = ("alive", "weights", "arena-used", "arena-free")
+MOST_SESSIONS = 20
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The memory of the first of `results`, which grew most and stands for the others."""
+
+    headline: str
+    memory: Memory
+    results: list[Result]
+
+    def lines(self) -> list[messages.Line]:
+        """The explanation, then the advice."""
+        facts = [messages.Line("fact", line) for text in self.memory.explanation for line in paragraph(text)]
+        return facts + [messages.Line("fix", line) for text in self.memory.advice for line in paragraph(text)]
+
+
+def answers(report: Report) -> list[Answer]:
+    """The largest growth first. Results whose memory hardly grew come last."""
+    measured = [(result, result.memory) for result in report.results if result.memory]
+    measured.sort(key=lambda pair: (pair[1].cause is None, -pair[1].growth))
+    alike: dict[object, list[tuple[Result, Memory]]] = defaultdict(list)
+    for result, memory in measured:
+        alike[memory.cause, _subject(result, memory)].append((result, memory))
+    found = []
+    for members in alike.values():
+        result, memory = members[0]
+        headline = outcome.memory_headline(memory, result, report)
+        found.append(Answer(headline, memory, [result for result, _ in members]))
+    return found
+
+
+def _subject(result: Result, memory: Memory) -> object:
+    """A model's probes each make its session at a line of their own. A server's workers share their lines."""
+    if result.pid is None:
+        return frozenset([result.model] if result.model else (session.model for session in memory.sessions))
+    return frozenset((session.model, _place(session.stack)) for session in memory.sessions)
+
+
+def parts(usage: Usage) -> dict[str, int]:
+    """Every part. One that a later ortprobe added counts as `other`, so that they still add up."""
+    amounts = dict.fromkeys(PARTS, 0)
+    for name, amount in usage.parts.items():
+        amounts[name if name in amounts else "other"] += amount
+    return amounts
+
+
+def moments(memory: Memory) -> dict[str, Usage]:
+    """The columns of the table of parts."""
+    return ({"start": memory.start} if memory.start else {}) | {"peak": memory.peak, "end": memory.end}
+
+
+def sessions(memory: Memory) -> list[SessionMemory]:
+    """The largest first."""
+    return sorted(memory.sessions, key=lambda s: -(s.weights + s.arena_used + s.arena_free))
+
+
+def _place(stack: tuple[Frame, ...]) -> str | None:
+    frame = messages.own_frame(stack)
+    return messages.place(frame) if frame else None
+
+
+def session_name(session: SessionMemory) -> str:
+    place = _place(session.stack)
+    return printable(session.model or "unnamed model") + (f", made at {place}" if place else "")
+
+
+def session_cells(session: SessionMemory) -> list[str]:
+    amounts = (session.weights, session.arena_used, session.arena_free)
+    return [f"{session.count:,}", *map(outcome.round_size, amounts)]
+
+
+def session_work(session: SessionMemory) -> str:
+    """What made its arena as large as it is. Empty if it never ran."""
+    facts = []
+    if session.largest_input:
+        place = _place(session.largest_run)
+        facts.append(f"largest input: {printable(session.largest_input)}" + (f" at {place}" if place else ""))
+    if session.distinct_shapes:
+        facts.append(plural(session.distinct_shapes, "input shape"))
+    if session.most_runs > 1:
+        facts.append(f"up to {session.most_runs:,} runs at once")
+    return "; ".join(facts)

@@ -1,0 +1,367 @@
+"""Findings and reports in plain words. Assertion messages use them as they are; renderers dress them up.
+
+Every string that leaves this module is printable: names from the program under test stay text.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from itertools import takewhile
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from ortprobe.report import languages, nodes
+from ortprobe.text import number, paragraph, plural, printable, signal_name, size
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from ortprobe.report.data import Finding, Frame, Report, Result, Threads
+
+OUTSTANDING_KINDS = frozenset({"leak", "growth", "retained"})
+MEMORY_RESOURCES = frozenset({"heap", "arena"})
+# The Python package's. No call releases them, so a finding's hint is its fix.
+_PYTHON_OBJECTS = frozenset({"InferenceSession", "IOBinding", "OrtValue", "output-array"})
+
+# A line of a built-in probe is nothing that the reader can change.
+_OWN_PROBES = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+# A handle's own few bytes say nothing. From here on it is keeping something alive.
+_NOTABLE_BYTES = 1024
+# C++ names can run to thousands of characters. Full stacks keep them whole.
+_LONGEST_FUNCTION = 90
+# Threads that spin are each in a place of their own. Full stacks have them all.
+_MOST_THREAD_PLACES = 5
+
+_NOUNS = {
+    "fd": ("fd", "fds"),
+    "library": ("library", "libraries"),
+    "mapping": ("mapping", "mappings"),
+    "thread": ("thread", "threads"),
+}
+_CREATED = {
+    "heap": "allocated",
+    "arena": "allocated",
+    "mapping": "mapped",
+    "fd": "opened",
+    "thread": "started",
+    "library": "loaded",
+}
+_MISUSED = {
+    "double-release": "released again",
+    "wrong-release": "wrongly released",
+    "borrowed-release": "released",
+    "use-after-release": "used",
+    "release-order": "released",
+    "mismatched-free": "freed",
+}
+_FIXES = {
+    "double-release": "release it only once",
+    "borrowed-release": "do not release it: it is only borrowed",
+    "use-after-release": "release it after its last use",
+    "release-order": "release it after the handles that depend on it",
+}
+_EVIDENCE = {
+    "lost": "nothing points to it any more",
+    "rising": "still rising as the work repeats",
+    "outstanding": "never released, and neither lost nor rising",
+}
+_STANDINGS = {"new": "new", "worse": "worse than in the baseline", "known": "in the baseline"}
+
+
+class Line(NamedTuple):
+    """One line of a finding. `frame` is the place that it names, for showing the source."""
+
+    role: Literal["fact", "fix", "hint"]
+    text: str
+    frame: Frame | None = None
+
+
+def is_python(frame: Frame) -> bool:
+    return frame.file is not None and (frame.file.endswith(".py") or frame.file.startswith("<"))
+
+
+def is_javascript(frame: Frame) -> bool:
+    return frame.offset is None and re.search(r"\.[cm]?[jt]sx?$", frame.file or "") is not None
+
+
+def is_one_time(finding: Finding) -> bool:
+    """Memory made once, such as caches and statics."""
+    return finding.kind == "retained" and finding.evidence != "outstanding" and not finding.fails
+
+
+def is_left_open(finding: Finding) -> bool:
+    """A handle that was open when the process was stopped, and that neither fails nor is excused."""
+    judged = finding.fails or finding.suppressed or finding.baseline
+    return finding.kind == "retained" and finding.evidence == "outstanding" and not judged
+
+
+def bare_function(name: str) -> str:
+    """A demangled name without its parameter list."""
+    end = name.rfind(")")
+    if end < 0 or name[end + 1 :].strip() not in ("", "const", "const &", "&", "&&"):
+        return name
+    depth = 0
+    for index in range(end, 0, -1):
+        depth += (name[index] == ")") - (name[index] == "(")
+        if depth == 0:
+            return name if re.search(r"\boperator$", name[:index]) else name[:index]
+    return name
+
+
+def _near(path: str) -> str:
+    """A path below the working directory, as one would type it."""
+    try:
+        return path.removeprefix(os.getcwd() + os.sep)
+    except OSError:
+        return path
+
+
+def _address(frame: Frame) -> str | None:
+    if frame.offset is None:
+        return frame.module
+    return f"{frame.module}+{frame.offset:#x}" if frame.module else f"{frame.offset:#x}"
+
+
+def frame_text(frame: Frame) -> str:
+    """All that is known of a frame, for full stacks."""
+    source = frame.file and (f"{frame.file}:{frame.line}" if frame.line else frame.file)
+    named = " at ".join(part for part in (frame.function, source) if part)
+    address = None if is_python(frame) or is_javascript(frame) else _address(frame)
+    return printable(f"{named} ({address})" if named and address else named or address or "unknown")
+
+
+def place(frame: Frame) -> str:
+    """A frame in short: the Python line; or the file, line and function; or the module and offset."""
+    where = f"{_near(frame.file)}:{frame.line}" if frame.file and frame.line else _address(frame)
+    function = None if is_python(frame) and where else frame.function and bare_function(frame.function)
+    if function and len(function) > _LONGEST_FUNCTION:
+        function = function[: _LONGEST_FUNCTION - 3] + "..."
+    return printable(" in ".join(part for part in (where, function) if part) or "an unknown place")
+
+
+def amount(resource: str | None, count: float, total: float | None) -> str:
+    """How much of what, such as "2 OrtValue, 96 B" or "8,192 B of heap in 1 block"."""
+    if resource in MEMORY_RESOURCES:
+        blocks = plural(count, "buffer" if resource == "arena" else "block")
+        if total is None:
+            return f"{blocks} of {resource}"
+        return f"{size(total)} of {resource}" + (f" in {blocks}" if count else "")
+    name = resource or "unknown"
+    text = printable(plural(count, *_NOUNS.get(name, (name, name))))
+    return f"{text}, {size(total)}" if total else text
+
+
+def _rate(finding: Finding) -> str | None:
+    rate = finding.per_iteration
+    if rate is None:
+        return None
+    if finding.resource in MEMORY_RESOURCES and rate.bytes:
+        return f"{size(rate.bytes)} per iteration"
+    return f"{number(rate.count)} per iteration" + (f", {size(rate.bytes)}" if rate.bytes else "")
+
+
+def headline(finding: Finding, signal: int | None = None) -> str:
+    """The first line, less the kind. `signal` is the result's, which a crash is named by."""
+    if finding.kind in OUTSTANDING_KINDS:
+        rate = _rate(finding)
+        notable = rate or finding.resource in MEMORY_RESOURCES or (finding.bytes or 0) >= _NOTABLE_BYTES
+        text = amount(finding.resource, finding.count, finding.bytes if notable else None)
+        return f"{text} ({rate})" if rate else text
+    if finding.kind == "crash":
+        cause = finding.detail or (signal_name(signal) if signal else "the process died")
+        return paragraph(cause)[0] + printable(f" during {finding.during}" if finding.during else "")
+    subject = finding.detail if finding.kind == "memory-error" else None
+    text = paragraph(subject or finding.resource or "memory")[0]
+    return text if finding.count == 1 else f"{text} ({number(finding.count)} times)"
+
+
+def standing(finding: Finding) -> str | None:
+    """Why a finding does not fail, or how it compares with the baseline."""
+    if finding.suppressed:
+        reason = finding.suppression_reason
+        return printable(f"suppressed: {' '.join(reason.split())}") if reason else "suppressed"
+    if finding.baseline:
+        return _STANDINGS[finding.baseline]
+    return None if finding.fails or finding.kind == "retained" else "does not fail"
+
+
+def title(finding: Finding, signal: int | None = None) -> str:
+    remark = standing(finding)
+    return f"{finding.kind}: {headline(finding, signal)}" + (f" [{remark}]" if remark else "")
+
+
+def _is_kernel(frame: Frame) -> bool:
+    return re.fullmatch(r"onnxruntime::.*::Compute(Internal)?", frame.function or "") is not None
+
+
+def _event(verb: str | None, by: str | None, stack: tuple[Frame, ...]) -> Iterator[Line]:
+    """What happened and where; below a stripped frame, also the first line that one can open."""
+    if not (by or stack):
+        return
+    words = [verb, by and printable(f"by {by}"), f"at {place(stack[0])}" if stack else None]
+    yield Line("fact", " ".join(word for word in words if word), stack[0] if stack else None)
+    readable = next((frame for frame in languages.beyond_binding(stack) if frame.file and frame.line), None)
+    # A plug-in's line says what to fix, and the Python line which of the user's calls led there.
+    python = next((frame for frame in stack if is_python(frame)), None)
+    # In these languages a short helper often stands between the binding and the code that keeps the handle.
+    helped = stack and (is_javascript(stack[0]) or (stack[0].file or "").endswith(".go"))
+    caller = next((frame for frame in stack[1:2] if helped and readable is stack[0] and frame.line), None)
+    # Inside a stripped ORT, the kernel says more than the allocator that it called.
+    kernel = next((frame for frame in takewhile(lambda f: not f.line, stack) if _is_kernel(frame)), None)
+    for frame in dict.fromkeys((kernel, readable, caller, python)):
+        if frame and frame is not stack[0] and not (frame.file or "").startswith(_OWN_PROBES):
+            yield Line("fact", f"called from {place(frame)}", frame)
+
+
+def _owner_is_plain(finding: Finding) -> bool:
+    """Whether the place already names the owner."""
+    if not finding.stack:
+        return False
+    first = finding.stack[0]
+    return finding.owner == os.path.basename(first.file or "") or (
+        is_python(first) and finding.owner == first.module
+    )
+
+
+def _context(finding: Finding) -> str:
+    named = finding.misused_by if finding.kind in _MISUSED else finding.created_by
+    parts = []
+    if finding.during not in (None, named) and finding.kind != "crash":
+        parts.append(f"during {finding.during}")
+    if finding.held_until:
+        parts.append(f"held until {finding.held_until}")
+    if finding.owner and not _owner_is_plain(finding) and not languages.is_users_hint(finding.hint):
+        parts.append(f"owned by {finding.owner}")
+    return printable(", ".join(parts))
+
+
+def _has_bindings_advice(finding: Finding) -> bool:
+    """Whether the hint takes the place of the C function, which the reader cannot call."""
+    return languages.is_users_hint(finding.hint) or languages.is_bindings_hint(finding.hint)
+
+
+def _fix(finding: Finding) -> str | None:
+    if finding.kind in _FIXES:
+        return _FIXES[finding.kind]
+    if finding.release_with is None or is_one_time(finding) or _has_bindings_advice(finding):
+        return None
+    fix = f"{'free' if finding.kind == 'mismatched-free' else 'release'} it with {finding.release_with}"
+    if finding.kind == "growth":
+        fix += " once it is no longer needed"
+    # Where the place is not a line of the owner's, the reader is unlikely to be the one who can fix it.
+    at_owners_line = any(frame.line and frame.module in (None, finding.owner) for frame in finding.stack[:1])
+    if finding.owner and finding.stack and not at_owners_line and not _owner_is_plain(finding):
+        return f"{finding.owner} should {fix}"
+    return fix
+
+
+def _verbs(finding: Finding) -> tuple[str, str]:
+    """What happened at `stack`, and at `other_stack`."""
+    if finding.kind in OUTSTANDING_KINDS:
+        first = _CREATED.get(finding.resource or "", "created")
+    else:
+        first = _MISUSED.get(finding.kind, "happened")
+    return first, printable(finding.other_action or "created")
+
+
+def stacks(finding: Finding) -> list[tuple[str, tuple[Frame, ...]]]:
+    """The stacks that a finding has, each with its heading."""
+    pairs = zip(_verbs(finding), (finding.stack, finding.other_stack), strict=True)
+    return [
+        ("stack" if verb == "happened" else f"stack where it was {verb}", stack)
+        for verb, stack in pairs
+        if stack
+    ]
+
+
+def body(finding: Finding) -> list[Line]:
+    """The lines below the title."""
+    verb, other_verb = _verbs(finding)
+    outstanding = finding.kind in OUTSTANDING_KINDS
+    users = languages.beyond_binding(finding.stack) if languages.is_users_hint(finding.hint) else ()
+    by = finding.created_by if outstanding else finding.misused_by
+    lines = list(_event(verb, by, users or finding.stack))
+    if finding.node or finding.nodes:
+        lines.append(
+            Line("fact", nodes.in_node(finding.node) if finding.node else nodes.in_any_of(finding.nodes))
+        )
+    creator = None if outstanding else finding.created_by
+    if other_verb in ("created", "allocated", "borrowed"):
+        lines += _event(other_verb, creator, finding.other_stack)
+    else:
+        lines += [*_event(other_verb, None, finding.other_stack), *_event("created", creator, ())]
+    if finding.detail and outstanding:
+        lines.append(Line("fact", printable(f"path: {finding.detail}")))
+    elif finding.detail:
+        in_title = finding.kind in ("crash", "memory-error")
+        lines += [Line("fact", text) for text in paragraph(finding.detail)[in_title:]]
+    if context := _context(finding):
+        lines.append(Line("fact", context))
+    if finding.evidence:
+        lines.append(Line("fact", f"{finding.evidence}: {_EVIDENCE[finding.evidence]}"))
+    if fix := _fix(finding):
+        lines.append(Line("fix", printable(fix)))
+    if finding.hint and finding.hint != fix:
+        is_fix = outstanding and finding.release_with is None and finding.resource in _PYTHON_OBJECTS
+        is_fix = is_fix or _has_bindings_advice(finding)
+        lines += [Line("fix" if is_fix else "hint", text) for text in paragraph(finding.hint)]
+    return lines
+
+
+def own_frame(stack: tuple[Frame, ...]) -> Frame | None:
+    """The first frame with a line that the reader can open, or else the innermost."""
+    stack = languages.beyond_binding(stack) or stack
+    readable = (f for f in stack if f.file and f.line and not f.file.startswith(_OWN_PROBES))
+    return next(readable, stack[0] if stack else None)
+
+
+def brief(finding: Finding) -> str:
+    """The count, the type and the place, such as "1 OrtSession at server.c:12 in main"."""
+    frame = own_frame(finding.stack)
+    return amount(finding.resource, finding.count, None) + (f" at {place(frame)}" if frame else "")
+
+
+def finding_text(finding: Finding, signal: int | None = None) -> str:
+    return "\n  ".join([title(finding, signal), *(line.text for line in body(finding))])
+
+
+def importance(finding: Finding) -> tuple[bool, bool, bool, int, int]:
+    """A sort key: failing first, faults before amounts, then the largest."""
+    return (
+        not finding.fails,
+        finding.kind == "retained" and not finding.fails,
+        finding.kind in OUTSTANDING_KINDS,
+        -(finding.bytes or 0),
+        -finding.count,
+    )
+
+
+def threads_title(threads: Threads) -> str:
+    """Such as "1 thread during Run, in node layer7/Gemm (QGemm)"."""
+    where = [f"during {threads.during}"] if threads.during else []
+    where += [nodes.in_node(threads.node)] if threads.node else []
+    return printable(f"{plural(threads.count, 'thread')} {', '.join(where)}".strip())
+
+
+def _threads_lines(result: Result) -> Iterator[str]:
+    for threads in result.threads[:_MOST_THREAD_PLACES]:
+        yield threads_title(threads)
+        yield from ("  " + line.text for line in _event(None, None, threads.stack))
+    if rest := sum(threads.count for threads in result.threads[_MOST_THREAD_PLACES:]):
+        yield f"and {plural(rest, 'more thread')}"
+
+
+def reason(result: Result) -> str | None:
+    """Why a result is skipped or cannot be called clean. After a time-out, also where its threads stood."""
+    if result.error is not None:
+        return "\n".join([result.error, *_threads_lines(result)])
+    return "; ".join(result.notes) or "no reason given" if result.skipped else None
+
+
+def doubt(report: Report) -> str | None:
+    """Why a report is inconclusive when none of its results is."""
+    if report.error is not None:
+        return report.error
+    if not report.results:
+        return "nothing was checked"
+    return "every probe was skipped" if all(r.verdict == "skipped" for r in report.results) else None

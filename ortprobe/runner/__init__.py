@@ -1,1 +1,0 @@
-"""Child processes: probes, and watched programs."""

@@ -1,1 +1,0 @@
-"""Runs a program with the tracer preloaded."""

@@ -1,1 +1,0 @@
-"""Reads a ledger, whether it is this process's or a file."""

@@ -1,0 +1,51 @@
+"""The chunks that malloc holds free, read from a process and from a copy of its memory."""
+
+import json
+import subprocess
+import sys
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from ortprobe.ledger.memory_copy import MemoryCopy
+from ortprobe.system import glibc_heap
+
+# Frees every other block of a size for the fastbins, and of one for the ordinary bins.
+PROGRAM = """
+import ctypes, os, sys
+libc = ctypes.CDLL(None)
+libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+blocks = [libc.malloc(size) for size in (100, 700) for _ in range(2000)]
+print(blocks, flush=True)
+freed = blocks[1::2]
+for block in freed:
+    libc.free(block)
+if sys.argv[1] == "circle":
+    first, later = freed[100], freed[900]
+    ctypes.c_size_t.from_address(first).value = (later - 16) ^ first >> 12
+os.write(1, b"\\n")
+os.read(0, 1)
+"""
+
+
+@pytest.mark.parametrize("lists", ["sound", "circle"])
+@pytest.mark.parametrize("copied", [False, True])
+def test_freed_blocks_are_free_and_no_others(monkeypatch, copied, lists):
+    monkeypatch.setattr(glibc_heap, "_USUAL_CHUNKS", 10)
+    command = [sys.executable, "-S", "-c", PROGRAM, lists]
+    with subprocess.Popen(command, stdin=-1, stdout=-1, text=True) as program:
+        blocks = np.array(json.loads(program.stdout.readline()))
+        program.stdout.readline()
+        with closing(MemoryCopy(program.pid)) as memory:
+            if copied:
+                memory.make_room()
+                assert memory.take()
+            starts, ends = glibc_heap.GlibcHeap(memory).free_ranges().T
+        program.kill()
+    is_free = ((starts <= blocks[:, None]) & (blocks[:, None] < ends)).any(axis=1)
+    assert len(set(starts.tolist())) == len(starts)
+    assert not is_free[::2].any()
+    # The first few of each size stay in the thread's cache.
+    assert is_free[2101::2].all()
+    assert is_free[101:2000:2].all() if lists == "sound" else not is_free[101:2000:2].any()
