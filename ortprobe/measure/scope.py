@@ -34,7 +34,7 @@ def name_addresses(addresses: Iterable[Address]) -> dict[Address, tuple[Frame, .
     # Imported late: a clean result has nothing to name.
     from ortprobe.system.symbols import symbolize
 
-    return symbolize(wanted)
+    return {at: tuple(Frame(*each) for each in found) for at, found in symbolize(wanted).items()}
 
 
 def _why_stopped(error: int) -> str:

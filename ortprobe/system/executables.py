@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import shutil
 import stat
-import struct
-import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ortprobe.errors import UsageError
+from ortprobe.system import elf
 
-_PT_INTERP = 3
 _INTERPRETER_DEPTH = 5  # the kernel follows no longer chain of #! lines
 # What OrtApiBase.GetApi prints when it refuses a version. The tracer's hidden_api.c looks for the same.
 _RUNTIME_TEXTS = (
@@ -23,8 +20,9 @@ _RUNTIME_TEXTS = (
 
 @dataclass(frozen=True)
 class Executable:
-    """`obstacle` says why the tracer cannot attach. A `foreign` program's loader would choke on it.
+    """A command's file. `obstacle` says why the tracer cannot be preloaded into it.
 
+    `foreign`: its loader would fail on the tracer, so it must not even be offered.
     `holds_runtime`: there is an obstacle, and an ONNX Runtime is linked into the program.
     """
 
@@ -35,6 +33,7 @@ class Executable:
 
 
 def find(name: str) -> Executable:
+    """Looks a command up as a shell does, and examines the program that its #! lines lead to."""
     path = shutil.which(name)
     if path is None:
         raise _not_runnable(name)
@@ -50,19 +49,20 @@ def find(name: str) -> Executable:
             )
         program = interpreter
     try:
-        found = _inspect(path, program)
-        if found.obstacle and _holds_runtime(program):
-            obstacle = f"{found.obstacle}; the ONNX Runtime inside it was not checked"
-            return replace(found, obstacle=obstacle, holds_runtime=True)
-        return found
-    except (OSError, ValueError, OverflowError, struct.error):
-        return Executable(path)  # unreadable, or no ELF file: executing it will tell
+        image = elf.Elf(program)
+        obstacle, foreign = _obstacle(image)
+        if obstacle and image.contains(*_RUNTIME_TEXTS):
+            obstacle = f"{program} {obstacle}; the ONNX Runtime inside it was not checked"
+            return Executable(path, obstacle, foreign, holds_runtime=True)
+        return Executable(path, obstacle and f"{program} {obstacle}", foreign)
+    except elf.UNREADABLE:
+        return Executable(path)  # executing it will tell
 
 
 def is_text(path: str) -> bool:
     """Whether a file that the kernel refuses is a shell script without a #! line."""
     head = _head(path)
-    return b"\0" not in head and not head.startswith(b"\x7fELF")
+    return b"\0" not in head and not head.startswith(elf.MAGIC)
 
 
 def _not_runnable(name: str) -> UsageError:
@@ -95,50 +95,17 @@ def _interpreter(path: str) -> str | None:
     return os.fsdecode(line.split(b" ")[0]) or None
 
 
-def _architecture(program: str) -> str:
-    # Imported late: it takes longer than a short program does, and only a foreign one needs it.
-    from elftools.common.exceptions import ELFError
-    from elftools.elf.elffile import ELFFile
-
-    try:
-        with open(program, "rb") as file:
-            elf = ELFFile(file)
-            return f"{elf.elfclass}-bit {elf.get_machine_arch()}"
-    except ELFError as error:
-        raise ValueError(error) from None
-
-
-def _target(head: bytes) -> bytes:
-    """An ELF header's magic number, word size, byte order and machine."""
-    return head[:6] + head[18:20]
-
-
-def _loaders(program: str) -> list[bytes]:
-    """For a program of this machine's architecture."""
-    with open(program, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-        first, stride, count = struct.unpack_from("<Q14xHH", contents, 32)
-        segments = [struct.unpack_from("<I4xQ16xQ", contents, first + stride * i) for i in range(count)]
-        return [contents[start : start + size] for kind, start, size in segments if kind == _PT_INTERP]
-
-
-def _inspect(path: str, program: str) -> Executable:
-    if _target(_head(program)) != _target(_head(sys.executable)):
-        theirs, ours = _architecture(program), _architecture(sys.executable)
-        return Executable(path, f"{program} is built for another architecture: {theirs}, not {ours}", True)
-    loaders = _loaders(program)
+def _obstacle(program: elf.Elf) -> tuple[str | None, bool]:
+    """Why the tracer cannot be preloaded, to follow the program's name, and whether that makes it foreign."""
+    if program.is_foreign:
+        return f"is built for another architecture: {program.machine}, not {os.uname().machine}", True
+    loaders = program.segment_contents(elf.PT_INTERP)
     if not loaders:
-        return Executable(path, f"{program} is statically linked, so the tracer cannot be preloaded")
+        return "is statically linked, so the tracer cannot be preloaded", False
     if b"ld-musl" in loaders[0]:
-        return Executable(path, f"{program} uses musl, and the tracer needs glibc", True)
-    privilege = _privilege(program)
-    if privilege is not None:
-        return Executable(path, f"{program} {privilege}, so the loader refuses to preload the tracer")
-    return Executable(path)
-
-
-def _holds_runtime(program: str) -> bool:
-    with open(program, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-        return any(contents.find(text) >= 0 for text in _RUNTIME_TEXTS)
+        return "uses musl, and the tracer needs glibc", True
+    privilege = _privilege(program.path)
+    return privilege and f"{privilege}, so the loader refuses to preload the tracer", False
 
 
 def _privilege(program: str) -> str | None:

@@ -1,29 +1,19 @@
-"""Examines a shared library without loading it: `dlopen` dies of SIGBUS on a truncated file."""
+"""Checks a shared library without loading it, and says what is wrong: `dlopen` dies on a truncated file."""
 
 from __future__ import annotations
 
 import os
-import platform
 import stat
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
 
 from ortprobe.errors import UsageError
-
-_MACHINES = {3: "x86", 21: "ppc64le", 22: "s390x", 40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
-_ET_DYN = 3
-_PT_LOAD, _PT_DYNAMIC = 1, 2
-_DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_GNU_HASH = 4, 5, 6, 0x6FFFFEF5
-_DT_RPATH, _DT_RUNPATH, _DT_VERDEFNUM = 15, 29, 0x6FFFFFFD
-_SYMBOL_SIZE = 24
-_LONGEST_RUN_PATH = 1 << 16
+from ortprobe.system import elf
 
 _GET_LINUX_BUILD = "use a build for Linux on this processor"
 _UNPACK = "unpack it, and pass the library inside"
-_IMPOSTORS = (
+_OTHER_FORMATS = (
     (b"version https://git-lfs", "a Git LFS pointer", "fetch the real file: git lfs pull"),
     (b"MZ", "a Windows binary", _GET_LINUX_BUILD),
     (b"\xcf\xfa\xed\xfe", "a macOS binary", _GET_LINUX_BUILD),
@@ -34,157 +24,77 @@ _IMPOSTORS = (
 )
 
 
-class _Segment(NamedTuple):
-    kind: int
-    offset: int
-    address: int
-    size: int
-
-
 def check_shared_library(path: str | os.PathLike[str], what: str = "library") -> None:
     """Raise a `UsageError` unless `path` is a whole shared library for this machine.
 
     `what` is the file's role in the message, such as "custom-op library".
     """
-    with _open(Path(path), what) as file:
-        _segments(file, f"the {what} {path}")
+    with _library(Path(path), what):
+        pass
 
 
 def exports(path: str | os.PathLike[str], symbol: str) -> bool:
     """Whether the library itself defines `symbol` for `dlsym`. Raises as `check_shared_library` does."""
-    with _image(Path(path)) as image:
-        return image.defines(symbol.encode())
+    with _library(Path(path)) as library:
+        return library.exports(symbol)
 
 
 def run_path(path: Path) -> list[Path]:
     """The folders in which the library asks the loader to look for its dependencies."""
-    with _image(path) as image:
-        text = image.run_path()
-    origin = str(path.resolve().parent)
-    return [
-        Path(folder.replace("${ORIGIN}", "$ORIGIN").replace("$ORIGIN", origin))
-        for folder in filter(None, text.split(":"))
-    ]
+    with _library(path) as library:
+        folders = library.run_path().replace("${ORIGIN}", "$ORIGIN").split(":")
+    return [Path(folder.replace("$ORIGIN", str(path.resolve().parent))) for folder in folders if folder]
 
 
 def count_versions(path: Path) -> int:
     """How many symbol versions the library defines."""
-    with _image(path) as image:
-        return image.count_versions()
+    with _library(path) as library:
+        return library.dynamic.get(elf.DT_VERDEFNUM, 0)
 
 
 @contextmanager
-def _image(path: Path) -> Iterator[_Image]:
-    with _open(path, "library") as file:
-        segments = _segments(file, f"the library {path}")
-        try:
-            yield _Image(file, segments)
-        except (struct.error, LookupError, ZeroDivisionError):
-            problem = f"the library {path} has a damaged symbol table"
-            raise UsageError(problem, "download or build it again") from None
+def _library(path: Path, what: str = "library") -> Iterator[elf.Elf]:
+    """Gives the checked library, and turns any damage that reading it meets into a `UsageError`."""
+    subject = f"the {what} {path}"
+    _check_format(_first_bytes(path, subject), subject)
+    try:
+        library = elf.Elf(path)
+        if library.is_foreign:
+            problem = f"{subject} is built for {library.machine}, and this machine is {os.uname().machine}"
+            raise UsageError(problem, _GET_LINUX_BUILD)
+        mapped = [segment for segment in library.segments if segment.type in (elf.PT_LOAD, elf.PT_DYNAMIC)]
+        if library.type != elf.ET_DYN or not any(segment.type == elf.PT_DYNAMIC for segment in mapped):
+            raise UsageError(f"{subject} is an ELF file, but not a shared library", "link it with -shared")
+        if (end := max(segment.offset + segment.size for segment in mapped)) > library.size:
+            raise elf.TruncatedError(library.size, end)
+        yield library
+    except elf.TruncatedError as error:
+        raise UsageError(f"{subject} is truncated: {error}", "download or copy it again") from None
+    except elf.UNREADABLE:
+        raise UsageError(f"{subject} has a damaged symbol table", "download or build it again") from None
 
 
-def _open(path: Path, what: str) -> BinaryIO:
+def _first_bytes(path: Path, subject: str) -> bytes:
     try:
         mode = path.stat().st_mode
         if stat.S_ISREG(mode):
-            return path.open("rb")
+            with path.open("rb") as file:
+                return file.read(64)
     except FileNotFoundError:
         state = "is a broken link" if path.is_symlink() else "does not exist"
-        raise UsageError(f"the {what} {path} {state}", "check the path") from None
+        raise UsageError(f"{subject} {state}", "check the path") from None
     except OSError as error:
-        problem = f"cannot read the {what} {path}: {error.strerror}"
+        problem = f"cannot read {subject}: {error.strerror}"
         raise UsageError(problem, "check the path and its permissions") from None
     kind = "a folder" if stat.S_ISDIR(mode) else "not a regular file"
-    raise UsageError(f"the {what} {path} is {kind}", "pass the .so file itself")
+    raise UsageError(f"{subject} is {kind}", "pass the .so file itself")
 
 
-def _segments(file: BinaryIO, subject: str) -> list[_Segment]:
-    size = os.fstat(file.fileno()).st_size
-    header = file.read(64)
-
-    def require(length: int) -> None:
-        if size < length:
-            problem = f"{subject} is truncated: it has {size:,} bytes and needs at least {length:,}"
-            raise UsageError(problem, "download or copy it again")
-
-    if not header:
+def _check_format(start: bytes, subject: str) -> None:
+    if not start:
         raise UsageError(f"{subject} is empty", "download or copy it again")
-    if not header.startswith(b"\x7fELF"):
-        for magic, kind, remedy in _IMPOSTORS:
-            if header.startswith(magic):
-                raise UsageError(f"{subject} is {kind}, not a Linux shared library", remedy)
+    for magic, kind, remedy in _OTHER_FORMATS:
+        if start.startswith(magic):
+            raise UsageError(f"{subject} is {kind}, not a Linux shared library", remedy)
+    if not start.startswith(elf.MAGIC):
         raise UsageError(f"{subject} is not a shared library (no ELF header)", "pass a .so file")
-    require(64)
-    _check_architecture(header, subject)
-
-    kind, table, entry_size, count = struct.unpack_from("=16xH14xQ14xHH", header)
-    require(table + entry_size * count)
-    file.seek(table)
-    entries = file.read(entry_size * count) if entry_size == 56 else b""
-    segments = [_Segment(*fields) for fields in struct.iter_unpack("=I4xQQ8xQ16x", entries)]
-    if kind != _ET_DYN or not any(segment.kind == _PT_DYNAMIC for segment in segments):
-        raise UsageError(f"{subject} is an ELF file, but not a shared library", "link it with -shared")
-    require(max(each.offset + each.size for each in segments if each.kind in (_PT_LOAD, _PT_DYNAMIC)))
-    return segments
-
-
-def _check_architecture(header: bytes, subject: str) -> None:
-    number = int.from_bytes(header[18:20], "big" if header[5] == 2 else "little")
-    theirs, ours = _MACHINES.get(number, f"ELF machine {number}"), platform.machine()
-    is_64_bit = header[4] == 2
-    if not is_64_bit or (theirs != ours and ours in _MACHINES.values()):
-        target = theirs if is_64_bit else f"32-bit {theirs}"
-        raise UsageError(f"{subject} is built for {target}, and this machine is {ours}", _GET_LINUX_BUILD)
-
-
-class _Image:
-    """Looks a symbol up as the loader does, so that it needs no section headers and reads little."""
-
-    def __init__(self, file: BinaryIO, segments: list[_Segment]) -> None:
-        self._file = file
-        self._loads = [segment for segment in segments if segment.kind == _PT_LOAD]
-        dynamic = next(segment for segment in segments if segment.kind == _PT_DYNAMIC)
-        file.seek(dynamic.offset)
-        self._tags: dict[int, int] = dict(struct.iter_unpack("=qQ", file.read(dynamic.size)))
-
-    def defines(self, name: bytes) -> bool:
-        for index in self._candidates(name):
-            name_offset, section = self._unpack("=I2xH", self._tags[_DT_SYMTAB] + index * _SYMBOL_SIZE)
-            if section and self._read(self._tags[_DT_STRTAB] + name_offset, len(name) + 1) == name + b"\0":
-                return True
-        return False
-
-    def run_path(self) -> str:
-        offset = self._tags.get(_DT_RUNPATH, self._tags.get(_DT_RPATH))
-        text = b"" if offset is None else self._read(self._tags[_DT_STRTAB] + offset, _LONGEST_RUN_PATH)
-        return os.fsdecode(text.partition(b"\0")[0])
-
-    def count_versions(self) -> int:
-        return self._tags.get(_DT_VERDEFNUM, 0)
-
-    def _candidates(self, name: bytes) -> Iterator[int]:
-        if _DT_GNU_HASH not in self._tags:
-            yield from range(self._unpack("=4xI", self._tags[_DT_HASH])[0])
-            return
-        table = self._tags[_DT_GNU_HASH]
-        bucket_count, first_symbol, bloom_words = self._unpack("=III", table)
-        buckets = table + 16 + 8 * bloom_words
-        digest = 5381
-        for byte in name:
-            digest = (digest * 33 + byte) & 0xFFFFFFFF
-        (index,) = self._unpack("=I", buckets + 4 * (digest % bucket_count))
-        while index:
-            yield index
-            (link,) = self._unpack("=I", buckets + 4 * (bucket_count + index - first_symbol))
-            index = 0 if link & 1 else index + 1
-
-    def _unpack(self, layout: str, address: int) -> tuple[int, ...]:
-        return struct.unpack(layout, self._read(address, struct.calcsize(layout)))
-
-    def _read(self, address: int, size: int) -> bytes:
-        for segment in self._loads:
-            if 0 <= address - segment.address < segment.size:
-                self._file.seek(segment.offset + address - segment.address)
-                return self._file.read(size)
-        raise LookupError(address)

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ortprobe.report.data import Frame
-from ortprobe.system.symbols import elf, symbolize
+from ortprobe.system.symbols import Location, symbolize
 from ortprobe.system.symbols.demangle import readable
 
 # Prints the ELF address of each call to here().
@@ -95,8 +94,8 @@ def frames(path, address):
 
 def inlined_call(folder, address):
     return (
-        Frame("program", "wrapper", str(folder / "wrapper.h"), line_of("in wrapper", HEADER), address),
-        Frame("program", "exported", str(folder / "program.c"), line_of("in exported"), address),
+        Location("program", "wrapper", str(folder / "wrapper.h"), line_of("in wrapper", HEADER), address),
+        Location("program", "exported", str(folder / "program.c"), line_of("in exported"), address),
     )
 
 
@@ -117,7 +116,7 @@ def install(tmp_path, monkeypatch):
         if reader != "pyelftools":
             assert PROGRAMS[reader], f"{reader} is not installed"
             (folder / reader).symlink_to(PROGRAMS[reader])
-            monkeypatch.setattr("ortprobe.system.symbols.dwarf.read_places", lambda *_: None)
+            monkeypatch.setattr("ortprobe.system.symbols.lines._read_dwarf", lambda *_: {})
         monkeypatch.setenv("PATH", str(folder))
         return folder
 
@@ -137,7 +136,7 @@ def test_lines_and_inlined_frames(tmp_path, install, reader, flags):
     assert symbolize((str(program), address) for address in (inlined, plain, inlined)) == {
         (str(program), inlined): inlined_call(tmp_path, inlined),
         (str(program), plain): (
-            Frame("program", "hidden", str(tmp_path / "program.c"), line_of("in hidden"), plain),
+            Location("program", "hidden", str(tmp_path / "program.c"), line_of("in hidden"), plain),
         ),
     }
 
@@ -164,16 +163,16 @@ def test_cxx_names_are_qualified_also_when_inlined(tmp_path, install, reader):
 def test_symbol_table_alone_gives_functions(tmp_path):
     program, addresses = build(tmp_path)
     assert [frames(program, address) for address in addresses] == [
-        (Frame("program", "exported", offset=addresses[0]),),
-        (Frame("program", "hidden", offset=addresses[1]),),
+        (Location("program", "exported", offset=addresses[0]),),
+        (Location("program", "hidden", offset=addresses[1]),),
     ]
 
 
 def test_stripped_function_is_not_named_after_its_exported_neighbour(tmp_path):
     program, (exported, hidden) = build(tmp_path, "-s")
     assert exported < hidden
-    assert frames(program, exported) == (Frame("program", "exported", offset=exported),)
-    assert frames(program, hidden) == (Frame("program", offset=hidden),)
+    assert frames(program, exported) == (Location("program", "exported", offset=exported),)
+    assert frames(program, hidden) == (Location("program", offset=hidden),)
 
 
 @pytest.mark.parametrize("reader", READERS)
@@ -189,7 +188,7 @@ def test_debuglink(tmp_path, install, reader, build_id, place):
 def test_build_id(tmp_path, monkeypatch):
     program, (inlined, _) = build(tmp_path, "-g", "-Wl,--build-id=0x0123456789abcdef")
     split_debug_file(program, tmp_path / "debug/.build-id/01/23456789abcdef.debug", link=False)
-    monkeypatch.setattr(elf, "DEBUG_ROOT", str(tmp_path / "debug"))
+    monkeypatch.setattr("ortprobe.system.symbols.DEBUG_ROOT", str(tmp_path / "debug"))
     assert frames(program, inlined) == inlined_call(tmp_path, inlined)
 
 
@@ -199,7 +198,7 @@ def test_debug_file_of_another_build_is_not_used(tmp_path, build_id):
     split_debug_file(program, tmp_path / "program.debug")
     other, _ = build(tmp_path / "other", "-g", f"-Wl,--build-id={build_id}", source="\n\n" + C_PROGRAM)
     split_debug_file(other, tmp_path / "program.debug")
-    assert frames(program, hidden) == (Frame("program", offset=hidden),)
+    assert frames(program, hidden) == (Location("program", offset=hidden),)
 
 
 def test_one_offline_call_for_a_module_with_lines_and_none_for_others(tmp_path, install, monkeypatch):
@@ -216,7 +215,7 @@ def test_one_offline_call_for_a_module_with_lines_and_none_for_others(tmp_path, 
     assert log.read_text() == "servers=\n"
 
 
-@pytest.mark.parametrize("body", ["exit 1", "echo not json", "echo '[1]'", "echo old format >&2"])
+@pytest.mark.parametrize("body", ["exit 1", "echo nonsense", "echo old format >&2"])
 def test_a_failing_program_is_passed_over(tmp_path, install, body):
     program, (inlined, _) = build(tmp_path, "-g")
     write_script(install("addr2line") / "llvm-symbolizer", body)
@@ -237,14 +236,14 @@ def test_unreadable_modules_give_module_and_offset(tmp_path):
     (tmp_path / "folder.so").mkdir()
     os.mkfifo(tmp_path / "pipe.so")
     for name in ("missing.so", "empty.so", "text.so", "folder.so", "pipe.so", "nul\0.so"):
-        assert frames(tmp_path / name, 4096) == (Frame(name, offset=4096),)
-    assert frames(tmp_path / "gone.so (deleted)", 7) == (Frame("gone.so", offset=7),)
-    assert frames("", 7) == (Frame(offset=7),)
+        assert frames(tmp_path / name, 4096) == (Location(name, offset=4096),)
+    assert frames(tmp_path / "gone.so (deleted)", 7) == (Location("gone.so", offset=7),)
+    assert frames("", 7) == (Location(offset=7),)
 
 
 @pytest.mark.parametrize("address", [-1, 0, 1 << 63, 1 << 70])
 def test_address_outside_the_code(address):
-    assert frames(sys.executable, address) == (Frame(Path(sys.executable).name, offset=address),)
+    assert frames(sys.executable, address) == (Location(Path(sys.executable).name, offset=address),)
 
 
 @pytest.mark.parametrize("reader", READERS)
@@ -273,8 +272,8 @@ def test_real_runtime_has_its_entry_point_named_and_nothing_after_it():
     table = subprocess.check_output(["readelf", "-W", "--dyn-syms", library], text=True)
     start, size = re.search(r"(\w{16}) +(\d+) FUNC.* OrtGetApiBase", table).groups()
     end = int(start, 16) + int(size)
-    assert frames(library, end - 1) == (Frame(library.name, "OrtGetApiBase", offset=end - 1),)
-    assert frames(library, end) == (Frame(library.name, offset=end),)
+    assert frames(library, end - 1) == (Location(library.name, "OrtGetApiBase", offset=end - 1),)
+    assert frames(library, end) == (Location(library.name, offset=end),)
 
 
 @pytest.mark.parametrize(

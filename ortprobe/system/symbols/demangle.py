@@ -29,6 +29,7 @@ _QUALIFIERS = re.compile(r"\)(?: const| volatile| &&| &)+(?=::|$)")
 
 @lru_cache(maxsize=4096)
 def readable(symbol: str) -> str:
+    """The name of a C, C++ or Rust function. A symbol that cannot be demangled stays as it is."""
     plain = _CLONE_OR_VERSION.sub("", symbol, count=1) or symbol
     if rust := rust_names.demangle(plain):
         return _shorten_rust(rust)

@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import takewhile
 
+from ortprobe.measure.scope import name_addresses
 from ortprobe.probes.runner.valgrind.noise import is_noise, native_part, role
 from ortprobe.probes.runner.valgrind.output import Error, RawFrame
 from ortprobe.report.data import Finding, Frame
-from ortprobe.system.symbols import method_name, symbolize
+from ortprobe.system.symbols import method_name
 from ortprobe.system.symbols.demangle import readable
 
 # How memcheck's remark ends, and what the stack after it shows.
@@ -78,7 +79,7 @@ def _shown(stack: list[RawFrame]) -> list[RawFrame]:
 
 def _name(frames: set[RawFrame], biases: Mapping[str, int]) -> dict[RawFrame, tuple[Frame, ...]]:
     located = {raw: (raw.path, raw.address - biases[raw.path]) for raw in frames if raw.path in biases}
-    symbols = symbolize(located.values())
+    symbols = name_addresses(located.values())
     named = {}
     for raw in frames:
         found = symbols[located[raw]] if raw in located else (Frame(os.path.basename(raw.path) or None),)

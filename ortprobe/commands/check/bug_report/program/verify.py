@@ -10,13 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from elftools.elf.elffile import ELFFile
-from elftools.elf.sections import SymbolTableSection
-
 from ortprobe.commands.check.bug_report.children import Children, Ended
 from ortprobe.commands.check.bug_report.program.checks import UNJUDGED, Check
 from ortprobe.commands.check.bug_report.program.source import Program, source
 from ortprobe.report.data import RuntimeInfo
+from ortprobe.system.elf import Elf
 from ortprobe.system.library_check import exports
 
 
@@ -38,10 +36,8 @@ def preloads(program: Program) -> list[Path]:
 
 
 def _calls_python(library: Path) -> bool:
-    with library.open("rb") as file:
-        table = ELFFile(file).get_section_by_name(".dynsym")
-        symbols = table.iter_symbols() if isinstance(table, SymbolTableSection) else ()
-        return any(symbol.name.startswith("Py") and symbol["st_shndx"] == "SHN_UNDEF" for symbol in symbols)
+    symbols, names = Elf(library).symbols(".dynsym")
+    return any(names.startswith(b"Py", name) for name in symbols["name"][symbols["section"] == 0])
 
 
 def verify(
