@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ortprobe.errors import InconclusiveError, LeakError, OrtError, UnsupportedError, UsageError
-    from ortprobe.loading import load
     from ortprobe.measure import Tracker, probe, track
     from ortprobe.report.data import Finding, Frame, Node, Report, Result
     from ortprobe.runtime import Runtime, add_pairs
@@ -32,7 +32,21 @@ __all__ = [
 ]
 
 # pytest imports this package in every project where it is installed, so the rest waits until it is used.
-_HOMES = ("errors", "loading", "report.data", "measure", "runtime")
+_HOMES = ("errors", "report.data", "measure", "runtime")
+
+
+def load(path: str | os.PathLike[str] | None = None) -> Runtime:
+    """Loads an ONNX Runtime library, or the one in a folder.
+
+    The default is $ORTPROBE_LIB, else the onnxruntime package's, else the system's.
+    """
+    from ortprobe.api.search import find_library, preload_libstdcxx
+
+    library = find_library(path)
+    preload_libstdcxx([library])
+    from ortprobe import runtime  # only now, as it imports numpy
+
+    return runtime.load(library)
 
 
 def __getattr__(name: str) -> Any:

@@ -70,8 +70,8 @@ def _ort_library(request: pytest.FixtureRequest) -> Path | None:
 @pytest.fixture(scope="session")
 def ort(_ort_library: Path | None) -> Runtime:
     """The ONNX Runtime build of --ort-lib, or else the one that `ortprobe.load()` finds."""
+    from ortprobe import load
     from ortprobe.errors import UsageError
-    from ortprobe.loading import load
 
     try:
         return load(_ort_library)
@@ -92,9 +92,9 @@ class _Checks:
         self._shared: list[Suppression] | None = None
         self.builds: dict[Path, str] = {}
         if config.getoption("ort_lib") or os.environ.get("ORTPROBE_LIB"):
-            from ortprobe.api.library import cxx_library
+            from ortprobe.api.search import preload_libstdcxx
 
-            cxx_library.load_newest(self._paths("ort_lib") or [None])  # before a test imports numpy
+            preload_libstdcxx(self._paths("ort_lib") or [None])  # before a test imports numpy
         if self._everything or config.getoption("ort_lib") or config.getoption("ort_suppress"):
             self._prepare()
 

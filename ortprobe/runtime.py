@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from ortprobe.api.allocator import Allocator
-from ortprobe.api.custom_ops.python_op import CustomOp
-from ortprobe.api.failing import must_fail
-from ortprobe.api.library.open import Library, find_library
-from ortprobe.api.releasing import releasing
-from ortprobe.api.session.session import Session
-from ortprobe.api.values.tensor import Tensor
+from ortprobe.api.custom_op import CustomOp
+from ortprobe.api.errors import must_fail
+from ortprobe.api.library import Library
+from ortprobe.api.lifetime import releasing
+from ortprobe.api.search import find_library
+from ortprobe.api.session import Session
+from ortprobe.api.values import Tensor
 from ortprobe.contract import read_pairs
 from ortprobe.errors import UsageError
 from ortprobe.ledger import attach

@@ -14,8 +14,7 @@ from typing import NamedTuple
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from ortprobe import contract
-from ortprobe.contract.cdefs import read_rows
-from ortprobe.contract.types import ALLOCATOR_BLOCK, Function, Parameter, Rule
+from ortprobe.contract.c_api import ALLOCATOR_BLOCK, Function, Parameter, Rule, read_rows
 
 BEFORE = (
     "USE_SUBJECT",  # first, because the subject is part of the call's site

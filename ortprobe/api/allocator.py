@@ -6,19 +6,22 @@ its block back, where freed memory would crash the process.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ortprobe.api.ffi import compiled_ffi
-from ortprobe.api.plugin_library import address, handed_over, plugin_library
-from ortprobe.api.session.environment import hold_environment
+from ortprobe.api.ffi import address, compiled_ffi
+from ortprobe.api.lifetime import handed_over, hold_environment
 from ortprobe.errors import UsageError
+from ortprobe.ledger import attach
+from ortprobe.ledger.library import library_path
 
 if TYPE_CHECKING:
-    from ortprobe.api.library.open import Library
+    from ortprobe.api.library import Library
 
 _VERSION = 25  # the newest version of the struct whose callbacks are all filled in here
 _SPARE_BYTES = 256  # zeros after the struct, for a newer runtime that reads its members unasked
@@ -156,3 +159,24 @@ def _callbacks() -> dict[str, Any]:
     ffi = compiled_ffi()
     fields = dict(ffi.typeof("OrtAllocator").fields)
     return {name: ffi.callback(fields[name].type, function) for name, function in functions.items()}
+
+
+def plugin_path() -> Path:
+    return library_path().with_name("libortprobe_plugin.so")
+
+
+@functools.cache
+def plugin_library() -> Any:
+    library = ctypes.CDLL(str(plugin_path()))
+    library.ortprobe_plugin_allocate.restype = ctypes.c_void_p
+    library.ortprobe_plugin_allocate.argtypes = [ctypes.c_size_t]
+    library.ortprobe_plugin_free.restype = None
+    library.ortprobe_plugin_free.argtypes = [ctypes.c_void_p]
+    attach()  # to have it followed
+    return library
+
+
+def forward_entry_points(create: Any, release: Any) -> None:
+    """Makes the library's `CreateEpFactories` and `ReleaseEpFactory` call these C function pointers."""
+    for name, function in (("ortprobe_plugin_create", create), ("ortprobe_plugin_release", release)):
+        ctypes.c_void_p.in_dll(plugin_library(), name).value = address(function)

@@ -166,3 +166,7 @@ def _compile(builder: Any, included: Any) -> Any:
     namespace: dict[str, Any] = {"__builtins__": {**vars(builtins), "__import__": find}}
     exec(source, namespace)
     return namespace["ffi"]
+
+
+def address(pointer: Any) -> int:
+    return int(compiled_ffi().cast("uintptr_t", pointer))

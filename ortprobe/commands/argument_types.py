@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ortprobe.contract.types import Pair
+    from ortprobe.contract.pairs import Pair
 
 
 def path(text: str) -> Path:

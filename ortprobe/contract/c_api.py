@@ -1,4 +1,4 @@
-"""Joins the generated signatures with the written corrections, ownership rules and table lengths.
+"""Reads the C API from cdefs/: its generated signatures, and the written corrections and ownership rules.
 
 The tracer's build imports this module, so it needs nothing but the standard library.
 """
@@ -7,11 +7,126 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 from collections import defaultdict
-from typing import Any, cast, get_args
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, cast, get_args
 
-from ortprobe.contract.cdefs import cdefs_directory, read_rows
-from ortprobe.contract.types import ALLOCATOR_BLOCK, Direction, Function, Ownership, Parameter, Rule, Table
+ALLOCATOR_BLOCK = "allocator-block"
+
+
+Direction = Literal["in", "out", "inout"]
+
+Ownership = Literal[
+    "owned",  # the caller must release it
+    "counted",  # owned, but one more reference to a shared object
+    "owned-if-null",  # an in/out array: the elements that were NULL on entry become owned
+    "owned-async",  # the same, filled before the call's callback runs
+    "block",  # memory from an OrtAllocator
+    "block-of-blocks",  # an allocator's array of `count` allocator blocks
+    "block-of-owned",  # an allocator's array of `count` owned handles
+    "block-deferred",  # the address is kept, and a later call writes an allocator block there
+    "borrowed",  # handed out, and not the caller's to release
+    "released",  # this call releases it
+    "consumed",  # ORT owns it once the call succeeds; for an array, every element
+    "consumed-if-nulled",  # an array: ORT owns the elements that it set to NULL, even in a failing call
+    "kept",  # ORT keeps the pointer, which must outlive `holder`
+    "input",  # used during the call only, although the signature might suggest more
+    "table",  # a further table of functions
+    "os-handle",  # released by the operating system's own call
+    "unmodelled",  # gives access to functions that ortprobe cannot follow
+]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """`ctype` is C text such as "const OrtValue* const*"; `length` names the parameter that counts it."""
+
+    name: str
+    ctype: str
+    direction: Direction = "in"
+    length: str | None = None
+    optional: bool = False
+
+    @property
+    def base(self) -> str:
+        """The type under all pointers and qualifiers, such as "OrtValue"; a function pointer is its own."""
+        if "(" in self.ctype:
+            return self.ctype
+        return self.ctype.removeprefix("const ").partition("*")[0]
+
+    @property
+    def depth(self) -> int:
+        """How many pointers lead to `base`."""
+        return 0 if "(" in self.ctype else self.ctype.count("*")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What one call does with one pointer. `parameter` is a name, or "return".
+
+    `resource` is the handle's C type, or "allocator-block". `count` names the parameter that holds an
+    array's length (by value or, for an out-parameter, behind the pointer); a buffer, and an array that is
+    released as one object, have none. `holder` names the parameter whose object keeps a "kept" pointer; on
+    other rules, the one whose object goes on using the memory behind the pointer, though not the handle.
+    `even_on_failure` marks a handle that a failing call hands out too.
+    """
+
+    parameter: str
+    ownership: Ownership
+    resource: str | None = None
+    count: str | None = None
+    holder: str | None = None
+    even_on_failure: bool = False
+
+
+@dataclass(frozen=True)
+class Function:
+    """One slot. A returned `OrtStatus*` is always owned and has no rule."""
+
+    name: str
+    table: str
+    slot: int
+    since: int
+    returns: str
+    parameters: tuple[Parameter, ...]
+    rules: tuple[Rule, ...] = ()
+
+    @property
+    def returns_status(self) -> bool:
+        return self.returns == "OrtStatus*"
+
+
+@dataclass(frozen=True)
+class Table:
+    """`slots[v]` is the table's length in API version v; a slot with no function here is unknown."""
+
+    name: str
+    functions: tuple[Function, ...]
+    slots: dict[int, int]
+
+
+@functools.cache
+def cdefs_directory() -> Path:
+    """Inside the package when installed, beside it in a checkout."""
+    package = Path(__file__).resolve().parent.parent
+    installed = package / "cdefs"
+    return installed if (installed / "ort_api.h").is_file() else package.parent / "cdefs"
+
+
+def read_rows(name: str) -> list[dict[str, str]]:
+    """A tab-separated file's rows by column name, without their empty ("-" or absent) cells."""
+    lines = (cdefs_directory() / name).read_text(encoding="utf-8").splitlines()
+    columns, *rows = (line.split("\t") for line in lines if line and not line.startswith("#"))
+    return [{key: cell for key, cell in zip(columns, row, strict=False) if cell != "-"} for row in rows]
+
+
+def declarations() -> str:
+    """The whole C API as text for `ffi.cdef`."""
+    header = (cdefs_directory() / "ort_api.h").read_text(encoding="utf-8")
+    return re.sub(r"^#ifdef __cplusplus\n.*\n#endif$|^#.*$", "", header, flags=re.MULTILINE)
+
 
 _Rows = list[dict[str, str]]
 

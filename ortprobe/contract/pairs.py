@@ -6,13 +6,24 @@ import functools
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from ortprobe.contract.cdefs import cdefs_directory
-from ortprobe.contract.types import ALLOCATOR_BLOCK, SIZE_FORMULAS, Location, Pair
+from ortprobe.contract.c_api import ALLOCATOR_BLOCK, cdefs_directory
 from ortprobe.errors import UsageError
 from ortprobe.system.toml import read_toml
 
+# Sizes that no one argument holds, each named after a function with such arguments. In the order of
+# native/hooks/vendor_sizes.c.
+SIZE_FORMULAS = (
+    "cudaMallocPitch",
+    "cudaMalloc3D",
+    "cudaMallocArray",
+    "cudaMalloc3DArray",
+    "cudaMallocMipmappedArray",
+    "cuArrayCreate",
+    "cuArray3DCreate",
+)
 MAX_ARGUMENT = 13  # the last argument that the tracer forwards
 
 _KEYS = (
@@ -24,6 +35,40 @@ _RESERVED = (ALLOCATOR_BLOCK, "heap", "arena", "mapping", "fd", "thread", "libra
 _SYMBOL = re.compile(r"[A-Za-z_][A-Za-z0-9_$.]*")
 _ARGUMENT = re.compile(r"(\*?)arg([0-9]{1,2})")
 _EXAMPLE = 'write [[pair]] tables with keys such as resource = "foo_t", create = "foo_new", handle = "*arg0"'
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a vendor call has its handle: argument `index` (None for the return value), or behind it."""
+
+    index: int | None
+    indirect: bool = False
+    bits: int = 64
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A create function outside ORT's tables, and the functions that undo it.
+
+    `success` is "zero" (the call returns 0), "pointer" (it returns an address of 4096 or more) or "always".
+    With no `destroy`, the object ends when the heap block that contains the handle is freed.
+    `counted` handles are references to a shared object. `size` is the index of a byte-count argument,
+    or one of `SIZE_FORMULAS`. With `device`, those bytes are on a device and no part of the process's
+    resident memory. An `in_context` resource ends with the CUDA context that it was made in. With
+    `destroy_size`, the index of a byte count, a destroy ends every handle in that range of addresses.
+    """
+
+    resource: str
+    create: str
+    handle: Location
+    destroy: tuple[str, ...]
+    destroy_handle: Location | None
+    success: Literal["zero", "pointer", "always"] = "zero"
+    size: int | str | None = None
+    counted: bool = False
+    device: bool = False
+    in_context: bool = False
+    destroy_size: int | None = None
 
 
 @functools.cache

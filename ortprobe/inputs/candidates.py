@@ -17,10 +17,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ortprobe.api.values.element_types import element_type
-from ortprobe.api.values.value_info import ValueInfo
 from ortprobe.inputs.dimensions import Dimensions
-from ortprobe.inputs.npz_inputs import read_inputs
+from ortprobe.inputs.feeds import read_inputs
+from ortprobe.inputs.types import ValueInfo, element_type
 
 T = TypeVar("T")
 

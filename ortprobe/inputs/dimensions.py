@@ -8,8 +8,8 @@ import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from ortprobe.api.values.value_info import ValueInfo
 from ortprobe.errors import UsageError
+from ortprobe.inputs.types import ValueInfo
 
 LENGTH = 8  # of a sequence, and of whatever else has no better guess
 PAST = 4  # tokens in a decoder's cache: not 0, since some kernels refuse empty tensors

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ortprobe.contract.types import ALLOCATOR_BLOCK
+from ortprobe.contract.c_api import ALLOCATOR_BLOCK
 from ortprobe.judge import growth, places
 from ortprobe.judge.arrays import distinct
 from ortprobe.judge.graph import Ids

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortprobe.contract.types import ALLOCATOR_BLOCK
+from ortprobe.contract.c_api import ALLOCATOR_BLOCK
 from ortprobe.judge.arrays import distinct
 from ortprobe.judge.graph import Graph, Ids, Mask
 from ortprobe.judge.snapshot import Call, Groups, Key

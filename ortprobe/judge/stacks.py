@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from itertools import takewhile
 
-from ortprobe.contract.types import ALLOCATOR_BLOCK
+from ortprobe.contract.c_api import ALLOCATOR_BLOCK
 from ortprobe.judge.snapshot import Call, Module, Namer, Site
 from ortprobe.report import languages, messages
 from ortprobe.report.data import Frame

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortprobe import contract
-from ortprobe.contract.types import Pair
+from ortprobe.contract.pairs import Pair
 from ortprobe.errors import UsageError
 from ortprobe.ledger import layout, library
 from ortprobe.ledger.file import ledger_files, why_not_made

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ortprobe import contract
-from ortprobe.contract.types import Pair
+from ortprobe.contract.pairs import Pair
 from ortprobe.errors import UsageError
 from ortprobe.ledger.vendor_pairs import encode
 from ortprobe.system.temporary import needing_room

@@ -21,10 +21,10 @@ _LIBRARY = os.path.dirname(os.__file__) + os.sep
 PACKAGE_ROLES = {
     "probes/runner/": _DRIVER,
     "probes/": _USER,
-    "commands/sweep/probes/": _USER,
-    "api/failing.py": _DRIVER,
+    "commands/sweep/child.py": _DRIVER,
+    "commands/sweep/": _USER,
     "api/calls/": _BINDING,
-    "api/library/": _BINDING,
+    "api/library.py": _BINDING,
     "api/": _HELPING,
     "measure/": _MEASURING,
     "runtime.py": _MEASURING,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from ortprobe.contract.types import SIZE_FORMULAS, Location, Pair
+from ortprobe.contract.pairs import SIZE_FORMULAS, Location, Pair
 
 _SUCCESS = ("zero", "pointer", "always")
 _NONE = -1  # in place of an argument's index: the return value for a handle, and otherwise nothing

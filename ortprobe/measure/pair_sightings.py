@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from ortprobe.contract.types import Pair
+from ortprobe.contract.pairs import Pair
 from ortprobe.errors import UsageError
 from ortprobe.ledger import LedgerFile
 

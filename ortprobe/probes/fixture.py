@@ -8,17 +8,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ortprobe.api.failing import must_fail as must_fail
-from ortprobe.api.load_errors import plain_message
-from ortprobe.api.session.environment import hold_environment
-from ortprobe.api.session.node_placement import providers_in_use
-from ortprobe.api.session.options import Keywords
-from ortprobe.api.session.provider_plugins import hold_plugin
-from ortprobe.api.session.providers import provider_key
-from ortprobe.api.session.session import Session
+from ortprobe.api.errors import must_fail as must_fail
+from ortprobe.api.errors import plain_message
+from ortprobe.api.lifetime import hold_environment
+from ortprobe.api.providers import hold_plugin, provider_key
+from ortprobe.api.session import Keywords, Session, providers_in_use
 from ortprobe.errors import InconclusiveError, OrtError, UsageError
+from ortprobe.inputs import models as embedded
 from ortprobe.inputs.candidates import with_values
-from ortprobe.inputs.onnx import embedded
 from ortprobe.probes.search_notes import REMEDY
 from ortprobe.probes.settings import Settings
 from ortprobe.system.temporary import needing_room

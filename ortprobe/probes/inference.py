@@ -12,9 +12,9 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from ortprobe.api.calls.codegen import error_from
-from ortprobe.api.values.convert import create_feeds
+from ortprobe.api.values import create_feeds
 from ortprobe.errors import OrtError
-from ortprobe.inputs.onnx import embedded
+from ortprobe.inputs import models as embedded
 from ortprobe.probes.fixture import Steps, must_fail, subject
 from ortprobe.probes.settings import Settings
 

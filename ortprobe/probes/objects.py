@@ -5,10 +5,10 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from ortprobe.api.session.options import fill_options
-from ortprobe.api.session.providers import available_providers
-from ortprobe.api.values.value_info import describe, take_string
-from ortprobe.inputs.onnx import embedded
+from ortprobe.api.providers import available_providers
+from ortprobe.api.session import fill_options
+from ortprobe.api.values import describe, take_string
+from ortprobe.inputs import models as embedded
 from ortprobe.probes.fixture import Steps, environment, session_keywords, subject
 from ortprobe.probes.settings import Settings
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
-from ortprobe.api.custom_ops.libraries import register_op_library
+from ortprobe.api.session import register_op_library
 from ortprobe.errors import InconclusiveError, OrtError, UnsupportedError
-from ortprobe.inputs.onnx.embedded import DOMAIN, OPERATOR, one_node
+from ortprobe.inputs.models import DOMAIN, OPERATOR, one_node
 from ortprobe.probes.fixture import Steps, environment, must_fail
 from ortprobe.probes.settings import Settings
 

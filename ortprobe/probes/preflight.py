@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from ortprobe.api.path_checks import check_file, check_inputs_file, check_op_library
+from ortprobe.api.search import check_op_library
 from ortprobe.errors import UsageError
+from ortprobe.inputs.files import check_file, check_inputs_file
 from ortprobe.inputs.onnx.reader import external_data
 from ortprobe.probes.settings import Settings
 from ortprobe.system.library_check import check_shared_library

@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from ortprobe.api.load_errors import model_name, plain_message
-from ortprobe.api.session.session import Session
+from ortprobe.api.errors import model_name, plain_message
+from ortprobe.api.session import Session
 from ortprobe.errors import OrtError
 from ortprobe.inputs.candidates import Candidates, Choice, with_values
 from ortprobe.probes import search_notes
@@ -28,7 +28,7 @@ from ortprobe.probes.settings import Settings
 from ortprobe.system.available_memory import available_memory
 
 if TYPE_CHECKING:
-    from ortprobe.api.library.open import Library
+    from ortprobe.api.library import Library
 
 # The models tried took under 100 attempts. The other limits are for large models and fragile kernels.
 _MOST_ATTEMPTS = 500

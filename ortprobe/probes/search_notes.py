@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ortprobe.api.values.value_info import ValueInfo
 from ortprobe.inputs.candidates import Candidates, Choice
+from ortprobe.inputs.types import ValueInfo
 from ortprobe.probes.settings import Settings
 from ortprobe.text import plural, printable
 

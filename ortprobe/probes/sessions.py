@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ortprobe.api.load_errors import ModelError
+from ortprobe.api.errors import ModelError
 from ortprobe.errors import UnsupportedError
-from ortprobe.inputs.onnx import embedded
+from ortprobe.inputs import models as embedded
 from ortprobe.probes.fixture import Steps, environment, must_fail, subject
 from ortprobe.probes.settings import Settings
 

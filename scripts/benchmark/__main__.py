@@ -15,7 +15,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import ortprobe
-from ortprobe.api.library.open import find_library, open_library
+from ortprobe.api.library import open_library
+from ortprobe.api.search import find_library
 from ortprobe.errors import UsageError
 
 from . import detection, from_python, live, overhead, scale, tools

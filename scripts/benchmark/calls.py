@@ -10,7 +10,8 @@ from contextlib import nullcontext
 from typing import Any
 
 import ortprobe
-from ortprobe.api.library.open import find_library, open_library
+from ortprobe.api.library import open_library
+from ortprobe.api.search import find_library
 
 _FLOAT = 1
 

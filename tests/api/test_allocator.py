@@ -2,7 +2,7 @@ import pytest
 from support.builds import builds, no_leaks
 
 from ortprobe.errors import OrtError, UsageError
-from ortprobe.inputs.onnx.embedded import one_node
+from ortprobe.inputs.models import one_node
 
 build = builds("1.10.0", "1.20.1")
 

@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 from support import models
 
-from ortprobe.api.calls.table import Api
-from ortprobe.api.custom_ops.python_op import CustomOp
-from ortprobe.api.library.open import find_library, open_library
-from ortprobe.api.session.session import Session
+from ortprobe.api.calls import Api
+from ortprobe.api.custom_op import CustomOp
+from ortprobe.api.library import open_library
+from ortprobe.api.search import find_library
+from ortprobe.api.session import Session
 from ortprobe.contract import functions, release_functions
 from ortprobe.errors import OrtError, UnsupportedError
 

@@ -3,10 +3,9 @@ import pytest
 from onnx import TensorProto, helper
 from support import downloads, models
 
-from ortprobe.api.values.element_types import RawArray
-from ortprobe.api.values.value_info import ValueInfo
 from ortprobe.errors import UnsupportedError, UsageError
-from ortprobe.inputs.generated_inputs import example_inputs
+from ortprobe.inputs.feeds import example_inputs
+from ortprobe.inputs.types import RawArray, ValueInfo
 
 
 def tensor(name, element_type, *shape):

@@ -7,7 +7,8 @@ import pytest
 from support import build, downloads, models
 from support.cli import run_ortprobe, run_python
 
-from ortprobe.api.library.open import Library, find_library, open_library
+from ortprobe.api.library import Library, open_library
+from ortprobe.api.search import find_library
 from ortprobe.errors import UnsupportedError, UsageError
 from ortprobe.system import library_check as elf
 
@@ -38,7 +39,8 @@ def test_opening_is_quiet_and_light_and_turns_telemetry_off():
     code = """if True:
         import os, sys
         os.dup2(1, 2)
-        from ortprobe.api.library.open import find_library, open_library
+        from ortprobe.api.search import find_library
+        from ortprobe.api.library import open_library
         assert "libonnxruntime" not in open("/proc/self/maps").read()
         library = open_library(find_library())
         assert library.api_version == int(library.version.split(".")[1])
@@ -50,7 +52,7 @@ def test_opening_is_quiet_and_light_and_turns_telemetry_off():
 def test_a_collected_library_stays_loaded(installed):
     code = """if True:
         import gc, sys
-        from ortprobe.api.library.open import Library
+        from ortprobe.api.library import Library
         raw = Library(sys.argv[1]).raw
         gc.collect()
         print(raw.GetErrorCode(raw.CreateStatus(2, b"")))
@@ -220,7 +222,7 @@ def test_users_can_declare_more(installed, tmp_path):
     )
     code = """if True:
         import sys
-        from ortprobe.api.library.open import Library
+        from ortprobe.api.library import Library
         ort = Library(sys.argv[1])
         ort.ffi.cdef("typedef struct { int code; } Box; void fill(const OrtApi*, OrtStatus*, Box*);")
         mine, box = ort.ffi.dlopen(sys.argv[2]), ort.ffi.new("Box*")
@@ -268,7 +270,7 @@ def test_the_python_module_of_an_installed_package_is_the_last_resort(installed,
     put(tmp_path / "onnxruntime/__init__.py", b"")
     code = """if True:
         import sys
-        from ortprobe.api.library import search
+        from ortprobe.api import search
         sys.path.insert(0, sys.argv[1])
         search._system_folders = list
         print(search.find_library())

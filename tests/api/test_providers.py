@@ -7,7 +7,7 @@ from support.build import compile_library
 from support.builds import builds, no_leaks
 from support.cli import run_ortprobe, run_python
 
-from ortprobe.api.session.node_placement import providers_in_use
+from ortprobe.api.session import providers_in_use
 from ortprobe.errors import UsageError
 
 build = builds("1.10.0", "1.14.0", "1.23.2")
@@ -113,11 +113,10 @@ def test_a_real_provider_that_cannot_start_says_why(name, arguments, cause):
 def test_the_option_structs_of_old_builds_still_select_a_provider(tmp_path):
     code = """
 import pathlib, sys, ortprobe
-from ortprobe.api.session import node_placement
-from ortprobe.api.session import providers
+from ortprobe.api import providers, session
 ort = ortprobe.load(sys.argv[1])
 configure = lambda options: providers._append_struct(ort, options, "OpenVINO", {"device_type": "CPU"})
-print(*node_placement.providers_in_use(ort, pathlib.Path(sys.argv[2]), {"configure": configure}, print))
+print(*session.providers_in_use(ort, pathlib.Path(sys.argv[2]), {"configure": configure}, print))
 """
     path = models.save(models.matmul(), tmp_path / "m.onnx")
     assert run_python(code, providers.openvino().runtime, path).split() == ["OpenVINOExecutionProvider"]

@@ -8,9 +8,9 @@ from onnx import TensorProto, helper
 from support import models
 from support.builds import builds, no_leaks
 
-from ortprobe.api.values.value_info import ValueInfo
 from ortprobe.errors import OrtError, UnsupportedError, UsageError
-from ortprobe.inputs.onnx import embedded
+from ortprobe.inputs import models as embedded
+from ortprobe.inputs.types import ValueInfo
 
 build = builds("1.10.0", "1.14.0", "1.20.1")
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from support.builds import builds, no_leaks
 
-from ortprobe.api.values.element_types import RawArray
 from ortprobe.errors import UnsupportedError, UsageError
+from ortprobe.inputs.types import RawArray
 
 build = builds("1.10.0", "1.14.0", "1.20.1")
 

@@ -6,10 +6,10 @@ from onnx import TensorProto, helper
 from support import models
 from support.bug_reports import Folder, faulty, model_of, operators
 
-from ortprobe.api.values.element_types import RawArray
 from ortprobe.commands.check.bug_report.program.checks import Check
 from ortprobe.commands.check.bug_report.program.source import Program, source
 from ortprobe.commands.check.bug_report.work import WORK
+from ortprobe.inputs.types import RawArray
 from ortprobe.probes import Settings, catalogue
 
 HEAP = Check("main-growth", 100, "heap_bytes", "bytes of heap", 32)

@@ -32,7 +32,8 @@ SCRIPT = """
         ctypes.CDLL(os.environ["CALLER"]).work(int(os.environ["TIDY"]))
 
     if __name__ == "__main__":
-        from ortprobe.api.library.open import find_library, open_library
+        from ortprobe.api.search import find_library
+        from ortprobe.api.library import open_library
         for _ in range(30):
             probe_widgets(open_library(find_library(None)))
 """

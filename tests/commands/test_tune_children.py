@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from support import build, models, pasting
 
-from ortprobe.api.library.search import find_library
-from ortprobe.api.values.value_info import ValueInfo
+from ortprobe.api.search import find_library
 from ortprobe.commands.tune import failures, mix
 from ortprobe.commands.tune.digests import agree, digest
 from ortprobe.commands.tune.jobs import Job, Loaded, Step, Workload
@@ -17,6 +16,7 @@ from ortprobe.commands.tune.settings import DEFAULT, Setting
 from ortprobe.commands.tune.summary import summarise
 from ortprobe.commands.tune.turns import run_in_turns
 from ortprobe.errors import UsageError
+from ortprobe.inputs.types import ValueInfo
 from ortprobe.report.changes import NO_ARENA, SHRINKAGE
 from ortprobe.system.available_memory import cgroup_room
 

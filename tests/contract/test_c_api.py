@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from ortprobe import contract
-from ortprobe.contract import c_api, cdefs
-from ortprobe.contract.types import Rule
+from ortprobe.contract import c_api
+from ortprobe.contract.c_api import Rule
 
 FUNCTIONS = contract.functions()
 OWNING = ("owned", "counted", "owned-if-null", "owned-async", "block", "block-of-blocks", "block-of-owned")
@@ -153,7 +153,7 @@ def test_a_misspelt_row_is_refused(tmp_path, monkeypatch, file, row, message):
     copy = shutil.copytree(contract.cdefs_directory(), tmp_path / "cdefs")
     with open(copy / file, "a") as rows:
         print(row, file=rows)
-    monkeypatch.setattr(cdefs, "cdefs_directory", lambda: copy)
+    monkeypatch.setattr(c_api, "cdefs_directory", lambda: copy)
     with pytest.raises(ValueError, match=message):
         c_api.tables.__wrapped__()
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from ortprobe.contract import device_resources, read_pairs, vendor_pairs
-from ortprobe.contract.types import Location, Pair
+from ortprobe.contract.pairs import Location, Pair
 from ortprobe.errors import UsageError
 
 FOO = {"resource": "foo_t", "create": "foo_new", "handle": "*arg0", "destroy": "foo_free"}

@@ -17,7 +17,8 @@ AROUND_CHANGES = ("1.28.0", "1.29.0", "1.30.0", "1.31.0")
 FIND_TABLES = """
 import itertools, json, sys
 from ortprobe import contract
-from ortprobe.api.library.open import find_library, open_library
+from ortprobe.api.search import find_library
+from ortprobe.api.library import open_library
 library = open_library(sys.argv[1] if sys.argv[1:] else find_library())
 maps = [line.split() for line in open("/proc/self/maps") if "libonnxruntime.so" in line]
 spans = [(*(int(end, 16) for end in fields[0].split("-")), "x" in fields[1]) for fields in maps]

@@ -5,7 +5,7 @@ from support import build
 from support.languages import FIXTURES
 from support.watching import assert_clean, installed_runtime, link_flags, only_fault, watch
 
-from ortprobe.contract.types import ALLOCATOR_BLOCK
+from ortprobe.contract.c_api import ALLOCATOR_BLOCK
 from ortprobe.report import languages, messages
 from ortprobe.report.data import Finding, Frame
 

@@ -59,8 +59,8 @@ def test_a_copy_that_is_no_newer_than_the_systems_is_left_alone(prefix, tmp_path
     """Other libraries in the process may need the system's."""
     code = """if True:
         import pathlib, sys
-        from ortprobe.api.library import cxx_library
-        cxx_library.load_newest([sys.argv[1]])
+        from ortprobe.api.search import preload_libstdcxx
+        preload_libstdcxx([sys.argv[1]])
         print("libstdc++" in pathlib.Path("/proc/self/maps").read_text())
     """
     assert run_python(code, prefix, env={"LD_LIBRARY_PATH": prefix / "lib"}) == "False\n"

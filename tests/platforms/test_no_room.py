@@ -95,7 +95,8 @@ def test_it_fills_up_during_a_probe_and_the_other_results_are_kept(on_tmpfs, tmp
 @pytest.mark.downloads
 def test_it_fills_up_under_a_watched_program_which_goes_on(on_tmpfs, tmp_path):
     work = """
-    from ortprobe.api.library.open import find_library, open_library
+    from ortprobe.api.search import find_library
+    from ortprobe.api.library import open_library
     api = open_library(find_library()).api
     api.ReleaseRunOptions(api.CreateRunOptions())
     fill()

@@ -6,7 +6,7 @@ import pytest
 from support import models
 
 from ortprobe.errors import UsageError
-from ortprobe.inputs.onnx import embedded
+from ortprobe.inputs import models as embedded
 from ortprobe.inputs.onnx.reader import input_shapes
 from ortprobe.probes import Settings, catalogue, plan, validate
 

@@ -11,7 +11,7 @@ from support import downloads, models
 from support.builds import builds, no_leaks
 
 from ortprobe.errors import InconclusiveError, UnsupportedError, UsageError
-from ortprobe.inputs.onnx import embedded
+from ortprobe.inputs import models as embedded
 from ortprobe.probes import Settings, plan
 
 pytestmark = pytest.mark.slow

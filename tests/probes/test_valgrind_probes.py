@@ -93,7 +93,7 @@ REPEATS = 7
 PRELUDE = """
 import sys
 from pathlib import Path
-from ortprobe.api.library.open import open_library
+from ortprobe.api.library import open_library
 library, subject, repeats = open_library(Path(sys.argv[1])), sys.argv[2], range(int(sys.argv[3]))
 """
 REGISTER = """
@@ -106,7 +106,7 @@ for _ in repeats:
 api.ReleaseEnv(env)
 """
 INFER = """
-from ortprobe.api.session.session import Session
+from ortprobe.api.session import Session
 with Session(library, subject, arena=False) as session:
     for _ in repeats:
         session.run(session.example_inputs())

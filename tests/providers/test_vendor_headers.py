@@ -9,7 +9,7 @@ from providers import nvidia_headers
 from support import downloads
 
 from ortprobe import contract
-from ortprobe.contract.types import Location
+from ortprobe.contract.pairs import Location
 
 pytestmark = pytest.mark.downloads
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ortprobe.contract import read_pairs
-from ortprobe.contract.types import Location, Pair
+from ortprobe.contract.pairs import Location, Pair
 
 
 def test_a_file_from_the_first_release_reads_the_same():

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 from support import build
 
-from ortprobe.api.library.open import find_library
+from ortprobe.api.search import find_library
 
 sys.path.append(str(build.ROOT))
 from scripts.benchmark.servers import judge, scenario, section, truth

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
-from ortprobe.api.library.search import find_library
+from ortprobe.api.search import find_library
 from support import build, cache, clients, downloads, models
 
 _PROGRAMS = {"python": "program.py", "c": "program.c", "c++": "program.cc", "javascript": "program.js"}

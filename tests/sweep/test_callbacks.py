@@ -4,9 +4,9 @@ import pytest
 from support.build import FIXTURES
 from support.cli import run_ortprobe
 
-from ortprobe.commands.sweep.probes import callbacks
-from ortprobe.commands.sweep.probes.callbacks.bench import members, status_callbacks
-from ortprobe.commands.sweep.probes.callbacks.plugin.structs import Struct
+from ortprobe.commands.sweep import callbacks
+from ortprobe.commands.sweep.callbacks.bench import members, status_callbacks
+from ortprobe.commands.sweep.callbacks.device import Struct
 
 
 def test_the_plugin_has_every_callback_and_each_can_fail():

@@ -7,9 +7,9 @@ import pytest
 from support import build, downloads, models
 from support.cli import run_ortprobe
 
-from ortprobe.commands.sweep.probes.callbacks import models as samples
+from ortprobe.commands.sweep import models as samples
 from ortprobe.contract import functions
-from ortprobe.inputs.onnx import writer
+from ortprobe.inputs import models as writer
 
 pytestmark = pytest.mark.downloads
 

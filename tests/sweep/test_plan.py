@@ -7,11 +7,12 @@ import pytest
 
 from ortprobe import UsageError
 from ortprobe.commands import main
-from ortprobe.commands.sweep.probes import arguments, callbacks, cases, faults
-from ortprobe.commands.sweep.probes.plan import plan
-from ortprobe.commands.sweep.probes.supply import Made
+from ortprobe.commands.sweep import callbacks
+from ortprobe.commands.sweep.calls import arguments, cases
+from ortprobe.commands.sweep.calls.arguments import Made
+from ortprobe.commands.sweep.plan import plan
 from ortprobe.contract import functions
-from ortprobe.contract.types import Function, Parameter
+from ortprobe.contract.c_api import Function, Parameter
 from ortprobe.probes.settings import Settings
 
 
@@ -36,7 +37,7 @@ def test_a_new_function_needs_no_code():
     )
     new = Function("RunOptionsSetCache", "OrtApi", 999, 99, "OrtStatus*", parameters)
     assert [arguments.usual(new, each.name) for each in parameters[:3]] == [Made("OrtRunOptions"), 0, 0]
-    assert [set(faults.variants(new, each)) for each in parameters[1:]] == [
+    assert [set(cases.variants(new, each)) for each in parameters[1:]] == [
         {"each", "unknown"},
         {"unknown"},
         {"missing", "folder", "blank", "empty", "garbage"},

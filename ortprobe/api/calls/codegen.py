@@ -13,11 +13,10 @@ import os
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ortprobe.api.calls.arguments import Array, Converter
-from ortprobe.api.calls.keepalive import holdings
+from ortprobe.api.calls.arguments import Array, Converter, holdings
 from ortprobe.api.ffi import compiled_ffi
 from ortprobe.contract import functions, release_functions
-from ortprobe.contract.types import Function, Parameter, Rule
+from ortprobe.contract.c_api import Function, Parameter, Rule
 from ortprobe.errors import OrtError, UnsupportedError
 
 _FILLED_IF_NULL = ("owned-if-null", "owned-async")

@@ -40,7 +40,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ortprobe.commands.sweep.probes.plan import plan
+    from ortprobe.commands.sweep.plan import plan
     from ortprobe.commands.sweep.run import Sweeper, as_probe
 
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # whatever it was: thousands of odd calls are nobody's data

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ortprobe.commands.sweep import journal
-from ortprobe.commands.sweep.probes.calls import probe_calls
-from ortprobe.commands.sweep.probes.plan import Job, probe_function
+from ortprobe.commands.sweep.calls import probe_calls
+from ortprobe.commands.sweep.plan import Job, probe_function
 from ortprobe.commands.sweep.watchdog import Watchdog
 from ortprobe.ledger import attach
 from ortprobe.probes.fixture import Steps

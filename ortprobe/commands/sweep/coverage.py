@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 
+from ortprobe.commands.sweep.calls.cases import is_release, why_left_out
 from ortprobe.commands.sweep.journal import Journal
-from ortprobe.commands.sweep.probes.cases import is_release, why_left_out
 from ortprobe.contract import functions
-from ortprobe.contract.types import Function
+from ortprobe.contract.c_api import Function
 from ortprobe.report.data import Coverage, RuntimeInfo
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from ortprobe.commands.sweep import child, journal
 from ortprobe.commands.sweep.child import Order
 from ortprobe.commands.sweep.coverage import Tally
-from ortprobe.commands.sweep.probes.plan import Job, part
+from ortprobe.commands.sweep.plan import Job, part
 from ortprobe.probes.runner.pool import Finished, Pool
 from ortprobe.probes.runner.run import Options, Progress, Runner, ledgers
 from ortprobe.probes.runner.tasks import Probe

@@ -162,7 +162,7 @@ def _check_counts(args: argparse.Namespace) -> None:
 
 
 def _workload(args: argparse.Namespace) -> Workload:
-    from ortprobe.api.library.search import find_library
+    from ortprobe.api.search import find_library
     from ortprobe.commands.probe_flags import distinct
     from ortprobe.commands.tune.jobs import Workload
     from ortprobe.probes import Settings, validate

@@ -14,11 +14,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from ortprobe.api.library.open import Library, open_library
-from ortprobe.api.load_errors import plain_message
-from ortprobe.api.session.environment import hold_environment
-from ortprobe.api.session.session import Session
-from ortprobe.api.values.convert import create_feeds
+from ortprobe.api.errors import plain_message
+from ortprobe.api.library import Library, open_library
+from ortprobe.api.lifetime import hold_environment
+from ortprobe.api.session import Session
+from ortprobe.api.values import create_feeds
 from ortprobe.commands.tune.digests import digest_value
 from ortprobe.commands.tune.jobs import Failure, Job, Loaded, Step
 from ortprobe.commands.tune.mix import Shape

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ortprobe.api.load_errors import model_name
+from ortprobe.api.errors import model_name
 from ortprobe.commands.tune import failures, mix, other_inputs
 from ortprobe.commands.tune.jobs import Job, Loaded, Workload
 from ortprobe.commands.tune.mix import Shape

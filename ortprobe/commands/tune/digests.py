@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ortprobe.api.library.open import Library
-from ortprobe.api.values.convert import read_value
-from ortprobe.api.values.element_types import STRING, RawArray, element_type
-from ortprobe.api.values.value_info import KINDS
+from ortprobe.api.library import Library
+from ortprobe.api.values import read_value
+from ortprobe.inputs.types import KINDS, STRING, RawArray, element_type
 
 _SAMPLES = 1024
 _PARTS = 64

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ortprobe.api.load_errors import model_name
+from ortprobe.api.errors import model_name
 from ortprobe.commands.tune.jobs import Job
 from ortprobe.commands.tune.process import Outcome
 from ortprobe.errors import InconclusiveError, UsageError

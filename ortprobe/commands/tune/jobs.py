@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ortprobe.api.values.value_info import ValueInfo
 from ortprobe.commands.tune.digests import Digest
 from ortprobe.commands.tune.mix import Shape
 from ortprobe.commands.tune.settings import Setting
+from ortprobe.inputs.types import ValueInfo
 from ortprobe.report.data import RuntimeInfo
 
 

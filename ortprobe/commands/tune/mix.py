@@ -8,10 +8,10 @@ import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ortprobe.api.values.value_info import ValueInfo
 from ortprobe.commands.tune.results import Range
 from ortprobe.errors import UsageError
 from ortprobe.inputs.dimensions import Dimensions, dimension_names
+from ortprobe.inputs.types import ValueInfo
 
 Shape = dict[str, int]
 

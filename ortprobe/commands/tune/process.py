@@ -25,8 +25,8 @@ _POLL = 0.01
 _START = """import sys
 descriptor, parent, libraries, *sys.path[:] = sys.argv[1:]
 import json
-from ortprobe.api.library import cxx_library
-cxx_library.load_newest(*json.loads(libraries))
+from ortprobe.api.search import preload_libstdcxx
+preload_libstdcxx(*json.loads(libraries))
 from ortprobe.commands.tune.child import main
 main(int(descriptor), int(parent))"""
 

@@ -20,7 +20,7 @@ from ortprobe.commands.watch import debugger, target
 from ortprobe.commands.watch.process_table import ProcessTable, is_defunct
 from ortprobe.commands.watch.reporter import Interim, Reporter
 from ortprobe.commands.watch.signals import Signals
-from ortprobe.contract.types import Pair
+from ortprobe.contract.pairs import Pair
 from ortprobe.errors import UsageError
 from ortprobe.ledger.library import library_path
 from ortprobe.ledger.requests import Requests

@@ -18,7 +18,7 @@ from ortprobe.commands.watch.process_table import ProcessTable
 from ortprobe.commands.watch.reporter import Interim, Reporter
 from ortprobe.commands.watch.signals import Signals
 from ortprobe.commands.watch.supervisor import Supervisor
-from ortprobe.contract.types import Pair
+from ortprobe.contract.pairs import Pair
 from ortprobe.errors import UsageError
 from ortprobe.ledger import preload_environment
 from ortprobe.ledger.requests import Requests

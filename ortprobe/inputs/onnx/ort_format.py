@@ -9,7 +9,7 @@ import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ortprobe.inputs.onnx.writer import Shape
+from ortprobe.inputs.models import Shape
 
 _TENSOR, _SEQUENCE = 1, 2
 _NUMBER, _SYMBOL = 1, 2

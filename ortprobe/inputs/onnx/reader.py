@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+from ortprobe.inputs.models import Shape
 from ortprobe.inputs.onnx import ort_format
-from ortprobe.inputs.onnx.writer import Shape
 
 T = TypeVar("T")
 

@@ -9,5 +9,5 @@
 /* Reads the arguments of a call that has succeeded. */
 typedef u64 (*size_formula)(frame *f);
 
-/* `number` counts SIZE_FORMULAS in ortprobe/contract/types.py from 1. NULL for any other. */
+/* `number` counts SIZE_FORMULAS in ortprobe/contract/pairs.py from 1. NULL for any other. */
 size_formula vendor_size_formula(int number);

@@ -12,7 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ortprobe.api.ffi import compiled_ffi
-from ortprobe.api.library.open import find_library, open_library
+from ortprobe.api.library import open_library
+from ortprobe.api.search import find_library
 from ortprobe.contract import functions, vendor_pairs
 from ortprobe.errors import UnsupportedError, UsageError
 from ortprobe.ledger import attach

@@ -28,8 +28,8 @@ sys.path[:] = [sys.argv[1], *filter(None, sys.path)]
 import ortprobe
 del sys.path[0]
 import json
-from ortprobe.api.library import cxx_library
-cxx_library.load_newest(*json.loads(sys.argv.pop(2)))
+from ortprobe.api.search import preload_libstdcxx
+preload_libstdcxx(*json.loads(sys.argv.pop(2)))
 """
 _LAUNCHER = (
     "from ortprobe.probes.runner.fork_server import main; main(*map(int, sys.argv[2:4]), *sys.argv[4:])"

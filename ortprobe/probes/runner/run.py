@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from ortprobe.contract.types import Pair
+from ortprobe.contract.pairs import Pair
 from ortprobe.errors import InconclusiveError, UsageError
 from ortprobe.ledger import LedgerFile, ledger_files
 from ortprobe.measure import Ending, judge_probe

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ortprobe.contract.types import Pair
+    from ortprobe.contract.pairs import Pair
     from ortprobe.errors import UsageError
     from ortprobe.measure import Recording
     from ortprobe.probes.search import Search

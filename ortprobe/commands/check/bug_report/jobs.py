@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ortprobe.api.session.providers import available_providers, provider_key
-from ortprobe.api.values.element_types import element_type
-from ortprobe.api.values.value_info import ValueInfo
+from ortprobe.api.providers import available_providers, provider_key
+from ortprobe.inputs.types import ValueInfo, element_type
 from ortprobe.probes.fixture import Subject, environment
 from ortprobe.probes.settings import Settings
 

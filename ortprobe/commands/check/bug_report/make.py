@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ortprobe.api.session.providers import provider_key
+from ortprobe.api.providers import provider_key
 from ortprobe.commands.check.bug_report import issue, jobs
 from ortprobe.commands.check.bug_report.children import Children
 from ortprobe.commands.check.bug_report.folder import ISSUE, MODEL, PROGRAM, deliver
@@ -17,7 +17,7 @@ from ortprobe.commands.check.bug_report.sample import Sample, make_sample
 from ortprobe.commands.check.bug_report.target import Sighting, choose, find_again, kind_of
 from ortprobe.commands.check.bug_report.work import WORK
 from ortprobe.contract import session_makers
-from ortprobe.contract.types import ALLOCATOR_BLOCK
+from ortprobe.contract.c_api import ALLOCATOR_BLOCK
 from ortprobe.probes import Settings, plan
 from ortprobe.probes.runner.pool import pool
 from ortprobe.probes.runner.run import Options

@@ -20,7 +20,7 @@ from ortprobe.commands.check.bug_report.reduce.trials import STAGE_MINUTES, Tria
 from ortprobe.commands.check.bug_report.reduce.values import kept_attributes, replace_values
 from ortprobe.commands.check.bug_report.target import Sighting, find_again, kind_of
 from ortprobe.commands.check.bug_report.work import WORK
-from ortprobe.inputs.onnx import embedded
+from ortprobe.inputs import models as embedded
 from ortprobe.probes.runner.tasks import Probe
 from ortprobe.probes.settings import Settings
 

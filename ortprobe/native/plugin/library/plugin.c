@@ -1,5 +1,5 @@
 /* libortprobe_plugin.so: what callbacks written in Python need from a real library. It is no part of the tracer.
- * ortprobe/api/plugin_library.py declares the same names. */
+ * ortprobe/api/allocator.py declares the same names. */
 #include <stdlib.h>
 
 typedef void *(*create_factories)(void *name, void *api, void *logger, void *factories, size_t room, void *count);

@@ -7,7 +7,7 @@ import mmap
 from dataclasses import dataclass
 
 from ortprobe.contract import device_resources
-from ortprobe.contract.types import ALLOCATOR_BLOCK
+from ortprobe.contract.c_api import ALLOCATOR_BLOCK
 from ortprobe.report.data import Finding, Result
 from ortprobe.report.messages import OUTSTANDING_KINDS
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ortprobe.api.values.element_types import STRING, RawArray, element_type
-from ortprobe.api.values.value_info import KINDS
+from ortprobe.inputs.types import KINDS, STRING, RawArray, element_type
 
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"} | {
     f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)

@@ -14,7 +14,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from ortprobe.api.session.providers import SHORT_NAMES, WITH_OPTIONS, WITH_PAIRS, provider_key
+from ortprobe.api.providers import SHORT_NAMES, WITH_OPTIONS, WITH_PAIRS, provider_key
 from ortprobe.commands.check.bug_report.program import literals
 from ortprobe.commands.check.bug_report.program.checks import Check
 from ortprobe.commands.check.bug_report.work import Work

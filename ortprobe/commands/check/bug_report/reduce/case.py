@@ -13,8 +13,8 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import ModelProto, TensorProto
 
-from ortprobe.api.values.element_types import RawArray, element_type
 from ortprobe.commands.check.bug_report.folder import MODEL, WEIGHTS
+from ortprobe.inputs.types import RawArray, element_type
 from ortprobe.probes.settings import Settings
 
 M = TypeVar("M")

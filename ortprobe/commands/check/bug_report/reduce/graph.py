@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
-from ortprobe.api.values.element_types import RawArray, element_type
 from ortprobe.commands.check.bug_report.reduce.case import walk
+from ortprobe.inputs.types import RawArray, element_type
 
 
 def reads(node: NodeProto) -> list[str]:

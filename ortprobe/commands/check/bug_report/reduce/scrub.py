@@ -13,12 +13,12 @@ from typing import Any
 import onnx
 from google.protobuf.message import Message
 
-from ortprobe.api.values.element_types import element_type
 from ortprobe.commands.check.bug_report.folder import WEIGHTS
 from ortprobe.commands.check.bug_report.reduce import graph
 from ortprobe.commands.check.bug_report.reduce.case import Case, external_bytes, external_weights, walk
 from ortprobe.commands.check.bug_report.reduce.cut import inferred_types
 from ortprobe.commands.check.bug_report.reduce.trials import Trials
+from ortprobe.inputs.types import element_type
 
 _REMARKS = {
     *("doc_string", "metadata_props", "denotation", "quantization_annotation", "device_configurations"),

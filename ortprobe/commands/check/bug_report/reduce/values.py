@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, NodeProto, TensorProto
 
-from ortprobe.api.values.element_types import STRING, ElementType, RawArray, element_type
 from ortprobe.commands.check.bug_report.reduce.case import Case, walk
 from ortprobe.commands.check.bug_report.reduce.trials import Trials
+from ortprobe.inputs.types import STRING, ElementType, RawArray, element_type
 
 _DATA_FIELDS = (
     "raw_data",

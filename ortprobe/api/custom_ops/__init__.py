@@ -1,1 +1,0 @@
-"""Custom operators, in Python or from a library."""

@@ -1,1 +1,0 @@
-"""Finds, checks and opens a library."""

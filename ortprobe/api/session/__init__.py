@@ -1,1 +1,0 @@
-"""Sessions, their options and their providers."""

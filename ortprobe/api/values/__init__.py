@@ -1,1 +1,0 @@
-"""Tensors and other values, given or generated."""

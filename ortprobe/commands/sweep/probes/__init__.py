@@ -1,1 +1,0 @@
-"""The probes of `ortprobe sweep`. `plan.py` lists them."""
