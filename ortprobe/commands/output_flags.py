@@ -18,7 +18,7 @@ from ortprobe.report.formats.screen import Screen
 from ortprobe.report.formats.source import Sources
 from ortprobe.report.policy.fail_on import FAIL_ON_CHOICES, check_fail_on, judge
 from ortprobe.report.policy.suppressions import load_suppressions, project_suppressions
-from ortprobe.system.atomic_write import check_writable, write_file
+from ortprobe.system.files import check_writable, write_file
 
 # rich takes long to import, and `watch` starts its program first.
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from ortprobe.contract.c_api import ALLOCATOR_BLOCK, cdefs_directory
 from ortprobe.errors import UsageError
-from ortprobe.system.toml import read_toml
+from ortprobe.system.files import read_toml
 
 # Sizes that no one argument holds, each named after a function with such arguments. In the order of
 # native/hooks/vendor_sizes.c.

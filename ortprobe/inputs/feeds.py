@@ -18,7 +18,7 @@ from ortprobe.errors import UnsupportedError, UsageError
 from ortprobe.inputs.dimensions import Dimensions
 from ortprobe.inputs.files import SAVE_INPUTS, check_inputs_file
 from ortprobe.inputs.types import STRING, ElementType, RawArray, ValueInfo, element_type
-from ortprobe.system.available_memory import available_memory
+from ortprobe.system.linux import available_memory
 
 _ITEMS = 2  # in a generated sequence or map
 _WORDS = ("the quick brown fox", "jumps", "over the lazy dog")

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortprobe.ledger.scan import searched
-from ortprobe.system.available_memory import available_memory
+from ortprobe.system.linux import available_memory
 from ortprobe.system.process import PAGE, Mapping, ProcessMemory
 
 # The process may grow between the estimate and the pause.

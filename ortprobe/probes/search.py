@@ -25,7 +25,7 @@ from ortprobe.probes import search_notes
 from ortprobe.probes.fixture import session_keywords
 from ortprobe.probes.search_notes import Attempt
 from ortprobe.probes.settings import Settings
-from ortprobe.system.available_memory import available_memory
+from ortprobe.system.linux import available_memory
 
 if TYPE_CHECKING:
     from ortprobe.api.library import Library

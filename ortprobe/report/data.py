@@ -10,7 +10,7 @@ from ortprobe.errors import LeakError
 from ortprobe.report import messages, outcome, report_json
 from ortprobe.report.frame import Frame as Frame
 from ortprobe.report.memory import Memory
-from ortprobe.system.atomic_write import write_file
+from ortprobe.system.files import write_file
 
 Kind = Literal[
     "leak",

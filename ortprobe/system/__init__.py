@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of reports: errors, text and files."""
+"""All that knows Linux: ELF files and symbols, process memory, child processes, and files."""

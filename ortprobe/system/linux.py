@@ -1,16 +1,26 @@
-"""What the runner needs from Linux and the standard library lacks."""
+"""What ortprobe needs from Linux and the standard library lacks: process controls, and resource limits."""
 
 from __future__ import annotations
 
 import ctypes
+import math
 import os
+import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 
 from ortprobe.text import signal_name
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+# By the controller's name in /proc/self/cgroup, which is empty in version 2:
+# the folder, the files with the limit and the usage, and the prefix of the totals in memory.stat.
+_CGROUPS = {
+    "": ("", "memory.max", "memory.current", ""),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
 def _prctl(option: int, value: int) -> None:
@@ -52,3 +62,48 @@ def describe_exit(returncode: int) -> str:
     if returncode >= 0:
         return f"exited with status {returncode}"
     return f"was killed by {signal_name(-returncode)}"
+
+
+def available_memory() -> int:
+    """The least that the machine, a container or a service's limit has left, in bytes."""
+    import psutil
+
+    membership = "0::/"
+    with suppress(OSError):
+        membership = Path("/proc/self/cgroup").read_text(errors="surrogateescape")
+    return min([psutil.virtual_memory().available, *cgroup_room(membership, Path("/sys/fs/cgroup"))])
+
+
+def cgroup_room(membership: str, root: Path) -> Iterator[int]:
+    """What is left under each limit of this process's groups and their parents. Cached files can go."""
+    for line in membership.splitlines():
+        _, controller, group = line.split(":", 2)
+        if controller not in _CGROUPS:
+            continue
+        mount, limit_file, usage_file, prefix = _CGROUPS[controller]
+        own = Path(group.lstrip("/"))
+        for each in (own, *own.parents):
+            folder = root / mount / each
+            with suppress(OSError, ValueError):  # not visible in a container, or "max"
+                limit, usage = (int((folder / name).read_text()) for name in (limit_file, usage_file))
+                cached = 0
+                with suppress(OSError):
+                    stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+                    cached = sum(int(stat.get(prefix + key, 0)) for key in ("active_file", "inactive_file"))
+                yield max(limit - usage + cached, 0)
+
+
+def available_cpus() -> int:
+    """How many CPUs this process may use. A container sees all the host's, and may use only its quota."""
+    cpus = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cpus = min(cpus, math.ceil(quota / period))
+    return cpus
+
+
+def status_field(task: int | str, name: str) -> str | None:
+    """The first word of a field such as "VmHWM" in the status of a process, a thread, or "self"."""
+    status = Path(f"/proc/{task}/status").read_bytes()
+    found = re.search(rf"^{name}:\s*(\S+)".encode(), status, re.MULTILINE)
+    return found[1].decode() if found else None

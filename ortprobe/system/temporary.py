@@ -1,14 +1,37 @@
-"""What to say when temporary files find no room."""
+"""Temporary files: folders that go away however ortprobe ends, and what to say when there is no room."""
 
 from __future__ import annotations
 
 import errno
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 
 from ortprobe.errors import UsageError
 
 MAKE_ROOM = "make room there, or set TMPDIR to a folder that has some"
+_SHARED_MEMORY = "/dev/shm"
+_LOCK = "held"
+# Ten million live blocks take 640 MB. Containers often have a /dev/shm of only 64 MB.
+_AMPLE_BYTES = 2 << 30
+
+# Outlives a SIGKILL of ortprobe, and removes the directories once the last lease on them is closed.
+_CLEANER = """
+import os, signal, sys
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, signal.SIG_IGN)
+os.read(0, 1)
+import shutil
+for path in sys.argv[1:]:
+    shutil.rmtree(path, ignore_errors=True)
+"""
 
 
 def remedy(number: int | None) -> str | None:
@@ -20,7 +43,7 @@ def remedy(number: int | None) -> str | None:
 
 @contextmanager
 def needing_room() -> Iterator[None]:
-    """Goes around work that writes temporary files, and no others."""
+    """Turns a lack of room into a `UsageError`. It goes around work that writes temporary files only."""
     try:
         yield
     except OSError as error:
@@ -29,3 +52,80 @@ def needing_room() -> Iterator[None]:
         if step := MAKE_ROOM if none_usable else remedy(error.errno):
             raise UsageError(f"cannot write to the temporary folder: {error.strerror}", step) from None
         raise
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Two temporary folders: `ledgers`, in memory where possible, and `files`, in the usual place.
+
+    They differ because /dev/shm is often mounted noexec, and a probe may build a library in its TMPDIR.
+    If ortprobe is killed, both stay until every holder of the descriptor `lease` has ended.
+    """
+
+    ledgers: Path
+    files: Path
+    lease: int
+    cleaner: int
+
+    @needing_room()
+    def watch_directory(self) -> Path:
+        """Makes the directory for the ledgers of watched processes."""
+        if os.geteuid() != 0:
+            return self.ledgers
+        # Workers that give up root must still reach it. Nobody else can learn its name.
+        directory = self.ledgers / os.urandom(8).hex()
+        directory.mkdir()
+        directory.chmod(0o1733)
+        self.ledgers.chmod(0o711)
+        return directory
+
+    @needing_room()
+    def share_lock(self, directory: Path) -> None:
+        """Lets the processes with a ledger in `directory` have a keeper, while this workspace lasts."""
+        os.link(self.ledgers / _LOCK, directory / "lock")
+
+
+def _ledger_parent() -> str | None:
+    if os.environ.get("TMPDIR") or not os.access(_SHARED_MEMORY, os.W_OK | os.X_OK):
+        return None
+    return _SHARED_MEMORY if shutil.disk_usage(_SHARED_MEMORY).free >= _AMPLE_BYTES else None
+
+
+def _make(parent: str | None) -> Path:
+    try:
+        return Path(tempfile.mkdtemp(prefix="ortprobe-", dir=parent)).absolute()
+    except OSError as error:
+        raise UsageError(
+            f"cannot create a temporary directory: {error}",
+            "set TMPDIR to a writable folder with room",
+        ) from None
+
+
+@contextmanager
+def workspace() -> Iterator[Workspace]:
+    """Makes the folders, and starts the process that removes them if ortprobe is killed."""
+    directories: list[Path] = []
+    cleaner = None
+    try:
+        directories.append(_make(_ledger_parent()))
+        directories.append(_make(None))
+        cleaner = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _CLEANER, *directories],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        assert cleaner.stdin is not None
+        with needing_room():
+            (directories[0] / _LOCK).touch()
+        with open(directories[0] / _LOCK, "wb") as lock:
+            os.fchmod(lock.fileno(), 0o644)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield Workspace(directories[0], directories[1], cleaner.stdin.fileno(), cleaner.pid)
+    finally:
+        for directory in directories:
+            shutil.rmtree(directory, ignore_errors=True)
+        if cleaner is not None:
+            with cleaner:
+                cleaner.kill()

@@ -18,7 +18,7 @@ from ortprobe.commands.tune.turns import run_in_turns
 from ortprobe.errors import UsageError
 from ortprobe.inputs.types import ValueInfo
 from ortprobe.report.changes import NO_ARENA, SHRINKAGE
-from ortprobe.system.available_memory import cgroup_room
+from ortprobe.system.linux import cgroup_room
 
 
 def test_the_mix_covers_its_ranges_twice():

@@ -14,7 +14,7 @@ from support.cli import run_ortprobe
 from support.processes import Background, wait_until, write_script
 
 from ortprobe.ledger.keeper import is_keeper
-from ortprobe.system.workspace import workspace
+from ortprobe.system.temporary import workspace
 
 pytestmark = pytest.mark.slow
 
@@ -178,7 +178,7 @@ def test_ledgers_follow_tmpdir_or_else_go_to_shared_memory_with_room(tmp_path, m
         assert place.ledgers.parent == place.files.parent == tmp_path
     monkeypatch.delenv("TMPDIR")
     for needed, parent in [(0, Path("/dev/shm")), (2**70, tmp_path)]:
-        monkeypatch.setattr("ortprobe.system.workspace._AMPLE_BYTES", needed)
+        monkeypatch.setattr("ortprobe.system.temporary._AMPLE_BYTES", needed)
         with workspace() as place:
             assert place.ledgers.parent == parent
         assert not place.ledgers.exists() and not place.files.exists()

@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from ortprobe.errors import UsageError
-from ortprobe.system.atomic_write import check_writable, write_file
+from ortprobe.system.files import check_writable, write_file
 
 
 def test_a_reader_of_the_old_file_keeps_it_whole(tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
 from ortprobe.errors import UsageError
-from ortprobe.system.toml import read_toml
+from ortprobe.system.files import read_toml
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

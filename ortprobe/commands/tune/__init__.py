@@ -127,7 +127,7 @@ def run(args: argparse.Namespace) -> int:
     from ortprobe.commands.tune.compare import Options, compare
     from ortprobe.commands.tune.settings import settings_for
     from ortprobe.report.formats.screen import Progress, Screen
-    from ortprobe.system.atomic_write import descriptor_of, write_file
+    from ortprobe.system.files import descriptor_of, write_file
 
     _check_counts(args)
     workload = _workload(args)
@@ -176,7 +176,7 @@ def _workload(args: argparse.Namespace) -> Workload:
 
 def _json_file(name: str | None, workload: Workload) -> str | None:
     """Checked now, so that a mistake costs no run."""
-    from ortprobe.system.atomic_write import check_writable
+    from ortprobe.system.files import check_writable
 
     if name is None:
         return None

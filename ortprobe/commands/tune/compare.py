@@ -17,7 +17,7 @@ from ortprobe.commands.tune.results import Measurement, Range, Tuning
 from ortprobe.commands.tune.settings import DEFAULT, Setting
 from ortprobe.commands.tune.summary import summarise
 from ortprobe.commands.tune.turns import run_in_turns
-from ortprobe.system.available_memory import available_memory
+from ortprobe.system.linux import available_memory
 
 # Other work on the machine only ever adds time, so a second round makes latencies better. It is run if both
 # fit in this many seconds, which is about as long as anyone watches a progress bar.

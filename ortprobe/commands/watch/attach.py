@@ -29,8 +29,7 @@ from ortprobe.measure.attached import NOT_SEEN
 from ortprobe.measure.ending import STOP_SIGNALS
 from ortprobe.measure.pair_sightings import PairSightings
 from ortprobe.report.data import Result
-from ortprobe.system.temporary import needing_room
-from ortprobe.system.workspace import workspace
+from ortprobe.system.temporary import needing_room, workspace
 
 # The tracer's thread needs a fraction of a second. In Python it also waits for the GIL.
 _ENTER_SECONDS, _LEAVE_SECONDS = 60.0, 10.0

@@ -11,8 +11,7 @@ import time
 from pathlib import Path
 
 from ortprobe.errors import UsageError
-from ortprobe.system.temporary import needing_room
-from ortprobe.system.workspace import Workspace
+from ortprobe.system.temporary import Workspace, needing_room
 
 Range = tuple[int, int]
 

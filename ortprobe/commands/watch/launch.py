@@ -27,7 +27,7 @@ from ortprobe.measure.pair_sightings import PairSightings
 from ortprobe.report.data import Result
 from ortprobe.system import executables, linux
 from ortprobe.system.executables import Executable
-from ortprobe.system.workspace import workspace
+from ortprobe.system.temporary import workspace
 
 # A service takes its sockets and its watchdog only if these hold its own id.
 _SYSTEMD_IDS = ("LISTEN_PID", "WATCHDOG_PID")

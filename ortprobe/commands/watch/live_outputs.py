@@ -14,7 +14,7 @@ from ortprobe.commands.watch import metrics
 from ortprobe.commands.watch.footer import Footer
 from ortprobe.errors import UsageError
 from ortprobe.report.data import Report, Result
-from ortprobe.system.atomic_write import descriptor_of, write_file
+from ortprobe.system.files import descriptor_of, write_file
 from ortprobe.text import printable
 
 

@@ -15,7 +15,7 @@ from ortprobe.commands.watch.process_table import ProcessTable
 from ortprobe.commands.watch.reporter import Reporter
 from ortprobe.commands.watch.signals import Received, Signals
 from ortprobe.ledger.keeper import is_keeper
-from ortprobe.system.workspace import Workspace
+from ortprobe.system.temporary import Workspace
 
 # Workers usually follow their parent within this time. What stays longer is taken for a daemon.
 _LINGER_SECONDS = 2.0

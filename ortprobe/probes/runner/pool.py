@@ -18,7 +18,7 @@ from ortprobe.errors import InconclusiveError, UsageError
 from ortprobe.probes.runner import tasks
 from ortprobe.probes.runner.fork_server import MESSAGE_BYTES, Exit, Start
 from ortprobe.system import linux
-from ortprobe.system.workspace import Workspace, workspace
+from ortprobe.system.temporary import Workspace, workspace
 
 Wrapper = Callable[[list[str], Path], tuple[list[str], dict[str, str]]]
 

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, get_args
 from ortprobe.errors import UsageError
 from ortprobe.report.data import Evidence, Finding, Frame, Kind, Result
 from ortprobe.report.messages import bare_function
-from ortprobe.system.toml import read_toml
+from ortprobe.system.files import read_toml
 from ortprobe.text import printable
 
 _FINDING_KEYS = (

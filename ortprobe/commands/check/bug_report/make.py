@@ -24,7 +24,7 @@ from ortprobe.probes.runner.run import Options
 from ortprobe.probes.runner.tasks import Probe
 from ortprobe.report import messages
 from ortprobe.report.data import Report, RuntimeInfo
-from ortprobe.system.workspace import workspace
+from ortprobe.system.temporary import workspace
 from ortprobe.text import paragraph, printable
 
 # A part of a model can loop without end on other values. It gets this many times what the whole took.

@@ -1,17 +1,24 @@
-"""Writing an output file so that a reader sees the old contents or the new, never half of either."""
+"""The user's files: writing an output so that no reader sees half of it, and reading TOML."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import fcntl
+import json
 import os
+import re
 import stat
+import sys
 from collections.abc import Iterator
+from typing import Any
 
 from ortprobe.errors import UsageError
 
 _MOST_LINKS = 40  # the kernel's own limit
+_LARGEST_MB = 64
+_DEEPEST = 100
+_DEEP_KEY = re.compile(rf"""(?<![\w"'-])(?:[\w"'-]+ *\. *){{{_DEEPEST}}}""")
 
 
 def descriptor_of(path: str | os.PathLike[str]) -> int | None:
@@ -111,3 +118,29 @@ def _explained(path: str | os.PathLike[str]) -> Iterator[None]:
             errno.ENOSPC: ("the disk is full", "free some space, or choose another path"),
         }.get(error.errno or 0, (error.strerror, "choose a path that you can write to"))
         raise UsageError(f"cannot write {os.fspath(path)}: {cause}", remedy) from None
+
+
+def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Reads a TOML file, whichever editor saved it. Any failure is a `UsageError` that names the file."""
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_LARGEST_MB * 10**6 + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}", "pass the path of a TOML file") from None
+    if len(data) > _LARGEST_MB * 10**6:
+        raise UsageError(f"{path} is larger than the limit of {_LARGEST_MB} MB", "pass a smaller TOML file")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text (at byte {error.start})", "save it as UTF-8") from None
+    if _DEEP_KEY.search(text):
+        raise UsageError(f"{path} has a key of more than {_DEEPEST} dotted parts", "shorten that key")
+    try:
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}", "correct the file's syntax") from None
