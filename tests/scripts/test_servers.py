@@ -3,7 +3,6 @@
 import json
 import sys
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 from support import build
@@ -11,57 +10,103 @@ from support import build
 from ortprobe.api.search import find_library
 
 sys.path.append(str(build.ROOT))
-from scripts.benchmark.servers import judge, scenario, section, truth
+from scripts.benchmark.servers import judge, scenario, section, traffic, truth
 from scripts.benchmark.servers.behaviour import Step
 from scripts.benchmark.servers.scenario import Part, draw
+from scripts.benchmark.servers.traffic import Round
 
-SLICE = range(17)
+# ortprobe must be right about these. A stale pointer can hide one or two lost items, so such faults are here
+# only where the program cleans up and pairing shows them too.
+QUICK = (0, 1, 3, 4)
+SLICE = (*QUICK, 6, 7, 8, 10, 32, 34, 52, 53, 54, 57, 350, 1059)
 REQUESTS = 2000
 
 
 @pytest.fixture(
-    scope="module", params=[*SLICE[:4], *(pytest.param(n, marks=pytest.mark.slow) for n in SLICE[4:])]
+    scope="module", params=[n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in SLICE]
 )
 def watched(request, tmp_path_factory):
-    """One seed's run, and its report."""
-    folder = tmp_path_factory.mktemp("server")
-    run = section.run_seed(request.param, find_library(None).absolute(), folder)
-    (report,) = folder.glob("*/report.json")
-    return run, json.loads(report.read_text())
+    return section.run_seed(request.param, find_library(None).absolute(), tmp_path_factory.mktemp("server"))
 
 
 def test_the_fault_is_accused_and_nothing_else(watched):
-    run, report = watched
-    assert_the_server_played_its_steps(run.scenario, report)
-    assert not run.wrong, "\n".join([str(run.scenario), *run.ortprobe.mistakes])
+    assert_the_server_played_its_steps(watched.scenario, watched.folder)
+    assert not watched.undecidable
+    assert not watched.ortprobe.mistakes, str(watched)
 
 
-def assert_the_server_played_its_steps(server, report):
-    """Pairing is exact, so the handles that only the steps make can be counted."""
-    (result,) = report["results"]
+def assert_the_server_played_its_steps(server, folder):
+    """Pairing is exact, so the handles that the steps make and leave can be counted."""
+    (result,) = json.loads((folder / "report.json").read_text())["results"]
     for resource, name in (("options", "OrtRunOptions"), ("status", "OrtStatus")):
-        steps = [step for part in server.parts if part.resource == resource for step in part.steps]
-        made = sum(step.verb != "free" for step in steps)
-        assert result["counts"].get(name, {"created": 0})["created"] == made, name
+        parts = [part for part in server.parts if part.resource == resource]
+        counts = result["counts"].get(name, {"created": 0, "outstanding": 0})
+        assert counts["created"] == sum(made(server, part) for part in parts), name
+        # Python may or may not destroy the session, and its kernel's items, as it shuts down.
+        if (server.program, server.ending) != ("package", "return"):
+            assert counts["outstanding"] == sum(left(server, part) for part in parts), name
 
 
-def test_the_slice_has_every_program_fault_ending_and_kind_of_resource():
-    servers = [server for server in map(draw, SLICE) if not truth.undecidable(server)]
+def made(server, part):
+    each_thread = part.steps[0].slot if part.function == "thread_cache" else 0
+    return each_thread * server.threads + sum(step.verb not in ("free", "fill", "run") for step in part.steps)
+
+
+def left(server, part):
+    if server.ending in ("clean-up", "exit-handler", "return"):
+        if part is not server.fault:
+            return 0
+        if server.ending != "return" or part.side == "kernel":
+            return truth.dropped(server)
+    last = server.rounds[-1]
+    threads = int(last.first == 0) if server.workers == "ended" else last.threads
+    return truth.live_counts(part, server.requests)[-1] * (threads if part.function == "thread_cache" else 1)
+
+
+def test_the_slice_has_every_program_ending_part_and_way_to_lose_something():
+    servers = [draw(seed) for seed in SLICE]
     assert {server.program for server in servers} == set(scenario.PROGRAMS)
-    assert {server.fault_kind for server in servers} == set(scenario.FAULTS)
+    assert {server.fault_kind for server in servers} >= {None, "pile", *scenario.DROPPING}
     assert {server.ending for server in servers} == set(scenario.ENDINGS)
+    assert {server.traffic for server in servers} == set(traffic.SHAPES)
     assert {part.function for server in servers for part in server.parts} == set(scenario.FUNCTIONS)
     assert {server.fault.resource for server in servers if server.fault} > {"heap", "fd", "mapping"}
 
 
 def test_a_seed_always_gives_the_same_server():
-    assert draw(5) == draw(5) != draw(5 + 495)
+    assert draw(5) == draw(5) != draw(5 + 1610)
+
+
+def servers_with(kind):
+    return [draw(seed) for seed in range(3 * len(scenario.FAULTS)) if scenario.fault_kind(seed) == kind]
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_as_named"),
+    [
+        ("late-pile", lambda server, counts: 0.74 < counts.count(0) / len(counts) <= 0.96),
+        (
+            "thin-pile",
+            lambda server, counts: 16 <= server.threads <= 65 and 3 <= counts[-1] / server.threads < 8,
+        ),
+        ("reloads", lambda server, counts: server.fault.resource == "session" and counts[-1] >= 7),
+        ("swinging-pile", lambda server, counts: counts != sorted(counts) and min(counts[-200:]) > 50),
+        ("backlog", lambda server, counts: 0.09 < counts[-1] / made(server, server.fault) <= 0.5),
+        ("one-per-thread", lambda server, counts: counts[-1] == server.threads),
+    ],
+)
+def test_piles_are_as_named_and_drop_nothing(kind, is_as_named):
+    servers = servers_with(kind)
+    assert servers
+    for server in servers:
+        assert is_as_named(server, truth.live_counts(server.fault, server.requests)), str(server)
+        assert not truth.dropped(server)
 
 
 def test_caches_fill_when_their_names_say():
     spans = {"early_cache": (0, 0.15), "midway_cache": (0.25, 0.55), "late_cache": (0.5, 1)}
     seen = Counter()
-    for server in map(draw, range(40)):
+    for server in map(draw, range(25)):
         for part in server.innocent:
             if part.function in spans:
                 counts = truth.live_counts(part, server.requests)
@@ -71,17 +116,22 @@ def test_caches_fill_when_their_names_say():
     assert seen.keys() == spans.keys()
 
 
-def server_with(*innocent, fault=None, program="c-O0"):
-    return replace(draw(0), program=program, requests=REQUESTS, innocent=innocent, fault=fault)
+def server_with(*innocent, fault=None, program="c-O0", ending="SIGTERM"):
+    rounds = (Round(0, 1, REQUESTS),)
+    return scenario.Scenario(0, program, "-O0", "few", rounds, "ended", ending, innocent, fault=fault)
 
 
-def fault(resource, requests, verb="drop"):
-    return Part("faulty", "caller", resource, tuple(Step(request, verb) for request in requests))
+def fault(resource, requests, verb="drop", side="caller"):
+    return Part("faulty", side, resource, tuple(Step(request, verb) for request in requests))
 
 
-def filled(requests):
+def pile(resource="tensor", side="caller"):
+    return fault(resource, range(REQUESTS), "push", side)
+
+
+def filled(requests, resource="tensor", function="late_cache", earlier=()):
     steps = (Step(request, "put", slot) for slot, request in enumerate(requests))
-    return Part("late_cache", "caller", "tensor", tuple(steps))
+    return Part(function, "caller", resource, (*earlier, *steps))
 
 
 @pytest.mark.parametrize(
@@ -89,7 +139,15 @@ def filled(requests):
     [
         (server_with(filled(range(1500))), True),
         (server_with(filled(range(1501))), False),
-        (server_with(filled([1999])), True),
+        (server_with(filled(range(1501), "heap")), True),
+        (server_with(filled(range(1501)), ending="clean-up"), True),
+        (server_with(filled(range(1501)), fault=pile()), True),
+        (server_with(filled(range(1501)), fault=pile("heap")), False),
+        (server_with(filled([1900])), True),
+        (server_with(filled(range(1990, 2000))), True),
+        (server_with(filled(range(1989, 2000))), False),
+        (server_with(filled(range(1989, 2000), earlier=[Step(1, "put"), Step(2, "free")])), True),
+        (server_with(filled([0, 900, 1900], "session", "several_models")), True),
         (server_with(fault=fault("tensor", [7])), True),
         (server_with(fault=fault("fd", [7])), False),
         (server_with(fault=fault("fd", range(100, 200))), False),
@@ -100,20 +158,45 @@ def test_which_runs_are_decidable(server, decidable):
     assert (truth.undecidable(server) is None) == decidable
 
 
+@pytest.mark.parametrize(
+    ("server", "fails"),
+    [
+        (server_with(), False),
+        (server_with(fault=fault("heap", [7]), ending="clean-up"), True),
+        (server_with(fault=fault("fd", range(REQUESTS))), False),
+        (server_with(fault=pile("heap")), False),
+        (server_with(fault=pile()), True),
+        (server_with(fault=pile(), ending="clean-up"), False),
+        (server_with(fault=pile(), ending="exit-handler"), True),
+        (server_with(fault=pile(), ending="return"), True),
+        (server_with(fault=pile(side="kernel"), ending="return"), False),
+        (server_with(fault=pile(side="kernel"), ending="return", program="package"), True),
+    ],
+)
+def test_which_faults_must_fail(server, fails):
+    assert truth.must_fail(server) == fails
+
+
 def finding(function, evidence="lost", file=None, **fields):
     stack = [{"function": "make"}, {"function": function, "file": file}]
     return {
-        "kind": "leak",
+        "kind": {"rising": "growth", "outstanding": "retained"}.get(evidence, "leak"),
         "resource": "OrtValue",
         "count": 2,
         "evidence": evidence,
+        "fails": evidence != "outstanding",
         "stack": stack,
         **fields,
     }
 
 
-def score(server, *findings):
-    found = judge.ortprobe(server, {"results": [{"findings": findings}]})
+def judged(server, *findings, status=None):
+    status = int(any(each["fails"] for each in findings)) if status is None else status
+    return judge.ortprobe(server, status, {"results": [{"findings": findings}]})
+
+
+def score(server, *findings, status=None):
+    found = judged(server, *findings, status=status)
     return found.missed, len(found.false_alarms), len(found.falsely_lost)
 
 
@@ -128,17 +211,43 @@ def test_scoring_a_dropped_handle():
     assert score(server, finding("faulty"), finding("main", None, kind="crash")) == (False, 1, 0)
 
 
-def test_what_is_kept_in_a_list_is_not_lost():
-    server = server_with(fault=fault("tensor", range(REQUESTS), "push"))
+def test_a_pile_of_handles_must_fail_and_is_not_lost():
+    server = server_with(fault=pile())
     assert score(server, finding("faulty", "rising")) == (False, 0, 0)
+    assert score(server, finding("faulty", "rising", fails=False)) == (True, 0, 0)
+    assert score(server, finding("faulty", "rising"), status=0) == (True, 1, 0)
     assert score(server, finding("faulty", "lost")) == (False, 0, 1)
 
 
+def test_a_pile_of_heap_need_only_be_reported():
+    server = server_with(fault=pile("heap", "kernel"))
+    assert score(server, finding("faulty", "rising", fails=False)) == (False, 0, 0)
+    assert score(server) == (True, 0, 0)
+
+
+def test_a_healthy_run_must_pass():
+    assert score(server_with(), finding("singleton", "outstanding")) == (False, 0, 0)
+    assert score(server_with(), finding("singleton", "outstanding", fails=True)) == (False, 1, 0)
+    assert score(server_with(), status=3) == (False, 1, 0)
+    assert score(server_with(ending="SIGKILL"), status=3) == (False, 0, 0)
+
+
+def test_innocent_growth_that_does_not_fail_is_noted():
+    noted = judged(server_with(filled(range(100))), finding("late_cache", "rising", fails=False))
+    assert noted.right and len(noted.false_growth) == 1
+
+
+def test_a_filling_cache_may_fail_only_where_a_pile_would():
+    rising = finding("late_cache", "rising")
+    assert score(server_with(filled(range(REQUESTS))), rising) == (False, 0, 0)
+    assert score(server_with(filled(range(REQUESTS), "heap")), rising) == (False, 1, 0)
+
+
 def test_a_report_without_evidence_accuses_by_kind():
-    old = finding("singleton")
+    old = finding("faulty", "rising", fails=False)
     del old["evidence"]
-    assert score(server_with(), old) == (False, 1, 0)
-    assert score(server_with(), {**old, "kind": "retained"}) == (False, 0, 0)
+    assert score(server_with(fault=pile("heap")), old) == (False, 0, 0)
+    assert score(server_with(fault=pile("heap")), {**old, "kind": "retained"}) == (True, 0, 0)
 
 
 def test_the_resource_stands_for_the_function_only_without_pythons_frames():

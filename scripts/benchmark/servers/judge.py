@@ -17,21 +17,29 @@ _REPORTED_AS = {
     "output": "OrtValue",
     "options": "OrtRunOptions",
     "status": "OrtStatus",
+    "session": "OrtSession",
     "heap": "heap",
     "fd": "fd",
     "mapping": "mapping",
 }
-# The package's tensors are no handles of the C API. They may show as objects or as the memory behind them.
-_PACKAGE_TENSORS = ("OrtValue", "output-array", "heap", "arena")
+# The package's objects are no handles of the C API. A tensor may also show as the memory behind it.
+_IN_THE_PACKAGE = {
+    "OrtValue": ["OrtValue", "output-array", "heap", "arena"],
+    "OrtSession": ["InferenceSession"],
+}
 
 
 @dataclass(frozen=True)
 class Score:
-    """`false_alarms` and `falsely_lost` describe one finding each."""
+    """Each text describes one finding, or a wrong exit status.
+
+    `false_growth` is an innocent part's items that are said to rise, but do not fail. The run is still right.
+    """
 
     missed: bool
     false_alarms: tuple[str, ...]
     falsely_lost: tuple[str, ...] = ()
+    false_growth: tuple[str, ...] = ()
 
     @property
     def right(self) -> bool:
@@ -41,29 +49,46 @@ class Score:
     def mistakes(self) -> list[str]:
         return [
             *(["missed the fault"] if self.missed else []),
-            *(f"accused {text}" for text in self.false_alarms),
+            *(f"false alarm: {text}" for text in self.false_alarms),
             *(f"reachable, but called lost: {text}" for text in self.falsely_lost),
+            *(f"does not fail, but is said to grow: {text}" for text in self.false_growth),
         ]
 
 
-def ortprobe(scenario: Scenario, report: Mapping[str, Any]) -> Score:
-    """Scores the JSON of `ortprobe watch`."""
+def ortprobe(scenario: Scenario, status: int, report: Mapping[str, Any]) -> Score:
+    """Scores the exit status of a plain `ortprobe watch`, and the findings in its JSON that explain it."""
     findings = [finding for result in report["results"] for finding in result["findings"]]
-    accused = [finding for finding in findings if _accuses(finding)]
-    on_target = [finding for finding in accused if _is_the_fault(scenario, finding)]
-    # No server misuses the API or crashes.
-    misuse = [finding for finding in findings if finding["kind"] not in ("leak", "growth", "retained")]
-    lost = [finding for finding in findings if finding.get("evidence") == "lost"]
+    on_target = [each for each in findings if _is_the_fault(scenario, each)]
+    if truth.must_fail(scenario):
+        found = status == 1 and any(each["fails"] for each in on_target)
+    else:
+        found = any(each["fails"] or _accuses(each) for each in on_target)
+
+    doubtful = [part for part in scenario.innocent if truth.passes_for_a_pile(scenario, part)]
+    may_fail = {part.function for part in doubtful if truth.pile_would_fail(scenario, part)}
+    level = [part for part in scenario.innocent if part not in doubtful and part.function != "garbage"]
+    level_items = {(part.function, resource) for part in level for resource in _resources(scenario, part)}
+    others = [each for each in findings if each not in on_target]
+    alarms = [_describe(each) for each in others if each["fails"] and _function(each) not in may_fail]
+    # SIGKILL is the one ending that is documented as inconclusive.
+    passing = (0, 3) if scenario.ending == "SIGKILL" else (0,)
+    if status not in ((1,) if any(each["fails"] for each in findings) else passing):
+        alarms.append(f"exit status {status}")
+    lost = [each for each in findings if each.get("evidence") == "lost"]
+    rising = [each for each in others if _accuses(each) and not each["fails"]]
     return Score(
-        missed=scenario.fault is not None and not on_target,
-        false_alarms=tuple(_describe(each) for each in (*accused, *misuse) if each not in on_target),
+        missed=scenario.fault is not None and not found,
+        false_alarms=tuple(alarms),
         falsely_lost=tuple(_describe(each) for each in lost if not _was_dropped(scenario, each)),
+        false_growth=tuple(
+            _describe(each) for each in rising if (_function(each), each["resource"]) in level_items
+        ),
     )
 
 
 def lsan_can_run(scenario: Scenario) -> bool:
     """LeakSanitizer checks in an exit handler, and cannot see a pointer inside a Python integer."""
-    return scenario.in_c and scenario.ending in ("clean-up", "return")
+    return scenario.in_c and scenario.ending in ("clean-up", "return", "exit-handler")
 
 
 def lsan_can_see(scenario: Scenario) -> bool:
@@ -90,7 +115,8 @@ def _accuses(finding: Finding) -> bool:
 
 def _is_the_fault(scenario: Scenario, finding: Finding) -> bool:
     fault = scenario.fault
-    if fault is None:
+    # No server misuses the API or crashes.
+    if fault is None or finding["kind"] not in ("leak", "growth", "retained"):
         return False
     if function := _function(finding):
         return function == FAULTY
@@ -110,8 +136,8 @@ def _was_dropped(scenario: Scenario, finding: Finding) -> bool:
 
 def _resources(scenario: Scenario, part: Part) -> Sequence[str]:
     reported = _REPORTED_AS[part.resource]
-    from_package = scenario.program == "package" and part.side == "caller" and reported == "OrtValue"
-    return _PACKAGE_TENSORS if from_package else (reported,)
+    from_package = scenario.program == "package" and part.side == "caller"
+    return _IN_THE_PACKAGE.get(reported, [reported]) if from_package else [reported]
 
 
 def _function(finding: Finding) -> str | None:

@@ -11,15 +11,22 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+from onnx import helper, numpy_helper
+
 from ..bench import BenchmarkError, _support
-from .scenario import ROUND, Scenario
+from .scenario import Scenario
 
 _PROGRAMS = Path(__file__).resolve().parent / "programs"
 _PATIENCE_SECONDS = 300
+_TENSOR_LENGTH = 256  # As in player.h.
 
 
-def run(scenario: Scenario, library: Path, checker: Sequence[str], folder: Path) -> None:
-    """`folder` gets the server's input, the `command`, its `stderr`, and whatever the checker writes."""
+def run(scenario: Scenario, library: Path, checker: Sequence[str], folder: Path) -> int:
+    """Returns the checker's exit status.
+
+    `folder` gets the server's input, the `command`, its `stderr`, and whatever the checker writes.
+    """
     folder.mkdir(parents=True)
     _write_input(scenario, folder)
     command = [*checker, *_server(scenario, library)]
@@ -48,6 +55,7 @@ def run(scenario: Scenario, library: Path, checker: Sequence[str], folder: Path)
     if not finished:
         said = (folder / "stderr").read_text(errors="replace")[-2000:]
         raise BenchmarkError(f"seed {scenario.seed} did not finish: {shlex.join(command)}\n{said}")
+    return process.returncode
 
 
 def _see_out(process: subprocess.Popen[bytes], ending: str) -> bool:
@@ -67,7 +75,10 @@ def _see_out(process: subprocess.Popen[bytes], ending: str) -> bool:
 
 def _write_input(scenario: Scenario, folder: Path) -> None:
     models = _support("models")
-    models.save(models.custom_op("servers", "Serve", (256,)), folder / "model.onnx")
+    models.save(models.custom_op("servers", "Serve", (_TENSOR_LENGTH,)), folder / "model.onnx")
+    for number in {step.size for part in scenario.parts if part.resource == "session" for step in part.steps}:
+        models.save(_model_with_weights(number), folder / f"model-{number}.onnx")
+    (folder / "rounds").write_text("".join("{} {} {}\n".format(*each) for each in scenario.rounds))
     for side in ("caller", "kernel"):
         steps = [(step, part) for part in scenario.parts if part.side == side for step in part.steps]
         lines = (
@@ -75,6 +86,14 @@ def _write_input(scenario: Scenario, folder: Path) -> None:
             for step, part in sorted(steps, key=lambda pair: pair[0].request)
         )
         (folder / f"{side}.steps").write_text("".join(lines))
+
+
+def _model_with_weights(number: int) -> bytes:
+    """It takes the same input as model.onnx. Each number gives weights of another shape."""
+    models, width = _support("models"), 64 + 16 * number
+    weights = numpy_helper.from_array(np.ones((_TENSOR_LENGTH, width), np.float32), "w")
+    x, y = models.tensor("x", [_TENSOR_LENGTH]), models.tensor("y", [width])
+    return bytes(models.serialize([helper.make_node("MatMul", ["x", "w"], ["y"])], [x], [y], [weights]))
 
 
 def _server(scenario: Scenario, library: Path) -> list[str]:
@@ -86,6 +105,4 @@ def _server(scenario: Scenario, library: Path) -> list[str]:
         program = [build.compile_program([_PROGRAMS / "server.c", player], flags=[scenario.optimization])]
     else:
         program = [sys.executable, _PROGRAMS / "server.py", scenario.program]
-    rounds = scenario.requests // (ROUND * scenario.threads)
-    arguments = [library, kernel, scenario.threads, rounds, ROUND, scenario.stall, scenario.ending]
-    return [str(each) for each in (*program, *arguments)]
+    return [str(each) for each in (*program, library, kernel, scenario.workers, scenario.ending)]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +18,11 @@ from .scenario import HANDLES, Scenario, draw
 
 @dataclass(frozen=True)
 class Run:
+    """`folder` has ortprobe's `report.json` and `stderr`."""
+
     scenario: Scenario
+    folder: Path
+    status: int
     undecidable: str | None
     ortprobe: Score
     lsan: Score | None
@@ -28,25 +32,38 @@ class Run:
         """Calling something reachable lost is wrong even where the run is undecidable."""
         return bool(self.ortprobe.falsely_lost) or not (self.undecidable or self.ortprobe.right)
 
+    def __str__(self) -> str:
+        outcome = "Wrong" if self.wrong else "Undecidable" if self.undecidable else "Right"
+        heading = f"- {outcome}: seed {self.scenario.seed} {_demand(self.scenario)}; status {self.status}"
+        return "\n  - ".join([heading, str(self.scenario), *self.ortprobe.mistakes])
 
-def section(library: Path, folder: Path, seeds: range, ortprobe: Sequence[str], audit: bool) -> str:
+
+def section(
+    library: Path, folder: Path, seeds: Sequence[int], ortprobe: Sequence[str], audit: bool, jobs: int = 1
+) -> str:
     lsan = tools.find_tool("lsan-stacks") if audit else None
-    runs = []
-    for seed in seeds:
-        progress(f"server {seed}")
-        runs.append(run_seed(seed, library, folder, ortprobe, lsan))
+
+    def run_one(seed: int) -> Run:
+        run = run_seed(seed, library, folder, ortprobe, lsan)
+        progress(f"server {seed}{': wrong' if run.wrong else ''}")
+        return run
+
+    with ThreadPoolExecutor(jobs) as pool:
+        runs = list(pool.map(run_one, seeds))
     decidable = [run for run in runs if not run.undecidable]
     reasons = Counter(run.undecidable for run in runs if run.undecidable)
     blocks = [
         "## Servers",
         f"Seeds {seeds[0]} to {seeds[-1]}: {len(decidable)} of {len(runs)} runs are decidable. "
-        "A run is right if its fault, if any, is accused as lost or rising, and nothing else is.",
+        "A run is right if its fault, if any, fails or is reported as it must, and nothing else fails.",
         "\n".join(f"- {count} undecidable: {reason}." for reason, count in reasons.most_common()),
         markdown.table(["decidable runs", "right", "fault missed", "false alarm"], _rows(decidable)),
-        f"Runs in which something reachable is called lost: "
-        f"{sum(bool(run.ortprobe.falsely_lost) for run in runs)} of {len(runs)}.",
+        f"Of all {len(runs)} runs, {sum(bool(run.ortprobe.falsely_lost) for run in runs)} call something "
+        f"reachable lost, and {sum(bool(run.ortprobe.false_growth) for run in runs)} report innocent growth "
+        "that does not fail.",
         _audit(runs) if lsan else "LeakSanitizer was not run.",
-        "\n".join(_explain(run, library, ortprobe) for run in runs if run.wrong),
+        "\n".join(str(run) for run in runs if run.wrong),
+        "\n".join(str(run) for run in runs if run.ortprobe.false_growth and not run.wrong),
     ]
     return "\n\n".join(block for block in blocks if block)
 
@@ -56,7 +73,7 @@ def run_seed(
 ) -> Run:
     scenario = draw(seed)
     watched, audited = folder / f"{seed}-ortprobe", folder / f"{seed}-lsan"
-    launch.run(scenario, library, [*ortprobe, "watch", "--json", "report.json", "--"], watched)
+    status = launch.run(scenario, library, [*ortprobe, "watch", "--json", "report.json", "--"], watched)
     try:
         report = json.loads((watched / "report.json").read_text())
     except (OSError, ValueError) as error:
@@ -66,14 +83,23 @@ def run_seed(
     if lsan and judge.lsan_can_run(scenario):
         launch.run(scenario, library, lsan.prefix, audited)
         second_opinion = judge.lsan(scenario, lsan.records(audited))
-    return Run(scenario, truth.undecidable(scenario), judge.ortprobe(scenario, report), second_opinion)
+    score = judge.ortprobe(scenario, status, report)
+    return Run(scenario, watched, status, truth.undecidable(scenario), score, second_opinion)
+
+
+def _demand(scenario: Scenario) -> str:
+    if truth.must_fail(scenario):
+        return "must fail"
+    return "must report growth" if scenario.fault else "must pass"
 
 
 def _rows(runs: Sequence[Run]) -> Iterator[list[str]]:
     groupings: list[Callable[[Scenario], str | None]] = [
         lambda each: "all",
+        _demand,
         lambda each: f"fault: {each.fault_kind or 'none'}",
         lambda each: f"resource: {_family(each.fault.resource)}" if each.fault else None,
+        lambda each: f"threads: {each.traffic}",
         lambda each: f"ending: {each.ending}",
         lambda each: f"program: {each.program}",
     ]
@@ -115,13 +141,3 @@ def _audit(runs: Sequence[Run]) -> str:
         markdown.table(["decidable runs that it can judge", "ortprobe", "LeakSanitizer"], rows),
     ]
     return "\n\n".join(block for block in blocks if block)
-
-
-def _explain(run: Run, library: Path, ortprobe: Sequence[str]) -> str:
-    seed = run.scenario.seed
-    command = ["python", "-m", "scripts.benchmark", "--sections", "servers", "--lib", str(library)]
-    if tuple(ortprobe) != ORTPROBE:
-        command += ["--ortprobe", shlex.join(ortprobe)]
-    command += ["--first-seed", str(seed), "--seeds", "1"]
-    lines = [f"- Wrong: seed {seed} ({run.scenario})", *run.ortprobe.mistakes, f"`{shlex.join(command)}`"]
-    return "\n  - ".join(lines)

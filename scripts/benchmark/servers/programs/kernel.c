@@ -20,13 +20,13 @@ static OrtCustomOpInputOutputCharacteristic op_required(const OrtCustomOp *op, s
 }
 
 static void *op_create(const OrtCustomOp *op, const OrtApi *table, const OrtKernelInfo *info) {
-    player_open("kernel.steps", NULL);
+    player_open("kernel.steps");
     return (void)op, (void)table, (void)info, NULL;
 }
 
 static void op_destroy(void *state) {
     (void)state;
-    player_close();
+    player_close(true);
 }
 
 static void op_compute(void *state, OrtKernelContext *context) {
@@ -77,6 +77,9 @@ __attribute__((visibility("default"))) OrtStatus *RegisterCustomOps(OrtSessionOp
     check(api->CustomOpDomain_Add(domain, &serve_op));
     return api->AddCustomOpDomain(options, domain);
 }
+
+/* For Python, whose `join` returns before the thread's destructors have run. */
+__attribute__((visibility("default"))) void close_thread(void) { player_close_thread(); }
 
 __attribute__((destructor)) static void release_domain(void) {
     if (domain) api->ReleaseCustomOpDomain(domain);

@@ -15,14 +15,18 @@
 #define NAMED __attribute__((noinline))
 #endif
 
-enum { EARLY_CACHE, MIDWAY_CACHE, LATE_CACHE, BURSTY_QUEUE, ITEM_POOL, SINGLETON, THREAD_CACHE, FAULTY, PARTS };
-enum { PUT, FREE, USE, DROP, LINK, PUSH, APPEND };
-enum { NOTHING, TENSOR, OUTPUT, OPTIONS, STATUS, HEAP, FD, MAPPING };
-static const char *const parts[] = {"early_cache",  "midway_cache", "late_cache",
-                                    "bursty_queue", "item_pool",    "singleton",
-                                    "thread_cache", "faulty",       NULL};
-static const char *const verbs[] = {"put", "free", "use", "drop", "link", "push", "append", NULL};
-static const char *const resources[] = {"", "tensor", "output", "options", "status", "heap", "fd", "mapping", NULL};
+#define EACH_PART(X)                                                                                                   \
+    X(faulty) X(thread_cache) X(early_cache) X(midway_cache) X(late_cache) X(bursty_queue) X(item_pool) X(singleton)   \
+    X(swinging_queue) X(ramping_queue) X(late_burst) X(batch) X(reloader) X(several_models) X(session_pool)
+#define NAME_OF(part) #part,
+static const char *const parts[] = {EACH_PART(NAME_OF) NULL};
+enum { FAULTY, THREAD_CACHE, PARTS = sizeof parts / sizeof *parts - 1 };
+
+enum { PUT, FREE, FILL, RUN, USE, DROP, LINK, PUSH, APPEND };
+static const char *const verbs[] = {"put", "free", "fill", "run", "use", "drop", "link", "push", "append", NULL};
+enum { NOTHING, TENSOR, OUTPUT, OPTIONS, STATUS, SESSION, HEAP, FD, MAPPING };
+static const char *const resources[] = {"",        "tensor", "output", "options", "status",
+                                        "session", "heap",   "fd",     "mapping", NULL};
 
 typedef struct {
     int request, part, verb, resource, slot, size;
@@ -44,7 +48,8 @@ typedef struct {
 } buffer;
 
 const OrtApi *api;
-static OrtValue *(*infer_output)(void);
+OrtEnv *env;
+OrtSession *session;
 
 /* Guards the rest, so that the steps are played in order whichever thread serves a request. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -70,7 +75,7 @@ void stall(int descriptor) {
     for (;;) pause();
 }
 
-OrtValue *create_tensor(size_t bytes) {
+static OrtValue *create_tensor(size_t bytes) {
     OrtAllocator *allocator;
     OrtValue *tensor;
     int64_t length = (int64_t)(bytes / sizeof(float));
@@ -79,13 +84,42 @@ OrtValue *create_tensor(size_t bytes) {
     return tensor;
 }
 
+OrtSession *load(const char *path, const char *kernel) {
+    OrtSessionOptions *options;
+    OrtSession *loaded;
+    check(api->CreateSessionOptions(&options));
+    check(api->SetIntraOpNumThreads(options, 1));
+    if (kernel) check(api->RegisterCustomOpsLibrary_V2(options, kernel));
+    check(api->CreateSession(env, path, options, &loaded));
+    api->ReleaseSessionOptions(options);
+    return loaded;
+}
+
+OrtValue *infer(OrtSession *model, int instruction) {
+    OrtValue *input = create_tensor(TENSOR_LENGTH * sizeof(float)), *output = NULL;
+    float *x;
+    check(api->GetTensorMutableData(input, (void **)&x));
+    x[0] = (float)instruction;
+    const OrtValue *inputs[] = {input};
+    check(api->Run(model, NULL, (const char *[]){"x"}, inputs, 1, (const char *[]){"y"}, 1, &output));
+    api->ReleaseValue(input);
+    return output;
+}
+
+static OrtSession *load_numbered(int number) {
+    char path[32];
+    snprintf(path, sizeof path, "model-%d.onnx", number);
+    return load(path, NULL);
+}
+
 static item make(const step *s) {
     item made = {.resource = s->resource, .size = s->size};
     switch (s->resource) {
     case TENSOR: made.pointer = create_tensor(s->size); break;
-    case OUTPUT: made.pointer = infer_output(); break;
+    case OUTPUT: made.pointer = infer(session, DO_NOTHING); break;
     case OPTIONS: check(api->CreateRunOptions((OrtRunOptions **)&made.pointer)); break;
     case STATUS: made.pointer = api->CreateStatus(ORT_FAIL, "refused"); break;
+    case SESSION: made.pointer = load_numbered(s->size); break;
     case HEAP: made.pointer = memset(malloc(s->size), 1, s->size); break;
     default:
         if ((made.descriptor = open("model.onnx", O_RDONLY)) < 0) die("cannot open model.onnx");
@@ -105,6 +139,7 @@ static void release(item *held) {
     case OUTPUT: api->ReleaseValue(held->pointer); break;
     case OPTIONS: api->ReleaseRunOptions(held->pointer); break;
     case STATUS: api->ReleaseStatus(held->pointer); break;
+    case SESSION: api->ReleaseSession(held->pointer); break;
     case HEAP: free(held->pointer); break;
     case FD: close(held->descriptor); break;
     case MAPPING: munmap(held->pointer, held->size); break;
@@ -121,56 +156,58 @@ static void *extend(buffer *b, size_t size) {
     return memset(b->bytes + b->used - size, 0, size);
 }
 
-static void update(item *slots, const step *s) {
-    release(&slots[s->slot]);
-    if (s->verb == PUT) slots[s->slot] = make(s);
-}
-
-/* The empty statement keeps the call from becoming a jump, which would take the name off the stack. */
-#define SHARED_PART(name)                                                                                              \
-    NAMED static void name(const step *s) {                                                                            \
-        update(shared_slots[s->part], s);                                                                              \
-        __asm__ volatile("");                                                                                          \
-    }
-SHARED_PART(early_cache)
-SHARED_PART(midway_cache)
-SHARED_PART(late_cache)
-SHARED_PART(bursty_queue)
-SHARED_PART(item_pool)
-SHARED_PART(singleton)
-
-NAMED static void thread_cache(const step *s) {
+static item *slots_of(int part) {
+    if (part != THREAD_CACHE) return shared_slots[part];
     if (!thread_slots) {
         thread_slots = calloc(slot_counts[THREAD_CACHE], sizeof(item));
         pthread_setspecific(thread_exit, &thread_exit); /* Any value makes the destructor run. */
     }
-    update(thread_slots, s);
-    __asm__ volatile("");
+    return thread_slots;
 }
 
-NAMED static void faulty(const step *s) {
-    if (s->verb == APPEND) {
-        extend(&kept_bytes, s->size);
-    } else {
-        item made = make(s);
-        if (s->verb == USE) release(&made);
-        if (s->verb == PUSH) *(item *)extend(&kept_items, sizeof made) = made;
-        if (s->verb == LINK) {
-            node *first = malloc(sizeof *first);
-            *first = (node){kept_list, made};
-            kept_list = first;
-        }
+/* All verbs make their item at this one place, so a stack does not give away what becomes of it. */
+NAMED static void place(const step *s, item *slot) {
+    item made = make(s);
+    if (s->verb == PUT || s->verb == FILL) *slot = made;
+    if (s->verb == USE) release(&made);
+    if (s->verb == PUSH) *(item *)extend(&kept_items, sizeof made) = made;
+    if (s->verb == LINK) {
+        node *first = malloc(sizeof *first);
+        *first = (node){kept_list, made};
+        kept_list = first;
     }
-    __asm__ volatile("");
 }
+
+static void play(const step *s) {
+    item *slots = slots_of(s->part), *slot = &slots[s->slot];
+    if (s->verb == PUT || s->verb == FREE) release(slot);
+    switch (s->verb) {
+    case FREE: break;
+    case RUN: api->ReleaseValue(infer(slot->pointer, DO_NOTHING)); break;
+    case APPEND: extend(&kept_bytes, s->size); break;
+    case FILL:
+        for (item *each = slots; each < slot; each++)
+            if (each->resource == NOTHING) place(s, each);
+        break;
+    default: place(s, slot);
+    }
+}
+
+/* The empty statement keeps the call from becoming a jump, which would take the name off the stack. */
+#define DEFINE(part)                                                                                                   \
+    NAMED static void part(const step *s) {                                                                            \
+        play(s);                                                                                                       \
+        __asm__ volatile("");                                                                                          \
+    }
+EACH_PART(DEFINE)
+#define ADDRESS_OF(part) part,
 
 void player_play_request(void) {
-    static void (*const play[PARTS])(const step *) = {early_cache, midway_cache, late_cache,   bursty_queue,
-                                                      item_pool,   singleton,    thread_cache, faulty};
+    static void (*const functions[])(const step *) = {EACH_PART(ADDRESS_OF)};
     pthread_mutex_lock(&lock);
     const step *all = (const step *)steps.bytes;
     for (; played < steps.used / sizeof(step) && all[played].request == request; played++)
-        play[all[played].part](&all[played]);
+        functions[all[played].part](&all[played]);
     request++;
     pthread_mutex_unlock(&lock);
 }
@@ -180,11 +217,12 @@ static void release_all(item *items, size_t count) {
     free(items);
 }
 
-static void release_thread_slots(void *unused) {
-    (void)unused;
+void player_close_thread(void) {
     release_all(thread_slots, slot_counts[THREAD_CACHE]);
     thread_slots = NULL;
 }
+
+static void on_thread_exit(void *unused) { (void)unused, player_close_thread(); }
 
 static int index_of(const char *word, const char *const *words) {
     for (int i = 0; words[i]; i++)
@@ -192,7 +230,7 @@ static int index_of(const char *word, const char *const *words) {
     die("unknown word in the steps");
 }
 
-void player_open(const char *path, OrtValue *(*infer)(void)) {
+void player_open(const char *path) {
     FILE *file = fopen(path, "r");
     if (!file) die("cannot open the steps");
     char part[16], verb[16], resource[16];
@@ -204,19 +242,20 @@ void player_open(const char *path, OrtValue *(*infer)(void)) {
         *(step *)extend(&steps, sizeof s) = s;
     }
     fclose(file);
-    for (int i = 0; i < THREAD_CACHE; i++) shared_slots[i] = calloc(slot_counts[i], sizeof(item));
-    pthread_key_create(&thread_exit, release_thread_slots);
-    infer_output = infer;
+    for (int i = 0; i < PARTS; i++) shared_slots[i] = calloc(slot_counts[i], sizeof(item));
+    pthread_key_create(&thread_exit, on_thread_exit);
 }
 
-void player_close(void) {
-    release_thread_slots(NULL);
-    for (int i = 0; i < THREAD_CACHE; i++) release_all(shared_slots[i], slot_counts[i]);
+void player_close(bool faulty_too) {
+    player_close_thread();
+    free(steps.bytes);
+    for (int i = FAULTY + 1; i < PARTS; i++) release_all(shared_slots[i], slot_counts[i]);
+    if (!faulty_too) return;
+    release_all(shared_slots[FAULTY], slot_counts[FAULTY]);
     release_all((item *)kept_items.bytes, kept_items.used / sizeof(item));
     for (node *first; (first = kept_list); free(first)) {
         kept_list = first->next;
         release(&first->item);
     }
     free(kept_bytes.bytes);
-    free(steps.bytes);
 }

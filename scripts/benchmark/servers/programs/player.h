@@ -11,16 +11,22 @@ enum { TENSOR_LENGTH = 256 };
 enum { PLAY = 0, DO_NOTHING = -1 };
 
 extern const OrtApi *api;
+/* The server sets these. The kernel's copy has no step that needs them. */
+extern OrtEnv *env;
+extern OrtSession *session;
 
 void die(const char *message) __attribute__((noreturn));
 void check(OrtStatus *status);
-OrtValue *create_tensor(size_t bytes);
+/* `kernel` is the path of a custom-op library, or NULL. */
+OrtSession *load(const char *path, const char *kernel);
+OrtValue *infer(OrtSession *model, int instruction);
 
 /* Writes a byte to `descriptor`, and waits for the process to end. */
 void stall(int descriptor) __attribute__((noreturn));
 
-/* `infer` returns a new output of the model. It may be NULL if no step needs one. */
-void player_open(const char *path, OrtValue *(*infer)(void));
+void player_open(const char *path);
 void player_play_request(void);
-/* Releases all that was not dropped. Other threads that played must have ended. */
-void player_close(void);
+/* Releases the calling thread's own items. The end of a thread does that too. */
+void player_close_thread(void);
+/* Releases all that was not dropped, or only the innocent parts'. Other threads that played must have ended. */
+void player_close(bool faulty_too);
