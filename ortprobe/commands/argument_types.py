@@ -1,14 +1,18 @@
-"""Argument types, and the one flag that all three measuring commands have beside their outputs."""
+"""The types of command-line arguments, and the --pairs flag, which every tracing command has."""
 
 from __future__ import annotations
 
 import argparse
 import math
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ortprobe.contract.pairs import Pair
+    from ortprobe.probes.ranges import Range
+
+_UNITS = {"M": 10**6, "G": 10**9, "Mi": 2**20, "Gi": 2**30}
 
 
 def path(text: str) -> Path:
@@ -47,6 +51,33 @@ def dimension(text: str) -> tuple[str, int]:
     return name, int(size)
 
 
+def dimension_range(text: str) -> Range:
+    """Reads NAME=N, NAME=LOW..HIGH or NAME=LOW..HIGH:STEP. NAME may be several, with commas."""
+    from ortprobe.probes.ranges import Range
+
+    found = re.fullmatch(r"(.+)=([0-9]{1,18})(?:\.\.([0-9]{1,18})(?::([0-9]{1,18}))?)?", text)
+    if not found:
+        raise argparse.ArgumentTypeError(
+            f"expected NAME=LOW..HIGH with whole numbers, as in batch=1..16, not {text!r}"
+        )
+    low, high, step = int(found[2]), int(found[3] or found[2]), int(found[4] or 1)
+    if low > high:
+        raise argparse.ArgumentTypeError(f"the range in {text!r} is empty; put the lower size first")
+    if step == 0:
+        raise argparse.ArgumentTypeError(f"the step in {text!r} must be 1 or more")
+    # A comma in brackets belongs to a name, as in the "Max(1, n)" that exporters write.
+    names = re.split(r",(?![^(]*\))", found[1])
+    return Range(tuple(names), range(low, high + 1, step))
+
+
+def size(text: str) -> int:
+    """Reads an amount of memory, in bytes."""
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([MG]i?)B?", text, re.IGNORECASE)
+    if not found or (size := int(float(found[1]) * _UNITS[found[2].capitalize()])) < 1:
+        raise argparse.ArgumentTypeError(f"expected a size above 0 such as 500MB or 2GiB, not {text!r}")
+    return size
+
+
 def add_pairs_argument(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--pairs",
@@ -59,6 +90,7 @@ def add_pairs_argument(group: argparse._ActionsContainer) -> None:
 
 
 def pairs(args: argparse.Namespace) -> tuple[Pair, ...]:
+    """Reads the files given with --pairs."""
     from ortprobe.contract import read_pairs
 
     return tuple(dict.fromkeys(pair for file in args.pairs for pair in read_pairs(file)))

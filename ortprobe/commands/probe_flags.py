@@ -1,26 +1,25 @@
-"""What `check` and `run` share: their flags, and the way from a list of probes to an exit status."""
+"""What `check`, `run` and `sweep` share: their flags, and the way from a list of probes to an exit status."""
 
 from __future__ import annotations
 
 import argparse
-import math
 import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ortprobe.commands import argument_types
 from ortprobe.commands.output_flags import FAILED, Outputs, add_output_arguments
+from ortprobe.errors import UsageError
 
 if TYPE_CHECKING:
-    from ortprobe.probes.runner.run import Options, Runner
-    from ortprobe.probes.runner.tasks import Probe
+    from ortprobe.probes.catalog import Probe
+    from ortprobe.probes.runner import Runner, RunOptions
     from ortprobe.probes.settings import Settings
     from ortprobe.report.data import Report
 
-Afterwards = Callable[["Report", Sequence["Probe"], "Options"], None]
+Afterwards = Callable[["Report", Sequence["Probe"], "RunOptions"], None]
 
 # A time-out is there to end a hang. A large model on a slow machine must not meet it.
 _TIMEOUT = 600
@@ -109,8 +108,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def settings(args: argparse.Namespace, models: Sequence[Path]) -> Settings:
-    from ortprobe.probes import validate
-    from ortprobe.probes.settings import Settings
+    """The settings that the flags give, with their files checked."""
+    from ortprobe.probes.settings import Settings, validate
 
     chosen = Settings(
         models=distinct(models),
@@ -140,36 +139,49 @@ def measure(
     kind: Callable[..., Runner] | None = None,
     preload: Sequence[str] = (),
 ) -> int:
-    """Run the probes that `choose` gives on every build, and report."""
-    from ortprobe.probes.runner import valgrind
-    from ortprobe.probes.runner.pool import pool
+    """Runs the probes that `choose` gives on every build, reports, and returns the exit status.
+
+    `afterwards` gets the report once it is out. `kind` replaces `Runner`. `preload` is as for `pool`.
+    """
+    from ortprobe.probes.pool import pool
+    from ortprobe.system.linux import available_cpus
 
     outputs = Outputs(args, sys.stdout)
     pairs = argument_types.pairs(args)
     if args.valgrind:
+        from ortprobe.probes import valgrind
+
         valgrind.require()
     with pool(args.lib, [*args.custom_ops, *filter(None, [args.provider_library])], preload) as children:
-        from ortprobe.probes.runner import searching
-        from ortprobe.probes.runner.run import Options, Runner
+        # Only now, so that these slow imports run beside the fork server's.
+        from ortprobe.probes.runner import Runner, RunOptions
 
         timeout = args.timeout or (_VALGRIND_TIMEOUT if args.valgrind else _TIMEOUT)
-        options = Options(args.jobs or _available_cpus(), timeout, args.iterations, args.valgrind, pairs)
+        options = RunOptions(args.jobs or available_cpus(), timeout, args.iterations, args.valgrind, pairs)
         runner = (kind or Runner)(children, args.lib, options)
         probes = choose(runner)
         with outputs.progress([probe.name for probe in probes], runner.builds, runner.coverage()) as progress:
-            for note in searching.notes(probes):
+            for note in dict.fromkeys(
+                each.search.note for each in probes if each.search and each.search.note
+            ):
                 progress.note(note)
             results = runner.run(probes, progress)
     status = outputs.finish(results, runner.sightings.notes(), runner.coverage())
     if status != FAILED:
-        searching.check_flags(probes)
+        _check_given_inputs(probes)
     afterwards(outputs.published, probes, options)
     return status
 
 
-def _available_cpus() -> int:
-    cpus = len(os.sched_getaffinity(0))
-    with suppress(OSError, ValueError):  # a container sees all the host's CPUs, and may use its quota
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cpus = min(cpus, math.ceil(quota / period))
-    return cpus
+def _check_given_inputs(probes: Sequence[Probe]) -> None:
+    """Raises `UsageError` for a model that does not run on what the user gave it."""
+    from ortprobe.probes.settings import INPUTS_REMEDY
+
+    for probe in probes:
+        settings = probe.settings
+        given = [f"--dim {name}={size}" for name, size in settings.dims.items()]
+        given += [f"the inputs in {settings.inputs}"] if settings.inputs else []
+        if given and probe.search and not probe.search.choice:
+            raise UsageError(
+                f"model {settings.models[0]} does not run with {', '.join(given)}", INPUTS_REMEDY
+            )

@@ -19,7 +19,7 @@ _LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 # The first prefix that fits a file of this package gives its role. A test checks that each exists.
 PACKAGE_ROLES = {
-    "probes/runner/": _DRIVER,
+    "probes/child.py": _DRIVER,
     "probes/": _USER,
     "commands/sweep/child.py": _DRIVER,
     "commands/sweep/": _USER,

@@ -1,7 +1,6 @@
-"""The built-in probes. Each is written as a probe in a user's script is."""
+"""Probes: the built-in ones, which are written as a user's are, and what runs any probe in a child."""
 
-from ortprobe.probes.catalog import BuiltIn, Planned, catalogue, plan
-from ortprobe.probes.preflight import validate
-from ortprobe.probes.settings import Settings
+from ortprobe.probes.catalog import catalogue, plan
+from ortprobe.probes.settings import Settings, validate
 
-__all__ = ["BuiltIn", "Planned", "Settings", "catalogue", "plan", "validate"]
+__all__ = ["Settings", "catalogue", "plan", "validate"]

@@ -8,16 +8,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from ortprobe.errors import UsageError
 from ortprobe.inputs.onnx.reader import input_shapes
 from ortprobe.probes.settings import Settings
 
+if TYPE_CHECKING:
+    from ortprobe.probes.search import Search
+
+PREFIX = "probe_"
+
 
 @dataclass(frozen=True)
 class BuiltIn:
-    """`about` is what of the user's the probe works on, if anything."""
+    """An entry of the catalogue. `about` is what of the user's the probe works on, if anything."""
 
     name: str
     summary: str
@@ -27,18 +32,20 @@ class BuiltIn:
 
 
 @dataclass(frozen=True)
-class Planned:
-    """One probe to run. Its `settings` hold at most one model, and it may need inputs to run that.
+class Probe:
+    """One probe to run. `source` is the path of a user's script, or the name of a module of built-in probes.
 
-    `warmup` is the number of steps before measuring, or None for the usual number.
+    One that `runs_model` gets the `search` for that model's inputs. `warmup` is the number of steps before
+    measuring, or None for the usual number.
     """
 
     name: str
-    module: str
+    source: Path | str
     function: str
     settings: Settings
     runs_model: bool = False
     warmup: int | None = None
+    search: Search | None = None
 
 
 _BUILT_IN = (
@@ -82,14 +89,15 @@ def catalogue() -> list[BuiltIn]:
 
 
 def probe_function(name: str) -> Callable[..., object]:
+    """Imports the function of the built-in probe with this name."""
     module = next(probe.module for probe in _BUILT_IN if probe.name == name)
     found: Callable[..., object] = getattr(
-        importlib.import_module(f"{__package__}.{module}"), "probe_" + name.replace("-", "_")
+        importlib.import_module(f"{__package__}.{module}"), PREFIX + name.replace("-", "_")
     )
     return found
 
 
-def plan(settings: Settings, only: Sequence[str] = ()) -> list[Planned]:
+def plan(settings: Settings, only: Sequence[str] = ()) -> list[Probe]:
     """The probes to run, once per model where they concern one. `only` holds names or glob patterns."""
     models = per_model(settings)
     no_model = dataclasses.replace(settings, models=(), inputs=None, dims={})
@@ -106,12 +114,12 @@ def plan(settings: Settings, only: Sequence[str] = ()) -> list[Planned]:
                 unused.pop(each, None)
             by_default = not probe.on_request and (probe.about is not None or not settings.models)
             if asked or (by_default and not only):
-                function = "probe_" + probe.name.replace("-", "_")
+                function = PREFIX + probe.name.replace("-", "_")
                 runs_model = bool(own.models) and probe.name in _NEED_INPUTS
                 # A second step of warm-up is for a session's second run, which these steps never reach.
                 warmup = 1 if own.models and probe.module == "sessions" else None
                 module = f"{__package__}.{probe.module}"
-                planned.append(Planned(name, module, function, own, runs_model, warmup))
+                planned.append(Probe(name, module, function, own, runs_model, warmup))
     for pattern in unused:
         if fnmatchcase("custom-ops", pattern.replace("_", "-")):
             raise UsageError(
@@ -140,7 +148,7 @@ def per_model(settings: Settings) -> list[tuple[str, Settings]]:
 
 
 def _share_dims(dims: dict[str, int], models: Sequence[Path]) -> list[dict[str, int]]:
-    """Each size goes to the models that have its name. One that none has goes to all, to be refused there."""
+    """Gives each model the sizes whose names it has. One that none has goes to all, to be refused there."""
     if not dims:
         return [{} for _ in models]
     from ortprobe.inputs.dimensions import settable_names

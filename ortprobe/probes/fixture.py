@@ -16,8 +16,7 @@ from ortprobe.api.session import Keywords, Session, providers_in_use
 from ortprobe.errors import InconclusiveError, OrtError, UsageError
 from ortprobe.inputs import models as embedded
 from ortprobe.inputs.candidates import with_values
-from ortprobe.probes.search_notes import REMEDY
-from ortprobe.probes.settings import Settings
+from ortprobe.probes.settings import INPUTS_REMEDY, Settings
 from ortprobe.system.temporary import needing_room
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ class Subject:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Goes around a run. The inputs are to blame if the very first one fails, and only then."""
+        """Turns the failure of the very first run into an `InputsError`. Later ones are not the inputs'."""
         try:
             yield
         except OrtError as error:
@@ -59,7 +58,7 @@ class Subject:
             file = self._settings.inputs
             inputs = f"the inputs in {file}" if file else "generated inputs"
             raise InputsError(
-                f"model {self.path} does not run on {inputs}: {plain_message(error)}", REMEDY
+                f"model {self.path} does not run on {inputs}: {plain_message(error)}", INPUTS_REMEDY
             ) from None
         self._has_run = True
 
@@ -68,7 +67,7 @@ class Subject:
             session.run(feeds)
 
     def check_provider(self) -> None:
-        """A provider that takes no node would be called clean without having done anything."""
+        """Raises if the provider takes no node. It would be called clean without having done anything."""
         name, plugin = self._settings.provider, self._settings.provider_library
         if plugin is None and provider_key(name or "cpu") == "cpu":
             return
@@ -84,6 +83,7 @@ class Subject:
 
 
 def session_keywords(settings: Settings) -> Keywords:
+    """The keywords of `ort.session` that the settings ask for."""
     # Two threads exercise the pool, and probes run side by side, so more would only compete.
     return Keywords(
         threads=2,
@@ -107,6 +107,7 @@ def environment(ort: Runtime, settings: Settings | None = None) -> Iterator[Any]
 
 @contextmanager
 def subject(ort: Runtime, settings: Settings, *, external_weights: bool = False) -> Iterator[Subject]:
+    """Gives the probe's model, with the environment held and the provider checked."""
     with environment(ort, settings), ExitStack() as stack:
         if settings.models:
             path = settings.models[0]

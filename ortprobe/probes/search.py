@@ -1,42 +1,54 @@
 """Runs a model on one candidate after another, until it finds inputs that the model takes.
 
-A kernel may crash or hang on a size that it did not expect. So this has a process of its own, which records
-each attempt before it makes it, and a new process can go on from that record.
+A kernel may crash or hang on a size that it did not expect. So the search has a child of its own, which tells
+each attempt before it makes it, and a new child can go on from there.
 """
 
 from __future__ import annotations
 
-import resource
-import signal
+import shlex
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import psutil
+from typing import Any
 
 from ortprobe.api.errors import model_name, plain_message
+from ortprobe.api.library import open_library
+from ortprobe.api.search import find_library
 from ortprobe.api.session import Session
-from ortprobe.errors import OrtError
+from ortprobe.errors import OrtError, UnsupportedError
 from ortprobe.inputs.candidates import Candidates, Choice, with_values
-from ortprobe.probes import search_notes
+from ortprobe.inputs.types import ValueInfo
 from ortprobe.probes.fixture import session_keywords
-from ortprobe.probes.search_notes import Attempt
-from ortprobe.probes.settings import Settings
+from ortprobe.probes.settings import INPUTS_REMEDY, Settings
+from ortprobe.system.child import Limits, change_limits, limit_allocations, tell
+from ortprobe.system.fork_server import ForkServer
 from ortprobe.system.linux import available_memory
-
-if TYPE_CHECKING:
-    from ortprobe.api.library import Library
+from ortprobe.text import plural, printable
 
 # The models tried took under 100 attempts. The other limits are for large models and fragile kernels.
 _MOST_ATTEMPTS = 500
 _MOST_DEATHS = 5
-MOST_SECONDS = 120.0
+_MOST_SECONDS = 120.0
 # A candidate that takes longer or more than this is of no use to probes, which repeat it many times.
-LONGEST_RUN = 60.0
+_LONGEST_RUN = 60.0
 _MOST_MEMORY = 4 << 30
+# A decoder has two inputs for each layer, and `input_shapes` has them all.
+_MOST_SHOWN = 6
+_LONGEST_ERROR = 400
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try. `failure` is None if it ran, or is about to. `died`: it crashed or hung its process."""
+
+    choice: Choice
+    failure: str | None = None
+    died: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,23 +64,45 @@ class _OutOfAttemptsError(Exception):
     pass
 
 
-def search(
-    library: Library,
-    settings: Settings,
-    earlier: Sequence[Attempt],
-    timeout: float,
-    record: Callable[[list[Attempt]], object],
-) -> Search:
-    """`earlier` are not made again. The process dies of SIGALRM if loading or a run takes too long."""
-    path = settings.models[0]
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    _alarm(timeout)
+def find_inputs(
+    server: ForkServer, models: Sequence[Settings], library: Path, jobs: int, timeout: float
+) -> dict[Path, Search]:
+    """Searches for the inputs of the one model in each of `models`. `timeout` is for loading, and for a run.
+
+    A model is left out if the build is too old for it, or died while loading it or on the first guess. Its
+    probes then meet the same, and report it. Looking for inputs that avoid that crash would hide it.
+    """
+    searches = {}
+    waiting: list[tuple[Settings, list[Attempt]]] = [(settings, []) for settings in models]
+    while waiting:
+        batch, waiting = waiting, []
+        starts = (server.start(partial(_search, library, *each, timeout)) for each in batch)
+        for index, child in server.in_parallel(starts, jobs, Limits(timeout)):
+            settings = batch[index][0]
+            if child.refusal:
+                raise child.refusal
+            if child.result:
+                searches[settings.models[0]] = child.result
+            elif not child.has_answered and child.messages and len(child.messages[-1]) > 1:
+                *made, last = child.messages[-1]
+                how = (
+                    "the run took too long, and was stopped"
+                    if child.exceeded
+                    else f"the process {child.ending}"
+                )
+                waiting.append((settings, [*made, replace(last, failure=how, died=True)]))
+    return searches
+
+
+def _search(library: Path, settings: Settings, earlier: Sequence[Attempt], timeout: float) -> Search | None:
+    """The child's job. `earlier` attempts are not made again. None if the build is too old for the model."""
+    path, runtime = settings.models[0], open_library(find_library(library))
     keywords = session_keywords(settings)
     keywords["arena"] = False
-    with Session(library, path, **keywords) as session:
+    with suppress(UnsupportedError), Session(runtime, path, **keywords) as session:
         candidates = Candidates(session.inputs, settings.dims, settings.inputs, model_name(path))
         attempts: list[Attempt] = []
-        deadline = time.monotonic() + MOST_SECONDS
+        deadline = time.monotonic() + _MOST_SECONDS
 
         def failure_of(choice: Choice) -> str | None:
             if len(attempts) < len(earlier):
@@ -79,9 +113,10 @@ def search(
             if len(attempts) >= _MOST_ATTEMPTS or deaths >= _MOST_DEATHS or late:
                 raise _OutOfAttemptsError
             if attempts and len(attempts) == max(len(earlier), 1):
-                _protect_the_machine()
-            record([*attempts, Attempt(choice)])
-            _alarm(min(timeout, LONGEST_RUN))
+                # A small input can ask for a huge tensor. That allocation then fails, and the search goes on.
+                limit_allocations(min(_MOST_MEMORY, available_memory() // 2))
+            tell([*attempts, Attempt(choice)])
+            change_limits(seconds=min(timeout, _LONGEST_RUN))
             attempts.append(Attempt(choice, _failure(session, settings, choice)))
             return attempts[-1].failure
 
@@ -89,16 +124,14 @@ def search(
             candidates.search(failure_of)
         found = next((each.choice for each in reversed(attempts) if each.failure is None), None)
         if found is None:
-            return Search(None, note=search_notes.none_ran(settings, candidates, attempts))
-        note = search_notes.found(settings, candidates, found, attempts) if len(attempts) > 1 else None
+            return Search(None, note=_none_ran_note(settings, candidates, attempts))
+        note = _found_note(settings, candidates, found, attempts) if len(attempts) > 1 else None
         return Search(found, candidates.shapes(found), note)
-
-
-def _alarm(seconds: float) -> None:
-    signal.setitimer(signal.ITIMER_REAL, min(seconds, 1e6))  # the timer takes no endless time
+    return None
 
 
 def _failure(session: Session, settings: Settings, choice: Choice) -> str | None:
+    """Runs the model on one choice of inputs. Gives the reason if that is of no use."""
     feeds = with_values(session.example_inputs(settings.dims | choice.dims, settings.inputs), choice.values)
     try:
         outputs = session.run(feeds)
@@ -114,11 +147,73 @@ def _is_empty(output: Any) -> bool:
     return 0 in getattr(output, "shape", ())
 
 
-def _protect_the_machine() -> None:
-    """A small input can ask for a huge tensor. That allocation then fails, and the search goes on."""
-    with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = psutil.Process().memory_info().vms + min(_MOST_MEMORY, available_memory() // 2)
-    if soft == resource.RLIM_INFINITY or limit < soft:
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+def _found_note(
+    settings: Settings, candidates: Candidates, choice: Choice, attempts: Sequence[Attempt]
+) -> str:
+    lines = [
+        f"model {settings.models[0]} does not run on the first guess at its inputs, "
+        f"so the probes use {_inputs(candidates, choice)}"
+    ]
+    if choice.dims:
+        lines.append("the sizes found are " + _flags(choice))
+    return _text([*lines, *_deaths(candidates, attempts)])
+
+
+def _none_ran_note(settings: Settings, candidates: Candidates, attempts: Sequence[Attempt]) -> str:
+    sizes: dict[str, set[int]] = defaultdict(set)
+    values: dict[str, set[int]] = defaultdict(set)
+    for attempt in attempts:
+        for tried, new in ((sizes, candidates.sizes(attempt.choice)), (values, attempt.choice.values)):
+            for name, number in new.items():
+                tried[name].add(number)
+    lines = [f"model {settings.models[0]} ran on no inputs in {plural(len(attempts), 'attempt')}"]
+    for info in candidates.inputs:
+        source = f"from {settings.inputs}" if info.name in candidates.given else "generated"
+        filled = f", then filled with {_numbers(values[info.name])}" if info.name in values else ""
+        lines.append(f"input {info.name}: {_declared(info)}, {source}{filled}")
+    for name, size in candidates.fixed.items():
+        source = "--dim" if name in settings.dims else str(settings.inputs)
+        lines.append(f"dimension {name}: {size}, from {source}")
+    lines += [f"dimension {name}: tried {_numbers(tried)}" for name, tried in sizes.items()]
+    error = (attempts[0].failure or "")[-_LONGEST_ERROR:]
+    lines.append(f"on {_inputs(candidates, Choice())} it said: {error}")
+    return _text([*lines, *_deaths(candidates, attempts), INPUTS_REMEDY])
+
+
+def _text(lines: Iterable[str]) -> str:
+    return "\n".join(map(printable, lines))
+
+
+def _numbers(numbers: set[int]) -> str:
+    return ", ".join(map(str, sorted(numbers)))
+
+
+def _few(parts: Sequence[str], separator: str) -> str:
+    more = f" and {len(parts) - _MOST_SHOWN:,} more" if len(parts) > _MOST_SHOWN else ""
+    return separator.join(parts[:_MOST_SHOWN]) + more
+
+
+def _flags(choice: Choice) -> str:
+    return _few([f"--dim {shlex.quote(f'{name}={size}')}" for name, size in choice.dims.items()], " ")
+
+
+def _inputs(candidates: Candidates, choice: Choice) -> str:
+    """Such as "ids [1, 8], length [1] filled with 8". Those with a value come first, so that none is cut."""
+    shapes = sorted(candidates.shapes(choice).items(), key=lambda pair: pair[0] not in choice.values)
+    parts = [
+        f"{name} {shape}" + (f" filled with {choice.values[name]}" if name in choice.values else "")
+        for name, shape in shapes
+    ]
+    return _few(parts, ", ") or "those"
+
+
+def _declared(info: ValueInfo) -> str:
+    """An input's type and shape, with each open dimension named as --dim takes it."""
+    if info.kind != "tensor":
+        return f"{info.kind} of {_declared(info.item)}" if info.item else info.kind
+    axes = (f"{info.name}:{axis}" if size is None else str(size) for axis, size in enumerate(info.shape))
+    return f"{info.element_type} [{', '.join(axes)}]"
+
+
+def _deaths(candidates: Candidates, attempts: Sequence[Attempt]) -> Iterator[str]:
+    return (f"on {_inputs(candidates, each.choice)} {each.failure}" for each in attempts if each.died)

@@ -69,7 +69,7 @@ def test_a_tight_limit_on_file_sizes(tmp_path, command, blocks):
 
 
 @pytest.mark.downloads
-@pytest.mark.parametrize("options", ["size=8k", "size=200k", "size=600k", "nr_inodes=3", "nr_inodes=10"])
+@pytest.mark.parametrize("options", ["size=8k", "size=200k", "size=600k", "nr_inodes=3", "nr_inodes=8"])
 @pytest.mark.parametrize("command", ["check", "watch"])
 def test_too_little_room_from_the_start(on_tmpfs, command, options):
     status, output = on_tmpfs(options, *ORTPROBE, *arguments(command))
@@ -89,7 +89,7 @@ def test_it_fills_up_during_a_probe_and_the_other_results_are_kept(on_tmpfs, tmp
     script = write_script(tmp_path / "script.py", FILL + probes)
     status, output = on_tmpfs("size=32m", *ORTPROBE, "run", "--jobs", "1", script)
     assert status == 1 and "ReleaseRunOptions" in output, output
-    assert f"No space left on device; {MAKE_ROOM}" in output, output
+    assert "inconclusive filling" in output and f"No space left on device); {MAKE_ROOM}" in output, output
 
 
 @pytest.mark.downloads

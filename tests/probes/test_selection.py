@@ -21,11 +21,11 @@ def test_the_catalogue_lists_exactly_the_probe_functions():
     planned = plan(Settings(custom_ops=(Path("ops.so"),)), ["*"])
     defined = {
         (module, name)
-        for module in {probe.module for probe in planned}
+        for module in {probe.source for probe in planned}
         for name in vars(importlib.import_module(module))
         if name.startswith("probe_")
     }
-    assert {(probe.module, probe.function) for probe in planned} == defined
+    assert {(probe.source, probe.function) for probe in planned} == defined
     assert [probe.name for probe in planned] == [probe.name for probe in catalogue()]
     assert pickle.loads(pickle.dumps(planned)) == planned
 

@@ -26,7 +26,7 @@ FIRST_VERSION = {"run-async": 16, "kernel-allocator": 15}
 @contextlib.contextmanager
 def step_of(ort, name, **settings):
     (planned,) = plan(Settings(**settings), [name])
-    function = getattr(importlib.import_module(planned.module), planned.function)
+    function = getattr(importlib.import_module(planned.source), planned.function)
     arguments = (ort, planned.settings)[: len(inspect.signature(function).parameters)]
     if inspect.isgeneratorfunction(function):
         with contextlib.contextmanager(function)(*arguments) as step:

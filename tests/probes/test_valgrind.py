@@ -8,7 +8,7 @@ import pytest
 from support import build, downloads
 
 from ortprobe.errors import UsageError
-from ortprobe.probes.runner import valgrind
+from ortprobe.probes import valgrind
 
 ANNOUNCER = "valgrind/announcer.c"
 
@@ -16,9 +16,9 @@ ANNOUNCER = "valgrind/announcer.c"
 def run(program, directory, *arguments, system=False):
     """The process's id. `system` takes the distribution's valgrind in place of the current one."""
     directory.mkdir(exist_ok=True)
-    command, extra = valgrind.wrap([str(program), *arguments], directory)
+    command = [*valgrind.command(directory), program, *arguments]
     path = os.defpath if system else str(downloads.valgrind().parent)
-    with subprocess.Popen(command, env={**os.environ, **extra, "PATH": path}) as process:
+    with subprocess.Popen(command, env={**os.environ, **valgrind.ENVIRONMENT, "PATH": path}) as process:
         return process.pid
 
 

@@ -68,11 +68,11 @@ def test_the_fixed_operators_are_clean(tmp_path):
 ALL_DEFAULT_PROBES = """
 import importlib
 from ortprobe import probes
-from ortprobe.probes.runner.scripts import as_step
+from ortprobe.probes.child import as_step
 
 def probe_all(ort):
     for planned in probes.plan(probes.Settings(), []):
-        function = getattr(importlib.import_module(planned.module), planned.function)
+        function = getattr(importlib.import_module(planned.source), planned.function)
         with as_step(function, planned.function, ort, planned.settings) as step:
             step()
     yield lambda: None

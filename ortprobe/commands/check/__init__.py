@@ -1,12 +1,23 @@
-"""`ortprobe check`: the built-in probes."""
+"""`ortprobe check`: the built-in probes. The rest of this folder is its --bug-report."""
 
 from __future__ import annotations
 
 import argparse
-from typing import Any
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from ortprobe.commands import argument_types, probe_flags
-from ortprobe.commands.check.bug_report import flag as bug_report
+from ortprobe.errors import InconclusiveError, UsageError
+from ortprobe.text import paragraph
+
+if TYPE_CHECKING:
+    from ortprobe.commands.probe_flags import Afterwards
+    from ortprobe.probes.catalog import Probe
+    from ortprobe.probes.runner import RunOptions
+    from ortprobe.report.data import Report
 
 _EXAMPLES = """examples:
   ortprobe check
@@ -34,26 +45,26 @@ def add_parser(subparsers: Any) -> None:
         help=".onnx or .ort (default: embedded models)",
     )
     parser.add_argument("--list", action="store_true", help="list the built-in probes and exit")
-    bug_report.add_argument(parser)
+    parser.add_argument(
+        "--bug-report",
+        metavar="FOLDER",
+        type=argument_types.path,
+        help="for the first failing finding, write a cut-down model.onnx, reproduce.c and issue.md",
+    )
     probe_flags.add_arguments(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     from ortprobe.probes import plan
-    from ortprobe.probes.runner.tasks import Probe
 
     if args.list:
         _list_probes()
         return 0
-    planned = plan(probe_flags.settings(args, args.files), args.only)
+    probes = plan(probe_flags.settings(args, args.files), args.only)
     # A custom-op library that does not load is then refused at once, not after all the other probes.
-    planned.sort(key=lambda each: each.name != "custom-ops")
-    probes = [
-        Probe(each.name, each.module, each.function, each.settings, each.runs_model, each.warmup)
-        for each in planned
-    ]
-    return probe_flags.measure(args, lambda runner: runner.find_inputs(probes), bug_report.prepare(args))
+    probes.sort(key=lambda each: each.name != "custom-ops")
+    return probe_flags.measure(args, lambda runner: runner.find_inputs(probes), _prepare_bug_report(args))
 
 
 def _list_probes() -> None:
@@ -64,3 +75,36 @@ def _list_probes() -> None:
     for probe in probes:
         when = " (runs only with --only)" if probe.on_request else ""
         print(f"{probe.name:{width}}  {probe.summary}{when}", flush=True)
+
+
+def _prepare_bug_report(args: argparse.Namespace) -> Afterwards:
+    """Refuses a mistake in --bug-report now, and gives what to do once the report is out.
+
+    That writes to standard error only, and never changes the exit status.
+    """
+    if args.bug_report is None:
+        return lambda report, probes, options: None
+    if not args.files:
+        raise UsageError("--bug-report cuts down a model, and no model is named", "add the model's path")
+    try:
+        import onnx  # noqa: F401
+    except ImportError:
+        raise UsageError("--bug-report needs the onnx package", "install it: pip install onnx") from None
+    from ortprobe.commands.check.bug_report import check_folder, make_bug_report
+
+    check_folder(args.bug_report)
+
+    def write(report: Report, probes: Sequence[Probe], options: RunOptions) -> None:
+        try:
+            make_bug_report(report, probes, options, args.bug_report, _say)
+        except (UsageError, InconclusiveError, OSError) as error:
+            _say(f"no bug report was written: {error}")
+        except Exception:
+            _say(f"{traceback.format_exc()}no bug report was written; this is a bug in ortprobe")
+
+    return write
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):
+        print("\n".join(paragraph(text)), file=sys.stderr, flush=True)

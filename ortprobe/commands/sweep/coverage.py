@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 
 from ortprobe.commands.sweep.calls.cases import is_release, why_left_out
-from ortprobe.commands.sweep.journal import Journal
+from ortprobe.commands.sweep.child import Journal
 from ortprobe.contract import functions
 from ortprobe.contract.c_api import Function
 from ortprobe.report.data import Coverage, RuntimeInfo

@@ -5,15 +5,19 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ortprobe.commands.sweep import child, journal
-from ortprobe.commands.sweep.child import Order
+from ortprobe.commands.sweep.child import Order, read_journal
 from ortprobe.commands.sweep.coverage import Tally
 from ortprobe.commands.sweep.plan import Job, part
-from ortprobe.probes.runner.pool import Finished, Pool
-from ortprobe.probes.runner.run import Options, Progress, Runner, ledgers
-from ortprobe.probes.runner.tasks import Probe
-from ortprobe.report.data import Coverage, Result
+from ortprobe.probes.catalog import Probe
+from ortprobe.probes.pool import Pool
+from ortprobe.probes.runner import Runner, RunOptions, ledgers
+from ortprobe.report.data import Coverage, Result, RuntimeInfo
+from ortprobe.system.child import Child
+
+if TYPE_CHECKING:
+    from ortprobe.report.formats.streaming import Stream
 
 # More cases than this leak only if they share a cause, such as a leak in every session. The batch shows it.
 _MOST_SUSPECTS = 24
@@ -23,9 +27,10 @@ _HANG_HINT = "the call never returned, so ortprobe ended the process; the stack 
 
 
 def as_probe(job: Job, *, valgrind: bool) -> Probe:
+    """The probe that runs a job in a child."""
     settings = {field.name: getattr(job.settings, field.name) for field in dataclasses.fields(job.settings)}
     order = Order(**settings, job=job, is_slowed=valgrind)
-    return Probe(job.name, child.__name__, child.probe.__name__, order, job.runs_model, job.warmup)
+    return Probe(job.name, Order.__module__, "probe", order, job.runs_model, job.warmup)
 
 
 def _job(probe: Probe) -> Job:
@@ -34,12 +39,17 @@ def _job(probe: Probe) -> Job:
 
 
 def _troubles(result: Result) -> set[object]:
+    """What is wrong in a result, in just enough detail to know it again in a part of the batch."""
     found: set[object] = {(f.kind == "crash", f.resource) for f in result.findings if f.kind != "retained"}
     return found or ({"error"} if result.error else set())
 
 
 class Sweeper(Runner):
-    def __init__(self, pool: Pool, libraries: Sequence[Path], options: Options, *, is_partial: bool) -> None:
+    """A runner that counts the functions called, and splits each batch that is not clean."""
+
+    def __init__(
+        self, pool: Pool, libraries: Sequence[Path], options: RunOptions, *, is_partial: bool
+    ) -> None:
         super().__init__(pool, libraries, options)
         self._is_partial = is_partial
         self._tally = Tally()
@@ -48,18 +58,19 @@ class Sweeper(Runner):
     def coverage(self) -> Coverage:
         return self._tally.coverage(is_partial=self._is_partial)
 
-    def run(self, probes: Sequence[Probe], progress: Progress) -> list[Result]:
+    def run(self, probes: Sequence[Probe], progress: Stream | None = None) -> list[Result]:
         settled = self._settle(probes, progress)
         rows = [row for probe in probes for row in settled[probe.name]]
         return [row[build] for build in range(len(self.builds)) for row in rows]
 
-    def _settle(self, probes: Sequence[Probe], progress: Progress) -> dict[str, list[list[Result]]]:
-        """For each probe the rows that stand for it, each with a result for every build."""
+    def _settle(self, probes: Sequence[Probe], progress: Stream | None) -> dict[str, list[list[Result]]]:
+        """Runs the probes, then their parts. Gives each probe's rows, with a result for every build."""
         self._suspects = {}
         results = super().run(probes, progress)
         parts = {probe.name: self._parts(_job(probe)) for probe in probes}
         again = [as_probe(job, valgrind=self._options.valgrind) for jobs in parts.values() for job in jobs]
-        progress.extend(len(again) * len(self.builds))
+        if progress:
+            progress.extend(len(again) * len(self.builds))
         later = self._settle(again, progress) if again else {}
         settled = {}
         for index, probe in enumerate(probes):
@@ -75,7 +86,7 @@ class Sweeper(Runner):
         return settled
 
     def _parts(self, job: Job) -> list[Job]:
-        """Each suspect alone, and the rest."""
+        """The jobs to run in place of a batch: each suspect alone, and the rest."""
         suspects = self._suspects.get(job.name, set())
         if len(job.cases) < 2 or not 0 < len(suspects) <= _MOST_SUSPECTS:
             return []
@@ -86,9 +97,10 @@ class Sweeper(Runner):
     def _is_final(self, probe: Probe) -> bool:
         return not self._parts(_job(probe))
 
-    def _amend(self, result: Result, finished: Finished) -> Result:
-        told = journal.read(finished.exit.directory)
-        self._tally.add(result.runtimes[0], _called(finished), told)
+    def _result(self, probe: Probe, build: RuntimeInfo, child: Child, directory: Path) -> Result:
+        """Also counts the calls, and notes which cases are suspects."""
+        result, told = super()._result(probe, build, child, directory), read_journal(child.messages)
+        self._tally.add(build, next((ledger.called() for ledger in ledgers(directory)), frozenset()), told)
         if _troubles(result):
             rising = {
                 case
@@ -98,15 +110,11 @@ class Sweeper(Runner):
             self._suspects.setdefault(result.name, set()).update(
                 [told.in_progress] if told.in_progress else rising
             )
-        return _as_hang(result, told.hang) if told.hang else result
-
-
-def _called(finished: Finished) -> frozenset[str]:
-    return next((ledger.called() for ledger in ledgers(finished)), frozenset())
+        return _as_hang(result, child.ending) if child.exceeded in ("asleep", "busy") else result
 
 
 def _as_hang(result: Result, how: str) -> Result:
-    """The abort was the watchdog's, not the runtime's."""
+    """Turns the crash into a hang, since the abort was ortprobe's and not the runtime's."""
     findings = [
         dataclasses.replace(finding, detail=f"hang\n{how}", hint=_HANG_HINT)
         if finding.kind == "crash"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import math
 import os
-import re
 import sys
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -14,8 +13,7 @@ from ortprobe.errors import UsageError
 from ortprobe.report.memory import Language
 
 if TYPE_CHECKING:
-    from ortprobe.commands.tune.jobs import Workload
-    from ortprobe.commands.tune.results import Range
+    from ortprobe.probes.workload import Workload
 
 _EXAMPLES = """examples:
   ortprobe tune model.onnx --dim batch_size=1..16 --dim sequence_length=8..384
@@ -24,7 +22,6 @@ _EXAMPLES = """examples:
 
 exit status: 0 measured, 2 bad usage or input, 3 the default setting crashed or timed out"""
 
-_UNITS = {"M": 10**6, "G": 10**9, "Mi": 2**20, "Gi": 2**30}
 _MOST_SHAPES = 1000
 _MOST_THREADS = 256
 
@@ -46,7 +43,7 @@ def add_parser(subparsers: Any) -> None:
     group.add_argument(
         "--dim",
         metavar="NAME=LOW..HIGH",
-        type=_range,
+        type=argument_types.dimension_range,
         action="append",
         default=[],
         help="the sizes of a dimension; also NAME=N, NAME=LOW..HIGH:STEP, and A,B=LOW..HIGH for two that "
@@ -92,7 +89,7 @@ def add_parser(subparsers: Any) -> None:
     group.add_argument(
         "--max-memory",
         metavar="SIZE",
-        type=_size,
+        type=argument_types.size,
         help="the most memory to use, such as 2GB (default and at most: 3/4 of what is available)",
     )
     group.add_argument(
@@ -122,10 +119,9 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ortprobe.commands.tune import table as tune
-    from ortprobe.commands.tune.choice import recommend
-    from ortprobe.commands.tune.compare import Options, compare
-    from ortprobe.commands.tune.settings import settings_for
+    from ortprobe.commands.tune import table
+    from ortprobe.commands.tune.compare import compare, settings_for
+    from ortprobe.commands.tune.results import recommend
     from ortprobe.report.formats.screen import Progress, Screen
     from ortprobe.system.files import descriptor_of, write_file
 
@@ -134,20 +130,20 @@ def run(args: argparse.Namespace) -> int:
     json_file = _json_file(args.json, workload)
     # A document on standard output has it to itself.
     screen = Screen(sys.stderr if json_file and descriptor_of(json_file) == 1 else sys.stdout)
-    options = Options(args.dim, args.shapes, args.rounds, args.max_memory, args.timeout)
+    settings = settings_for(args.language, args.concurrency)
     with Progress(screen, 0) as progress:
-        tuning = compare(workload, settings_for(args.language, args.concurrency), options, progress.move_to)
+        tuning = compare(workload, settings, args.dim, args.shapes, args.rounds, progress.move_to)
 
     best = recommend(tuning.measurements, args.max_slowdown)
     try:
-        screen.show(tune.render(tuning, best, args.max_slowdown))
-        if lines := tune.to_paste(best.setting, args.language):
+        screen.show(table.render(tuning, best, args.max_slowdown))
+        if lines := table.to_paste(best.setting, args.language):
             screen.write("\n".join(["", *lines, ""]))  # never wrapped, so that they can be pasted
     except OSError as error:
         raise UsageError(f"cannot print the table: {error.strerror}", "send it elsewhere") from None
     finally:
         if json_file:
-            write_file(json_file, tune.to_json(tuning, best, args.language))
+            write_file(json_file, table.to_json(tuning, best, args.language))
     return 0
 
 
@@ -164,18 +160,17 @@ def _check_counts(args: argparse.Namespace) -> None:
 def _workload(args: argparse.Namespace) -> Workload:
     from ortprobe.api.search import find_library
     from ortprobe.commands.probe_flags import distinct
-    from ortprobe.commands.tune.jobs import Workload
     from ortprobe.probes import Settings, validate
+    from ortprobe.probes.workload import Workload
 
     custom_ops = distinct(args.custom_ops)
     validate(Settings(models=(args.model,), custom_ops=custom_ops, inputs=args.inputs))
-    return Workload(
-        find_library(args.lib), args.model, custom_ops, args.inputs, args.threads, args.concurrency
-    )
+    library, limits = find_library(args.lib), (args.max_memory, args.timeout)
+    return Workload(library, args.model, custom_ops, args.inputs, args.threads, args.concurrency, *limits)
 
 
 def _json_file(name: str | None, workload: Workload) -> str | None:
-    """Checked now, so that a mistake costs no run."""
+    """The path that --json names. It is checked now, so that a mistake costs no run."""
     from ortprobe.system.files import check_writable
 
     if name is None:
@@ -188,31 +183,6 @@ def _json_file(name: str | None, workload: Workload) -> str | None:
     if os.path.isfile(file) and (file.endswith((".onnx", ".ort")) or any(p.samefile(file) for p in read)):
         raise UsageError(f"--json would overwrite {name}", "give --json a file of its own")
     return file
-
-
-def _range(text: str) -> Range:
-    from ortprobe.commands.tune.results import Range
-
-    found = re.fullmatch(r"(.+)=([0-9]{1,18})(?:\.\.([0-9]{1,18})(?::([0-9]{1,18}))?)?", text)
-    if not found:
-        raise argparse.ArgumentTypeError(
-            f"expected NAME=LOW..HIGH with whole numbers, as in batch=1..16, not {text!r}"
-        )
-    low, high, step = int(found[2]), int(found[3] or found[2]), int(found[4] or 1)
-    if low > high:
-        raise argparse.ArgumentTypeError(f"the range in {text!r} is empty; put the lower size first")
-    if step == 0:
-        raise argparse.ArgumentTypeError(f"the step in {text!r} must be 1 or more")
-    # A comma in brackets belongs to a name, as in the "Max(1, n)" that exporters write.
-    names = re.split(r",(?![^(]*\))", found[1])
-    return Range(tuple(names), range(low, high + 1, step))
-
-
-def _size(text: str) -> int:
-    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([MG]i?)B?", text, re.IGNORECASE)
-    if not found or (size := int(float(found[1]) * _UNITS[found[2].capitalize()])) < 1:
-        raise argparse.ArgumentTypeError(f"expected a size above 0 such as 500MB or 2GiB, not {text!r}")
-    return size
 
 
 def _factor(text: str) -> float:

@@ -1,29 +1,56 @@
-"""Measures every setting on one mix, in rounds."""
+"""Measures every setting on one mix of shapes, in rounds."""
 
 from __future__ import annotations
 
 import os
+import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+import psutil
 
 from ortprobe.api.errors import model_name
-from ortprobe.commands.tune import failures, mix, other_inputs
-from ortprobe.commands.tune.jobs import Job, Loaded, Workload
-from ortprobe.commands.tune.mix import Shape
-from ortprobe.commands.tune.other_load import OtherLoad
-from ortprobe.commands.tune.process import Outcome
-from ortprobe.commands.tune.results import Measurement, Range, Tuning
-from ortprobe.commands.tune.settings import DEFAULT, Setting
-from ortprobe.commands.tune.summary import summarise
-from ortprobe.commands.tune.turns import run_in_turns
-from ortprobe.system.linux import available_memory
+from ortprobe.commands.tune.digests import agree, digest_value
+from ortprobe.commands.tune.results import Measurement, Tuning
+from ortprobe.inputs.candidates import Choice
+from ortprobe.probes.ranges import Range, Sizes, check_ranges, guess_ranges, largest, left_out, mix
+from ortprobe.probes.search import find_inputs
+from ortprobe.probes.settings import Settings
+from ortprobe.probes.workload import Outcome, RunPlan, Setting, Workload, run_in_turns
+from ortprobe.report.changes import (
+    EXACT_GROWTH,
+    MMAP_THRESHOLD,
+    NO_ARENA,
+    NO_PATTERNS,
+    NO_PREPACKING,
+    ONE_HEAP,
+    SHRINKAGE,
+    TRIM,
+)
+from ortprobe.report.memory import Language
+
+DEFAULT = Setting()
+
+# Each of ORT's settings alone, then those that work together: without patterns less is allocated, with
+# shrinkage or without the arena it is freed, and glibc's settings pass what is freed on to the system.
+_COMBINATIONS = (
+    (NO_PATTERNS,),
+    (EXACT_GROWTH,),
+    (NO_PREPACKING,),
+    (SHRINKAGE,),
+    (NO_ARENA,),
+    (SHRINKAGE, NO_PATTERNS),
+    (SHRINKAGE, NO_PATTERNS, TRIM),
+    (NO_ARENA, NO_PATTERNS, TRIM),
+    (NO_ARENA, NO_PATTERNS, MMAP_THRESHOLD),
+)
+# glibc gives each thread that allocates a heap of its own, and `malloc_trim` leaves the top of those alone.
+_FOR_THREADS = ((SHRINKAGE, NO_PATTERNS, MMAP_THRESHOLD), (NO_ARENA, NO_PATTERNS, ONE_HEAP))
 
 # Other work on the machine only ever adds time, so a second round makes latencies better. It is run if both
 # fit in this many seconds, which is about as long as anyone watches a progress bar.
-_PATIENCE = 120
-# The rest is for other programs, the files that they have cached, and the time that it takes to stop a child.
-_SHARE_OF_MEMORY = 0.75
+_SECONDS_FOR_TWO_ROUNDS = 120
 # Over a whole mix, the hungriest setting takes about twice what one run of the largest shape does.
 _FOOTPRINT = 2
 # ORT's threads wait for each other, so a run is slowed as soon as other programs take part of one CPU.
@@ -33,54 +60,66 @@ _BUSY = 0.2
 OnProgress = Callable[[int, int, str], None]
 
 
-@dataclass(frozen=True)
-class Options:
-    """`rounds` and `max_memory` are None where `tune` is to choose."""
-
-    ranges: Sequence[Range]
-    shapes: int
-    rounds: int | None
-    max_memory: int | None
-    timeout: float
+def settings_for(language: Language, concurrency: int) -> list[Setting]:
+    """The default, then every setting that a program in `language` can have."""
+    combinations = _COMBINATIONS + (_FOR_THREADS if concurrency > 1 else ())
+    usable = [each for each in combinations if all(language in change.lines for change in each)]
+    return [DEFAULT, *map(Setting, usable)]
 
 
 def compare(
-    workload: Workload, settings: Sequence[Setting], options: Options, progress: OnProgress
+    workload: Workload,
+    settings: Sequence[Setting],
+    given: Sequence[Range],
+    shape_count: int,
+    round_count: int | None,
+    progress: OnProgress,
 ) -> Tuning:
-    """`settings` starts with the default. If that one fails, this raises; others are listed as failed."""
-    total = len(settings) * (1 + 2 * options.shapes)
+    """Measures `settings`, which start with the default. If that one fails, this raises.
+
+    `given` are the user's ranges. Without a `round_count`, the time that a round takes decides.
+    """
+    total = len(settings) * (1 + 2 * shape_count)
     progress(0, total, "loading")
-    loaded = _try_default(workload, [], options).loaded
+    outcome = _run_default(workload, [])
+    outcome.check()
+    loaded = outcome.loaded
     assert loaded
-    mix.check_ranges(options.ranges, loaded.inputs, model_name(workload.model), workload.inputs)
-    guess = not options.ranges and not workload.inputs
-    ranges = mix.guess_ranges(loaded.inputs) if guess else list(options.ranges)
+    check_ranges(given, loaded.inputs, model_name(workload.model), workload.inputs)
+    is_guessed = not given and not workload.inputs
+    ranges = guess_ranges(loaded.inputs) if is_guessed else list(given)
     progress(0, total, "trying the largest shape")  # so that a range that cannot fit costs one run
-    job, outcome = _run_default(workload, [mix.largest(ranges)], options)
-    searched = []
+    outcome, notes = _run_default(workload, [largest(ranges)]), []
     if outcome.failure and outcome.failure.kind == "run":
         progress(0, total, "searching for inputs")
-        if found := other_inputs.find(workload, options.ranges, options.timeout):
+        if found := _search_for_inputs(workload, given):
             ranges = [each for each in ranges if not found.dims.keys() & each.names]
             ranges += [Range((name,), range(size, size + 1)) for name, size in found.dims.items()]
             workload = replace(workload, values=found.values)
-            job, outcome = _run_default(workload, [mix.largest(ranges)], options)
-            searched = [other_inputs.note(found)]
-    if outcome.failure:
-        raise failures.error(job, outcome, options.max_memory)
-    (trial,) = outcome.steps
+            outcome = _run_default(workload, [largest(ranges)])
+            notes.append(_search_note(found))
+    outcome.check()
 
-    shapes = mix.mix(ranges, options.shapes)
-    rounds = _Rounds(workload, settings, shapes, _FOOTPRINT * trial.peak, options, progress)
-    started, others = time.monotonic(), OtherLoad()
-    rounds.run(options.rounds or 1)
-    if options.rounds is None and 2 * (time.monotonic() - started) <= _PATIENCE:
+    shapes = mix(ranges, shape_count)
+    rounds = _Rounds(workload, settings, shapes, _FOOTPRINT * outcome.runs[0].peak, progress)
+    started, others_before = time.monotonic(), _cpu_seconds_of_others()
+    rounds.run(round_count or 1)
+    if round_count is None and 2 * (time.monotonic() - started) <= _SECONDS_FOR_TWO_ROUNDS:
         rounds.run(1)
+    capacity = (time.monotonic() - started) * len(os.sched_getaffinity(0))
+    others_share = min((_cpu_seconds_of_others() - others_before) / capacity, 1)
 
     measurements = rounds.measurements()
-    notes = searched + _notes(workload, ranges, guess, loaded, measurements[0])
-    if (share := others.share()) > _BUSY:
-        notes.append(f"other programs used {share:.0%} of the CPUs, so the latencies are rough")
+    if is_guessed and ranges:
+        notes.append("the ranges are guesses; give those that you serve with --dim NAME=LOW..HIGH")
+    if not workload.inputs and (names := left_out(ranges, loaded.inputs)):
+        notes.append(f"one guessed size was used for {', '.join(names)}; vary each with --dim NAME=LOW..HIGH")
+    if measurements[0].outputs_agree is None:
+        notes.append("the model's outputs vary from run to run, so they were not compared")
+    if names := [n for n in os.environ if n.startswith("MALLOC_") or n in ("GLIBC_TUNABLES", "LD_PRELOAD")]:
+        notes.append(f"every setting, the default too, ran with your {', '.join(sorted(names))}")
+    if others_share > _BUSY:
+        notes.append(f"other programs used {others_share:.0%} of the CPUs, so the latencies are rough")
     return Tuning(
         model=str(workload.model),
         runtime=loaded.runtime,
@@ -94,38 +133,43 @@ def compare(
     )
 
 
-def _memory_limit(options: Options) -> int:
-    limit = int(_SHARE_OF_MEMORY * available_memory())
-    return min(limit, options.max_memory or limit)
+def _run_default(workload: Workload, shapes: Sequence[Sizes]) -> Outcome:
+    return run_in_turns([RunPlan(workload, DEFAULT, shapes, workload.memory_limit())])[0]
 
 
-def _run_default(workload: Workload, shapes: Sequence[Shape], options: Options) -> tuple[Job, Outcome]:
-    job = Job(workload, DEFAULT, shapes, _memory_limit(options))
-    (outcome,) = run_in_turns([job], options.timeout, lambda job: None)
-    return job, outcome
+def _search_for_inputs(workload: Workload, given: Sequence[Range]) -> Choice | None:
+    """What else to change so that the model runs at the top of the user's ranges, if anything helps."""
+    settings = Settings((workload.model,), workload.custom_ops, inputs=workload.inputs, dims=largest(given))
+    with workload.fork_server() as server:
+        search = find_inputs(server, [settings], workload.library, 1, workload.timeout).get(workload.model)
+    return search.choice if search and search.choice != Choice() else None
 
 
-def _try_default(workload: Workload, shapes: Sequence[Shape], options: Options) -> Outcome:
-    job, outcome = _run_default(workload, shapes, options)
-    if outcome.failure:
-        raise failures.error(job, outcome, options.max_memory)
-    return outcome
+def _search_note(found: Choice) -> str:
+    changes = [f"{name}={size}" for name, size in found.dims.items()]
+    changes += [f"{name} filled with {value}" for name, value in found.values.items()]
+    return f"the model does not run on the first guess at its inputs, so all runs had {', '.join(changes)}"
+
+
+def _cpu_seconds_of_others() -> float:
+    """The time that our CPUs have worked for other programs. A child is ours once it has been waited for."""
+    ours = os.sched_getaffinity(0)
+    cpus = [times for cpu, times in enumerate(psutil.cpu_times(percpu=True)) if cpu in ours]
+    return sum(each.user + each.nice + each.system + each.steal for each in cpus) - sum(os.times()[:4])
 
 
 class _Rounds:
-    """In a round, each setting runs the whole mix in a new process. `footprint` is the room for one."""
+    """Runs rounds: in each, every setting runs the mix in a new process. `footprint` is the room for one."""
 
     def __init__(
         self,
         workload: Workload,
         settings: Sequence[Setting],
-        shapes: list[Shape],
+        shapes: list[Sizes],
         footprint: int,
-        options: Options,
         progress: OnProgress,
     ) -> None:
-        self._workload, self._shapes, self._footprint = workload, shapes, footprint
-        self._options, self._progress = options, progress
+        self._workload, self._shapes, self._footprint, self._progress = workload, shapes, footprint, progress
         self._outcomes: dict[Setting, list[Outcome]] = {setting: [] for setting in settings}
         self._done = self._total = 0
         self.count = 0
@@ -137,24 +181,30 @@ class _Rounds:
             self.count += 1
             waiting = list(self._outcomes)
             while waiting:
-                limit = _memory_limit(self._options)
+                limit = self._workload.memory_limit()
                 fit = max(limit // self._footprint, 1)
-                self._run([Job(self._workload, setting, self._shapes, limit) for setting in waiting[:fit]])
+                self._run(
+                    [
+                        RunPlan(self._workload, each, self._shapes, limit, digest_value)
+                        for each in waiting[:fit]
+                    ]
+                )
                 del waiting[:fit]
 
-    def _run(self, jobs: list[Job]) -> None:
-        for job, outcome in zip(jobs, run_in_turns(jobs, self._options.timeout, self._on_turn), strict=True):
-            if not outcome.failure:
-                self._outcomes[job.setting].append(outcome)
-            elif job.setting == DEFAULT:
-                raise failures.error(job, outcome, self._options.max_memory)
+    def _run(self, plans: list[RunPlan]) -> None:
+        for outcome in run_in_turns(plans, self._on_turn):
+            setting = outcome.plan.setting
+            if setting == DEFAULT:
+                outcome.check()  # without it there is nothing to compare with
+            if outcome.failure:
+                self.failed[setting.name] = outcome.describe_failure()
+                del self._outcomes[setting]
             else:
-                self.failed[job.setting.name] = failures.describe(job, outcome)
-                del self._outcomes[job.setting]
+                self._outcomes[setting].append(outcome)
 
-    def _on_turn(self, job: Job) -> None:
-        self._total = max(self._total, self._done + 1)  # a job may be run again
-        self._progress(self._done, self._total, f"round {self.count}: {job.setting.name}")
+    def _on_turn(self, plan: RunPlan) -> None:
+        self._total = max(self._total, self._done + 1)  # a plan may be run again
+        self._progress(self._done, self._total, f"round {self.count}: {plan.setting.name}")
         self._done += 1
 
     def measurements(self) -> list[Measurement]:
@@ -162,16 +212,25 @@ class _Rounds:
         return [summarise(each, found, self._shapes, reference) for each, found in self._outcomes.items()]
 
 
-def _notes(
-    workload: Workload, ranges: Sequence[Range], guessed: bool, loaded: Loaded, default: Measurement
-) -> list[str]:
-    notes = []
-    if guessed and ranges:
-        notes.append("the ranges are guesses; give those that you serve with --dim NAME=LOW..HIGH")
-    if not workload.inputs and (names := mix.left_out(ranges, loaded.inputs)):
-        notes.append(f"one guessed size was used for {', '.join(names)}; vary each with --dim NAME=LOW..HIGH")
-    if default.outputs_agree is None:
-        notes.append("the model's outputs vary from run to run, so they were not compared")
-    if names := [n for n in os.environ if n.startswith("MALLOC_") or n in ("GLIBC_TUNABLES", "LD_PRELOAD")]:
-        notes.append(f"every setting, the default too, ran with your {', '.join(sorted(names))}")
-    return notes
+def summarise(
+    setting: Setting, outcomes: Sequence[Outcome], shapes: Sequence[Sizes], reference: Outcome
+) -> Measurement:
+    """Reduces a setting's `outcomes`, one for each round, to its figures. `reference` is the default's."""
+    first_runs = [reference.runs[shapes.index(shape)] for shape in shapes]
+
+    def agrees(outcome: Outcome) -> bool:
+        return all(agree(a.outputs, b.outputs) for a, b in zip(first_runs, outcome.runs, strict=True))
+
+    def best_time(shape: Sizes) -> float:
+        return min(s.seconds for o in outcomes for s, of in zip(o.runs, shapes, strict=True) if of == shape)
+
+    return Measurement(
+        setting,
+        peak_rss=max(run.peak for outcome in outcomes for run in outcome.runs),
+        # In the mix's second half, every shape has been seen.
+        idle_rss=statistics.median_high(s.rss for o in outcomes for s in o.runs[len(shapes) // 2 :]),
+        # A plain mean would be little more than the time of the largest shape.
+        latency=statistics.geometric_mean(map(best_time, shapes)),
+        loaded_rss=max(outcome.loaded.rss for outcome in outcomes if outcome.loaded),
+        outputs_agree=all(map(agrees, outcomes)) if agrees(reference) else None,
+    )

@@ -22,7 +22,7 @@ _HALF_TOLERANCE = 1e-2
 
 @dataclass(frozen=True)
 class Digest:
-    """`exact` must be equal. Floats are in `close`: evenly spaced samples, and the mean of each part."""
+    """Stands for one output. `exact` must be equal. `close` has samples of floats, and each part's mean."""
 
     exact: object
     close: Any = None
@@ -30,7 +30,7 @@ class Digest:
 
 
 def digest_value(library: Library, value: Any) -> list[Digest]:
-    """Of an `OrtValue*`. A tensor of numbers is read in place."""
+    """The digests of an `OrtValue*`. A tensor of numbers is read in place."""
     api = library.api
     if not value or not api.HasValue(value):
         return [Digest(None)]
@@ -46,7 +46,7 @@ def digest_value(library: Library, value: Any) -> list[Digest]:
 
 
 def digest(value: Any) -> Iterator[Digest]:
-    """Of an output in the form that `read_value` gives."""
+    """The digests of an output in the form that `read_value` gives."""
     if isinstance(value, list):
         yield Digest(len(value))
         for item in value:
@@ -69,6 +69,7 @@ def digest(value: Any) -> Iterator[Digest]:
 
 
 def agree(one: Sequence[Digest], other: Sequence[Digest]) -> bool:
+    """Whether two runs gave the same outputs, but for rounding."""
     return len(one) == len(other) and all(map(_agree, one, other))
 
 

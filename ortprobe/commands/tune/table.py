@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from ortprobe.commands.tune.choice import objection, slower_alternative
-from ortprobe.commands.tune.results import Measurement, Tuning
-from ortprobe.commands.tune.settings import Setting
+from ortprobe.commands.tune.results import Measurement, Tuning, objection, slower_alternative
+from ortprobe.probes.workload import Setting
 from ortprobe.report.changes import TRIM, Place
 from ortprobe.report.memory import Language
 from ortprobe.text import plural, printable
@@ -25,6 +24,7 @@ _CLASSES: dict[Place, str] = {"session-options": "SessionOptions", "run-options"
 
 
 def render(tuning: Tuning, best: Measurement, max_slowdown: float) -> list[Text]:
+    """The lines for the terminal, up to those to paste."""
     blocks = [
         list(_heading(tuning)),
         list(_table(tuning, best, max_slowdown)),

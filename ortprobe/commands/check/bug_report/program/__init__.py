@@ -1,1 +1,0 @@
-"""Writes `reproduce.c` from the pieces in parts/, compiles it and runs it."""

@@ -1,1 +1,0 @@
-"""Runs each probe in a process of its own."""
