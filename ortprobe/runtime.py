@@ -1,4 +1,4 @@
-"""`load`, and the object that it returns: one ORT build, to call and to measure."""
+"""`Runtime`, which `ortprobe.load` returns: one ORT build, to call and to measure."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from ortprobe.report.data import Report
 
 
 class Runtime(Library):
-    """`api`, `raw` and `ffi` call it; `session`, `tensor` and `custom_op` do the usual work."""
+    """A traced ONNX Runtime. `api`, `raw` and `ffi` call it; `session` and `tensor` do the usual work."""
 
     def __init__(self, path: Path) -> None:
         # First, so that the library's constructors are seen.
@@ -90,7 +90,7 @@ _open = functools.cache(Runtime)
 
 
 def load(path: str | os.PathLike[str] | None = None) -> Runtime:
-    """As `ortprobe.load`, with the C++ library that the process has by now."""
+    """Loads a library as `ortprobe.load` does, but with the C++ library that the process already has."""
     return _open(find_library(path))
 
 

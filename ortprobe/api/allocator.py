@@ -1,4 +1,4 @@
-"""An `OrtAllocator` that calls into Python.
+"""Implements an `OrtAllocator` in Python.
 
 The callbacks and structs are reused and never freed. A tensor that outlives its allocator can then still give
 its block back, where freed memory would crash the process.
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ortprobe.api.ffi import address, compiled_ffi
-from ortprobe.api.lifetime import handed_over, hold_environment
+from ortprobe.api.lifetime import Helper, hold_environment
 from ortprobe.errors import UsageError
 from ortprobe.ledger import attach
 from ortprobe.ledger.library import library_path
@@ -30,8 +30,8 @@ _by_address: dict[int, Allocator] = {}
 _lock = threading.Lock()  # two threads must not take the same spare struct
 
 
-class Allocator:
-    """Hands out host memory, until `close()` or the end of its `with` block.
+class Allocator(Helper[Any]):
+    """An `OrtAllocator` that hands out host memory, until `close()` or the end of its `with` block.
 
     `memory_info` is an `OrtMemoryInfo*` that stays yours and must outlive it; the default is the CPU's.
     `shared` registers it with the environment, for sessions that have `session.use_env_allocators`.
@@ -56,27 +56,20 @@ class Allocator:
         api.MemoryInfoGetId(self._info)  # refuses what is no memory info
         self._blocks: set[int] = set()
         self._error: BaseException | None = None
-        self._open = True
+        self._retired = False
         with _lock:
-            spare = (old._memory for old in _by_address.values() if not old._open and not old._blocks)
+            spare = (old._memory for old in _by_address.values() if old._retired and not old._blocks)
             self._memory: Any = next(spare, None) or _new_struct()
-            self._struct = ffi.cast("OrtAllocator*", self._memory)
-            _by_address[address(self._struct)] = self
-        self._struct.version = min(library.api_version, _VERSION)
+            struct = ffi.cast("OrtAllocator*", self._memory)
+            _by_address[address(struct)] = self
+        struct.version = min(library.api_version, _VERSION)
         with ExitStack() as stack:
             stack.callback(self._retire)
             if shared:
                 env = hold_environment(library, stack)
-                api.RegisterAllocator(env, self._struct)
+                api.RegisterAllocator(env, struct)
                 stack.callback(api.UnregisterAllocator, env, self._info)
-            self._release = stack.pop_all()
-
-    @property
-    def handle(self) -> Any:
-        """The `OrtAllocator*`. It is never passed to `ReleaseAllocator`."""
-        if not self._open:
-            raise UsageError("the allocator is closed", "use it inside its `with` block")
-        return self._struct
+            super().__init__("the allocator", struct, stack.pop_all().close)
 
     @property
     def outstanding(self) -> int:
@@ -84,19 +77,13 @@ class Allocator:
         return len(self._blocks)
 
     def close(self) -> None:
-        self._release.close()
+        super().close()
         error, self._error = self._error, None
         if error:
             raise error
 
-    def __enter__(self) -> Allocator:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def _retire(self) -> None:
-        self._info, self._fail_if, self._open = self._cpu, None, False
+        self._info, self._fail_if, self._retired = self._cpu, None, True
 
     def _fails(self, callback: str, size: int = 0) -> bool:
         try:
@@ -167,6 +154,7 @@ def plugin_path() -> Path:
 
 @functools.cache
 def plugin_library() -> Any:
+    """Loads native/plugin/library/plugin.c, which has the parts of callbacks that must be in a C library."""
     library = ctypes.CDLL(str(plugin_path()))
     library.ortprobe_plugin_allocate.restype = ctypes.c_void_p
     library.ortprobe_plugin_allocate.argtypes = [ctypes.c_size_t]
@@ -176,7 +164,10 @@ def plugin_library() -> Any:
     return library
 
 
-def forward_entry_points(create: Any, release: Any) -> None:
-    """Makes the library's `CreateEpFactories` and `ReleaseEpFactory` call these C function pointers."""
-    for name, function in (("ortprobe_plugin_create", create), ("ortprobe_plugin_release", release)):
-        ctypes.c_void_p.in_dll(plugin_library(), name).value = address(function)
+def handed_over(handle: Any) -> Any:
+    """Tells the tracer that a callback gives this handle to ORT, so that a leak of it is blamed on ORT."""
+    _tracer().hand_over(address(handle))
+    return handle
+
+
+_tracer = functools.cache(attach)

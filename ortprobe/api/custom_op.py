@@ -1,4 +1,4 @@
-"""Custom operators whose kernel is a Python function.
+"""Implements custom operators whose kernel is a Python function.
 
 The callbacks and structs are reused and never freed. A session that wrongly outlives its operator then gets
 an error, where freed memory would crash the process before it could be reported.
@@ -14,18 +14,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ortprobe.api.calls.codegen import error_from
-from ortprobe.api.values import prepare, read_value
+from ortprobe.api.ffi import address
+from ortprobe.api.lifetime import Helper
+from ortprobe.api.values import prepare_copy, read_value
 from ortprobe.errors import UnsupportedError, UsageError
 from ortprobe.inputs.types import element_type
 
 if TYPE_CHECKING:
+    from typing_extensions import Self
+
     from ortprobe.api.library import Library
 
-_in_blocks: list[CustomOp] = []
-_lock = threading.Lock()  # guards the users of every operator: sessions close on any thread
+_VERSION = 17  # the newest version of the struct whose required callbacks are all filled in here
+_STATUS_VERSION = 16  # the first with KernelComputeV2
+_LAST_OPSET = 2**31 - 1
+
+_by_runtime: dict[Path, _Structs] = {}
+_in_blocks: list[CustomOp] = []  # those whose `with` block is open
+_lock = threading.Lock()  # an operator must not close on one thread as a session takes it on another
 
 
-class CustomOp:
+class CustomOp(Helper[Any]):
     """One operator in an `OrtCustomOpDomain` of its own, until `close()` or the end of its `with` block.
 
     `compute(context)` gets the raw `OrtKernelContext*`, and `infer_shapes(context)` the raw
@@ -35,7 +44,7 @@ class CustomOp:
     `create_kernel(info)` gets the raw `OrtKernelInfo*` of each node, which is valid during that call. It may
     fail in the same ways. Any other result is the node's `state(context)`, and goes to `destroy_kernel`.
 
-    Sessions made inside the `with` block get the operator without being told.
+    Sessions made inside the `with` block get the operator. `handle` is the `OrtCustomOpDomain*`.
     """
 
     def __init__(
@@ -61,13 +70,13 @@ class CustomOp:
             )
         self.domain, self.name = domain, name
         self._library = library
-        self._structs: OpStructs = op_structs(library)
+        self._structs: _Structs = _structs_of(library)
         if infer_shapes and not library.has("ShapeInferContext_GetInputCount"):
             raise UnsupportedError(
                 f"ONNX Runtime {library.version} has no shape inference for custom operators",
                 "use version 1.17 or later",
             )
-        self._kernel = Kernel(
+        self._kernel = _Operator(
             library.ffi.new("char[]", name.encode()),
             [element_type(kind).code for kind in inputs],
             [element_type(kind).code for kind in outputs],
@@ -79,28 +88,20 @@ class CustomOp:
         with ExitStack() as stack:
             self._struct = self._structs.take(self._kernel)
             stack.callback(self._structs.give_back, self._struct)
-            self._handle = _create_domain(library, stack, domain, [self])
-            self._release = stack.pop_all()
-        self._open = True
-        self._users = 1  # this object and its sessions: the domain must outlive them all
-
-    @property
-    def handle(self) -> Any:
-        """The `OrtCustomOpDomain*`, for `AddCustomOpDomain`. It stays this object's to release."""
-        self._check_open()
-        return self._handle
+            handle = _create_domain(library, stack, domain, [self])
+            super().__init__(f"custom operator {name}", handle, stack.pop_all().close)
 
     def input(self, context: Any, index: int = 0) -> Any:
-        """Inside `compute`: a copy of an input."""
+        """Returns a copy of an input. For use inside `compute`."""
         return read_value(self._library, self._library.api.KernelContext_GetInput(context, index))
 
     def state(self, context: Any) -> Any:
-        """Inside `compute`: what `create_kernel` returned for this node, or None."""
-        return self._kernel.states.get(int(self._library.ffi.cast("uintptr_t", context)))
+        """Returns what `create_kernel` returned for this node, or None. For use inside `compute`."""
+        return self._kernel.states.get(address(context))
 
     def set_output(self, context: Any, array: Any, index: int = 0) -> None:
-        """Inside `compute`: makes an output a copy of `array`."""
-        kind, shape, fill = prepare(self._library, array)
+        """Makes an output a copy of `array`. For use inside `compute`."""
+        kind, shape, fill = prepare_copy(self._library, array)
         declared = self._kernel.outputs
         if not 0 <= index < len(declared) or kind.code != declared[index]:
             raise UsageError(
@@ -112,34 +113,19 @@ class CustomOp:
     def close(self) -> None:
         """Releases the domain, once the last session that was given this operator has closed too."""
         with _lock:
-            was_open, self._open = self._open, False
+            was_open = self._open
             _in_blocks[:] = [op for op in _in_blocks if op is not self]
-        if was_open:
-            self._let_go()
-            if not self._structs.can_fail:  # then a plain `Run` had no way to report it
-                raise_kernel_error([self], failed=True)
-            if self._kernel.destroy_errors:
-                raise self._kernel.destroy_errors.pop()
+        super().close()
+        if was_open and not self._structs.can_fail:  # then a plain `Run` had no way to report it
+            raise_kernel_error([self], failed=True)
+        if was_open and self._kernel.destroy_errors:
+            raise self._kernel.destroy_errors.pop()
 
-    def __enter__(self) -> CustomOp:
+    def __enter__(self) -> Self:
         with _lock:
-            self._check_open()
-            _in_blocks.append(self)
+            if self.handle:  # which raises if it is closed
+                _in_blocks.append(self)
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _check_open(self) -> None:
-        if not self._open:
-            raise UsageError(f"custom operator {self.name} is closed", "use it inside its `with` block")
-
-    def _let_go(self) -> None:
-        with _lock:
-            self._users -= 1
-            last = not self._users
-        if last:
-            self._release.close()
 
 
 def add_custom_ops(
@@ -148,18 +134,16 @@ def add_custom_ops(
     """Adds `given` and the operators of open `with` blocks, and returns them. `stack` keeps them alive."""
     domains: dict[str, list[CustomOp]] = {}
     with _lock:
-        ambient = [op for op in _in_blocks if op._library.path == library.path]
+        open_blocks = [op for op in _in_blocks if op._library.path == library.path]
         # An inner block's operator hides an outer one of the same name, and a given one hides both.
-        ops = list({(op.domain, op.name): op for op in [*ambient, *given]}.values())
+        ops = list({(op.domain, op.name): op for op in [*open_blocks, *given]}.values())
         for op in ops:
-            op._check_open()
+            op._hold(stack)
             if op._library.path != library.path:
                 raise UsageError(
                     f"custom operator {op.name} belongs to the runtime {op._library.path}",
                     "create it on the session's own runtime",
                 )
-            op._users += 1
-            stack.callback(op._let_go)
             domains.setdefault(op.domain, []).append(op)
     for name, members in domains.items():  # the runtime refuses two domains of one name
         domain = members[0]._handle if len(members) == 1 else _create_domain(library, stack, name, members)
@@ -168,7 +152,7 @@ def add_custom_ops(
 
 
 def forget_kernel_errors(ops: Iterable[CustomOp]) -> None:
-    """Drops what an earlier call on this thread left, such as a plain `Run` that got it as a status."""
+    """Drops the exceptions of earlier calls on this thread, which a plain `Run` got as statuses."""
     for op in ops:
         if op._structs.can_fail:
             op._kernel.errors.pop(threading.get_ident(), None)
@@ -194,14 +178,9 @@ def _create_domain(library: Library, stack: ExitStack, name: str, ops: Sequence[
     return domain
 
 
-_VERSION = 17  # the newest version of the struct whose required callbacks are all filled in here
-_STATUS_VERSION = 16  # the first with KernelComputeV2
-_LAST_OPSET = 2**31 - 1
-
-
 @dataclass
-class Kernel:
-    """What stands behind one struct. `errors` holds the latest exception of each thread."""
+class _Operator:
+    """The Python side of one `OrtCustomOp`. `errors` holds the latest exception of each thread."""
 
     name: Any
     inputs: list[int]
@@ -216,23 +195,23 @@ class Kernel:
 
 
 @dataclass
-class _Node:
+class _NodeKernel:
     """The kernel of one node, for an operator with `create`. The address of `token` is its kernel pointer."""
 
     token: Any
     op: Any
     state: object
-    kernel: Kernel
+    kernel: _Operator
 
 
-class OpStructs:
-    """One runtime's structs. Where kernels have no state, a struct's address serves as their pointer."""
+class _Structs:
+    """Lends out one runtime's `OrtCustomOp`s. A stateless kernel's pointer is its struct's address."""
 
     def __init__(self, library: Library) -> None:
         self._library = library
         self.can_fail = library.api_version >= _STATUS_VERSION
-        self._kernels: dict[int, Kernel] = {}
-        self._nodes: dict[int, _Node] = {}
+        self._kernels: dict[int, _Operator] = {}
+        self._nodes: dict[int, _NodeKernel] = {}
         self._structs: list[Any] = []
         self._spare: list[Any] = []
         self._lock = threading.Lock()  # two threads must not take the same spare struct
@@ -268,8 +247,8 @@ class OpStructs:
             name: library.ffi.callback(fields[name].type, fn) for name, fn in functions.items()
         }
 
-    def take(self, kernel: Kernel) -> Any:
-        """An `OrtCustomOp*` for `kernel`."""
+    def take(self, kernel: _Operator) -> Any:
+        """Returns an `OrtCustomOp*` that calls `kernel`'s functions."""
         ffi = self._library.ffi
         with self._lock:
             if not self._spare:
@@ -278,20 +257,17 @@ class OpStructs:
             struct = self._spare.pop(0)
         struct.version = min(self._library.api_version, _VERSION)
         struct.InferOutputShapeFn = self._callbacks["InferOutputShapeFn"] if kernel.infer_shapes else ffi.NULL
-        self._kernels[self._address(struct)] = kernel
+        self._kernels[address(struct)] = kernel
         return struct
 
     def give_back(self, struct: Any) -> None:
         old = self._kernel(struct)
-        self._kernels[self._address(struct)] = Kernel(old.name, old.inputs, old.outputs, _closed, _closed)
+        self._kernels[address(struct)] = _Operator(old.name, old.inputs, old.outputs, _closed, _closed)
         with self._lock:
             self._spare.append(struct)
 
-    def _address(self, op: Any) -> int:
-        return int(self._library.ffi.cast("uintptr_t", op))
-
-    def _kernel(self, op: Any) -> Kernel:
-        return self._kernels[self._address(op)]
+    def _kernel(self, op: Any) -> _Operator:
+        return self._kernels[address(op)]
 
     def _create_kernel(self, op: Any, api: Any, info: Any, pointer: Any) -> Any:
         kernel, ffi = self._kernel(op), self._library.ffi
@@ -300,15 +276,15 @@ class OpStructs:
         def create_node(info: Any) -> object:
             state = create(info) if create else None
             if not self._is_status(state):
-                node = _Node(ffi.new("char*"), op, state, kernel)
-                self._nodes[self._address(node.token)] = node
+                node = _NodeKernel(ffi.new("char*"), op, state, kernel)
+                self._nodes[address(node.token)] = node
                 pointer[0] = node.token
             return state
 
         return self._call(op, create_node if create else None, info)
 
     def _destroy_kernel(self, pointer: Any) -> None:
-        node = self._nodes.pop(self._address(pointer), None)
+        node = self._nodes.pop(address(pointer), None)
         if node and node.kernel.destroy:
             try:
                 node.kernel.destroy(node.state)
@@ -316,15 +292,15 @@ class OpStructs:
                 node.kernel.destroy_errors[:] = [error]
 
     def _compute(self, pointer: Any, context: Any) -> Any:
-        node = self._nodes.get(self._address(pointer))
+        node = self._nodes.get(address(pointer))
         if node is None:
             return self._call(pointer, self._kernel(pointer).compute, context)
         kernel = self._kernel(node.op)
-        kernel.states[self._address(context)] = node.state
+        kernel.states[address(context)] = node.state
         try:
             return self._call(node.op, kernel.compute, context)
         finally:
-            del kernel.states[self._address(context)]
+            del kernel.states[address(context)]
 
     def _call(self, op: Any, function: Callable[[Any], object] | None, context: Any) -> Any:
         """Runs the user's function, and gives the status for the runtime."""
@@ -349,11 +325,11 @@ class OpStructs:
         return pointer[0]
 
     def _compute_without_status(self, pointer: Any, context: Any) -> None:
-        node = self._nodes.get(self._address(pointer))
+        node = self._nodes.get(address(pointer))
         self._keep_error(node.op if node else pointer, "KernelCompute", self._compute(pointer, context))
 
     def _keep_error(self, op: Any, callback: str, status: Any) -> None:
-        """For a callback that cannot return its status."""
+        """Saves the status of a callback that cannot return one, for the session to raise."""
         if status:
             error = error_from(self._library.raw, callback, status)
             self._kernel(op).errors[threading.get_ident()] = error
@@ -363,8 +339,5 @@ def _closed(context: Any) -> None:
     raise RuntimeError("this custom operator is closed, and had to outlive its sessions")
 
 
-_by_runtime: dict[Path, OpStructs] = {}
-
-
-def op_structs(library: Library) -> OpStructs:
-    return _by_runtime.get(library.path) or _by_runtime.setdefault(library.path, OpStructs(library))
+def _structs_of(library: Library) -> _Structs:
+    return _by_runtime.get(library.path) or _by_runtime.setdefault(library.path, _Structs(library))

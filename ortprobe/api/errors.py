@@ -47,15 +47,18 @@ def model_name(model: Path | bytes) -> str:
 
 
 def plain_message(error: OrtError | str) -> str:
-    """The runtime's message on one line, without the C++ file names and signatures in it."""
+    """Returns the runtime's message on one line, without the C++ file names and signatures in it."""
     return " ".join(_NOISE.sub("", error if isinstance(error, str) else error.message).split())
 
 
 def explain(error: OrtError, model: Path | bytes, version: str) -> ModelError:
-    """The error to raise for a failed `CreateSession`."""
+    """Turns the error of a failed `CreateSession` into one that names the cause and the next step."""
     name = model_name(model)
     try:
-        _check_contents(model, name)
+        if isinstance(model, Path):
+            check_file(model, "model")
+        else:
+            check_start(model, name)
     except UsageError as cause:
         return ModelError(cause.problem, cause.remedy, error)
     reason = re.sub(r"^Load model from .*? failed: ?", "", plain_message(error))
@@ -86,16 +89,9 @@ def explain(error: OrtError, model: Path | bytes, version: str) -> ModelError:
     return ModelError(refusal, "check the model with onnx.checker, and the session's options", error)
 
 
-def _check_contents(model: Path | bytes, name: str) -> None:
-    if isinstance(model, Path):
-        check_file(model, "model")
-    else:
-        check_start(model[:256], name)
-
-
 @dataclass
-class Failure:
-    """Has the error once the block has ended."""
+class ExpectedError:
+    """Holds the error of a `must_fail` block, once that has ended."""
 
     error: OrtError | None = None
 
@@ -103,8 +99,8 @@ class Failure:
 @contextmanager
 def must_fail(
     what: str = "the call", *, code: int | None = None, match: str | None = None
-) -> Iterator[Failure]:
-    """Goes around a call whose failure is the thing probed. A success, or another failure, is inconclusive.
+) -> Iterator[ExpectedError]:
+    """Expects the block to raise an `OrtError`. A success, or another failure, makes a probe inconclusive.
 
     `code` is the `OrtErrorCode` to expect, and `match` a regular expression to find in the message.
     """
@@ -114,7 +110,7 @@ def must_fail(
         pattern = re.compile(match or "")
     except re.error as error:
         raise UsageError(f"must_fail's match is no regular expression: {error}", "use re.escape") from None
-    failure = Failure()
+    failure = ExpectedError()
     try:
         yield failure
     except OrtError as error:

@@ -1,4 +1,4 @@
-"""The one FFI of the process, so that all runtimes have the same C types."""
+"""Provides the one FFI of the process, so that all runtimes have the same C types."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import io
 import re
+import tempfile
 import types
 from collections.abc import Callable
 from pathlib import Path
@@ -32,7 +33,7 @@ _BY_NAME = (
 
 @functools.cache
 def compiled_ffi() -> Any:
-    """CFFI's precompiled form of the C API. Parsing ort_api.h instead would slow every child process."""
+    """Loads CFFI's precompiled form of the C API. Parsing ort_api.h would slow every child process."""
     spec = importlib.util.spec_from_file_location("ort_ffi", cdefs_directory() / "ort_ffi.py")
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
@@ -42,8 +43,17 @@ def compiled_ffi() -> Any:
 
 @functools.cache
 def shared_ffi() -> Any:
-    """What users get as `ort.ffi`."""
+    """Returns the object that users get as `ort.ffi`."""
     return ExtensibleFFI(compiled_ffi())
+
+
+def address(pointer: Any) -> int:
+    return int(compiled_ffi().cast("uintptr_t", pointer))
+
+
+def pointee_name(pointer: Any) -> str:
+    """Returns the name of the C type that it points to, such as "OrtValue"."""
+    return str(compiled_ffi().typeof(pointer).cname).removeprefix("struct ").removesuffix(" *")
 
 
 class ExtensibleFFI:
@@ -75,7 +85,7 @@ class ExtensibleFFI:
         self._layers[0].errno = value
 
     def cdef(self, source: str, **options: Any) -> None:
-        """Declare more C types and functions, which may use those of the C API."""
+        """Declares more C types and functions, which may use those of the C API."""
         import cffi
 
         if self._builder is None:
@@ -93,21 +103,21 @@ class ExtensibleFFI:
             setattr(self, name, functools.partial(self._in_first_layer_that_knows, name))
 
     def callback(self, cdecl: Any, *arguments: Any, **keywords: Any) -> Any:
-        """As CFFI's. `const` means nothing to CFFI, but its precompiled parser trips on "f(const T*)"."""
+        """Makes a C callback. It drops `const`, as CFFI's precompiled parser trips on "f(const T*)"."""
         if isinstance(cdecl, str):
             cdecl = re.sub(r"\bconst\b", " ", cdecl)
         return self._in_first_layer_that_knows("callback", cdecl, *arguments, **keywords)
 
     def dlopen(self, name: Any, flags: int = 0) -> Any:
-        """Open a library, whose attributes are the functions declared before or after this call."""
+        """Opens a library, whose attributes are the functions declared before or after this call."""
         return _SharedLibrary(self._layers, lambda layer: layer.dlopen(name, flags))
 
     def dlclose(self, library: Any) -> None:
-        """Close what `dlopen` returned."""
+        """Closes what `dlopen` returned."""
         library._close()
 
     def addressof(self, subject: Any, *path: Any) -> Any:
-        """As CFFI's: the address of a struct, of a member, or of a library's symbol."""
+        """Returns the address of a struct, of a member, or of a library's symbol."""
         if isinstance(subject, _SharedLibrary):
             subject = subject._declaring(path[0])
         return self._layers[0].addressof(subject, *path)
@@ -120,7 +130,7 @@ class ExtensibleFFI:
 
 
 class _SharedLibrary:
-    """One library as every layer sees it."""
+    """A shared library whose symbols may be declared in any layer. Each layer opens it for itself."""
 
     _layers: list[Any]
     _open: Callable[[Any], Any]
@@ -152,8 +162,7 @@ class _SharedLibrary:
 
 @needing_room()
 def _compile(builder: Any, included: Any) -> Any:
-    """Run the module that CFFI emits for `builder`, answering its import of the layer below."""
-    import tempfile
+    """Compiles `builder` into a layer above `included`, by running the module that CFFI emits for it."""
 
     def find(name: str, *rest: Any) -> Any:
         if name.startswith("layer"):
@@ -166,7 +175,3 @@ def _compile(builder: Any, included: Any) -> Any:
     namespace: dict[str, Any] = {"__builtins__": {**vars(builtins), "__import__": find}}
     exec(source, namespace)
     return namespace["ffi"]
-
-
-def address(pointer: Any) -> int:
-    return int(compiled_ffi().cast("uintptr_t", pointer))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import re
@@ -52,7 +53,7 @@ class Library:
 
 
 def open_library(path: str | os.PathLike[str]) -> Library:
-    """The one `Library` of that file."""
+    """Opens the library without attaching the tracer. A file is opened only once."""
     return _open_once(check_runtime(Path(path)))
 
 
@@ -70,6 +71,7 @@ def _load(path: Path, binding: int) -> Any:
 
 
 def _remedy(path: Path, reason: str) -> str:
+    """Suggests the next step after `dlopen` has failed for `reason`."""
     if "cannot open shared object file" in reason:
         return f"install {reason.partition(':')[0]}, or add its folder to LD_LIBRARY_PATH"
     if re.search("undefined symbol: _?Py", reason):
@@ -90,7 +92,7 @@ def _remedy(path: Path, reason: str) -> str:
 
 
 def _api_version(path: Path, version: str) -> int:
-    """Release 1.N offers API version N. Asking is no option: `GetApi` prints when it refuses."""
+    """Derives the API version: release 1.N offers version N. `GetApi` would print each refusal."""
     numbers = re.match(r"(\d+)\.(\d+)", version)
     if numbers is None or (int(numbers[1]), int(numbers[2])) < (1, 1):
         raise UsageError(f"{path} has the unusable version {version!r}", "use ONNX Runtime 1.10 or newer")
@@ -98,14 +100,11 @@ def _api_version(path: Path, version: str) -> int:
 
 
 def _api_base_in_module(path: Path) -> Any:
-    """The `OrtApiBase*` of a module that is loaded. The module is not imported."""
-    # Imported late: every other library opens without them.
-    import ctypes
-
-    from ortprobe.ledger import library
+    """Finds the `OrtApiBase*` in the onnxruntime package's loaded module, which does not export it."""
+    from ortprobe.ledger import library as tracer  # late: every other library opens without the tracer
 
     entry = ctypes.CDLL(str(path), os.RTLD_LAZY | os.RTLD_NOLOAD)[MODULE_ENTRY]
-    find = library.load().ortprobe_find_api_base
+    find = tracer.load().ortprobe_find_api_base
     find.restype, find.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
     if address := find(entry):
         return shared_ffi().cast("const OrtApiBase*", address)

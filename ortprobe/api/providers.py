@@ -40,12 +40,12 @@ SHORT_NAMES = {
 
 
 def provider_key(name: str) -> str:
-    """What is equal in "cuda", "CUDA" and "CUDAExecutionProvider"."""
+    """Normalises a name, so that "cuda", "CUDA" and "CUDAExecutionProvider" are equal."""
     return name.lower().removesuffix(_SUFFIX.lower())
 
 
 def available_providers(library: Library) -> list[str]:
-    """The providers that this runtime was built with."""
+    """Lists the providers that this runtime was built with."""
     names, count = library.api.GetAvailableProviders()
     try:
         return [library.ffi.string(names[index]).decode() for index in range(count)]
@@ -62,14 +62,14 @@ def append_provider(
     plugin: Path | None,
     settings: Mapping[str, object],
 ) -> None:
-    """`stack` keeps a plug-in registered, and must outlive the options and their sessions."""
+    """Adds a provider to the options. `stack` keeps a plug-in registered, and must outlive the sessions."""
     keys, values = list(settings), [str(value) for value in settings.values()]
     try:
         if plugin is not None:
             device = _plugin_device(library, stack, plugin, name)
             library.api.SessionOptionsAppendExecutionProvider_V2(options, env, [device], keys, values)
         elif name is not None and provider_key(name) != "cpu":
-            _explaining(lambda: _append_built_in(library, options, name, keys, values))
+            _with_logged_cause(lambda: _append_built_in(library, options, name, keys, values))
         elif keys:
             raise UsageError(
                 f"provider option {keys[0]!r} has no provider to go to",
@@ -82,8 +82,8 @@ def append_provider(
         ) from error
 
 
-def _explaining(append: Callable[[], None]) -> None:
-    """When a provider's library does not load, the cause is only logged. A second try catches the log."""
+def _with_logged_cause(append: Callable[[], None]) -> None:
+    """Calls `append`. ORT only logs why a provider's library did not load, so a second try captures that."""
     try:
         return append()
     except OrtError as error:
@@ -145,7 +145,7 @@ def _append_built_in(library: Library, options: Any, name: str, keys: list[str],
 
 
 def _append_struct(library: Library, options: Any, kind: str, settings: dict[str, str]) -> None:
-    """The oldest way, in which each option is a field of a plain struct."""
+    """Adds a provider in the oldest way, in which each option is a field of a plain struct."""
     ffi = library.ffi
     struct, texts = ffi.new(f"Ort{kind}ProviderOptions*"), []
     fields = dict(ffi.typeof(struct).item.fields)
@@ -176,13 +176,16 @@ _lock = threading.Lock()  # sessions come and go on any thread, and registering 
 
 
 def hold_plugin(library: Library, stack: ExitStack, path: Path, name: str | None = None) -> list[Any]:
-    """The plug-in's `OrtEpDevice*`s, valid until `stack` closes. Some plug-ins call their provider `name`."""
+    """Keeps a plug-in registered until `stack` closes, and returns its `OrtEpDevice*`s.
+
+    It is registered once, however many sessions use it. Some plug-ins call their provider `name`.
+    """
     key = (library.path, path.resolve())
     with _lock:
         if key not in _registrations:
             _registrations[key] = _register(library, path.absolute(), name or path.stem)
         _registrations[key].users += 1
-        stack.callback(_let_go, key)
+        stack.callback(_unregister_if_unused, key)
         return _registrations[key].devices
 
 
@@ -213,7 +216,7 @@ def _register(library: Library, path: Path, name: str) -> _Registration:
         return _Registration(devices, undo.pop_all())
 
 
-def _let_go(key: tuple[Path, Path]) -> None:
+def _unregister_if_unused(key: tuple[Path, Path]) -> None:
     with _lock:
         _registrations[key].users -= 1
         if not _registrations[key].users:

@@ -7,17 +7,18 @@ import ctypes
 import functools
 import os
 import re
+import shutil
 import tempfile
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from ortprobe.api.custom_op import CustomOp, add_custom_ops, forget_kernel_errors, raise_kernel_error
 from ortprobe.api.errors import explain, model_name, plain_message
-from ortprobe.api.lifetime import hold_environment
+from ortprobe.api.ffi import address
+from ortprobe.api.lifetime import Helper, hold_environment
 from ortprobe.api.providers import append_provider
 from ortprobe.api.search import check_op_library
 from ortprobe.api.values import create_feeds, describe, read_value, take_string
@@ -35,7 +36,7 @@ AnyPath: TypeAlias = "str | os.PathLike[str]"
 
 
 class Keywords(TypedDict, total=False):
-    """What a session takes besides its model. One that is left out or None keeps the runtime's default."""
+    """The options of a session. One that is left out or None keeps the runtime's default."""
 
     arena: bool | None
     mem_pattern: bool | None
@@ -97,7 +98,10 @@ def fill_options(
 
 @needing_room()
 def _temporary_folder(stack: ExitStack) -> Path:
-    return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ortprobe-")))
+    """Makes a folder that lasts until `stack` closes. The collector would delete a `TemporaryDirectory`."""
+    folder = tempfile.mkdtemp(prefix="ortprobe-")
+    stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 @functools.cache
@@ -114,7 +118,7 @@ def load_op_library(path: Path) -> None:
 
 
 def register_op_library(library: Library, stack: ExitStack, options: Any, path: Path) -> None:
-    """One `RegisterCustomOpsLibrary`. `stack` closes its handle, and must outlive the options' sessions."""
+    """Registers a library with the options. `stack` closes its handle, and must outlive their sessions."""
     path = path.absolute()  # dlopen would search the system's folders for a bare name
     load_op_library(path)
     try:
@@ -125,14 +129,10 @@ def register_op_library(library: Library, stack: ExitStack, options: Any, path: 
             f"{plain_message(error)}",
             "check which versions of ONNX Runtime the library supports",
         ) from error
-    stack.callback(_ctypes.dlclose, int(library.ffi.cast("uintptr_t", handle)))
+    stack.callback(_ctypes.dlclose, address(handle))
 
 
-# The garbage collector must release nothing, yet would delete an unclosed session's temporary folder.
-_unclosed: set[ExitStack] = set()
-
-
-class Session:
+class Session(Helper[Any]):
     """An `OrtSession` and a reference to the `OrtEnv`, until `close()` or the end of its `with` block.
 
     `model` is a path, or the model's bytes. `Keywords` lists the options. In their place, `options` may be
@@ -150,54 +150,42 @@ class Session:
         _check_keywords(options, keywords)
         self._library = library
         self._ops: list[CustomOp] = []
-        self._users = (
-            1  # this object and the calls in progress: closing on another thread must not crash them
-        )
-        self._lock = threading.Lock()
-        source = _source(model)
+        source = _path_or_bytes(model)
         self._name = model_name(source)
         with ExitStack() as stack:
             env = hold_environment(library, stack, keywords.get("log_level"))
             if options is not None:
-                self._handle = self._create(stack, env, source, options)
+                handle = self._create(stack, env, source, options)
             else:
                 options = library.api.CreateSessionOptions()
                 try:
                     self._ops = fill_options(library, stack, env, options, keywords)
-                    self._handle = self._create(stack, env, source, options)
+                    handle = self._create(stack, env, source, options)
                 finally:
                     library.api.ReleaseSessionOptions(options)
-            self._release = stack.pop_all()
-        _unclosed.add(self._release)
-        self._open = True
-
-    @property
-    def handle(self) -> Any:
-        """The `OrtSession*`, which stays this object's to release."""
-        if not self._open:
-            raise UsageError(f"the session of {self._name} is closed", "use it inside its `with` block")
-        return self._handle
+            super().__init__(f"the session of {self._name}", handle, stack.pop_all().close)
 
     @cached_property
     def inputs(self) -> tuple[ValueInfo, ...]:
-        with self._in_use() as handle:
-            return describe(self._library, handle, "Input")
+        with ExitStack() as stack:
+            return describe(self._library, self._hold(stack), "Input")
 
     @cached_property
     def outputs(self) -> tuple[ValueInfo, ...]:
-        with self._in_use() as handle:
-            return describe(self._library, handle, "Output")
+        with ExitStack() as stack:
+            return describe(self._library, self._hold(stack), "Output")
 
     def example_inputs(
         self, dims: Mapping[str, int] | None = None, file: AnyPath | None = None
     ) -> dict[str, Any]:
-        """Feeds for `run`. `dims` sizes open dimensions; an .npz `file` replaces the inputs it holds."""
+        """Generates feeds for `run`. `dims` sizes open dimensions; an .npz `file` supplies some inputs."""
         return example_inputs(self.inputs, dims or {}, None if file is None else Path(file), self._name)
 
     def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[Any]:
-        """One `Run`. Gives copies of the named outputs, or of all, in order."""
+        """Runs the model once. Returns copies of the named outputs, or of all, in order."""
         library = self._library
-        with self._in_use() as handle, ExitStack() as stack:
+        with ExitStack() as stack:
+            handle = self._hold(stack)
             if outputs is None:
                 outputs = [info.name for info in self.outputs]
             names = [outputs] if isinstance(outputs, str) else list(outputs)
@@ -213,18 +201,6 @@ class Session:
                     stack.callback(library.api.ReleaseValue, result)
             raise_kernel_error(self._ops, failed=False)
             return [read_value(library, result) for result in results]
-
-    def close(self) -> None:
-        with self._lock:
-            was_open, self._open = self._open, False
-        if was_open:
-            self._let_go()
-
-    def __enter__(self) -> Session:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _create(self, stack: ExitStack, env: Any, source: Path | bytes, options: Any) -> Any:
         api = self._library.api
@@ -242,26 +218,8 @@ class Session:
         raise_kernel_error(self._ops, failed=False)
         return handle
 
-    @contextmanager
-    def _in_use(self) -> Iterator[Any]:
-        with self._lock:
-            handle = self.handle
-            self._users += 1
-        try:
-            yield handle
-        finally:
-            self._let_go()
 
-    def _let_go(self) -> None:
-        with self._lock:
-            self._users -= 1
-            last = not self._users
-        if last:
-            _unclosed.discard(self._release)
-            self._release.close()
-
-
-def _source(model: object) -> Path | bytes:
+def _path_or_bytes(model: object) -> Path | bytes:
     if isinstance(model, bytes | bytearray | memoryview):
         return bytes(model)
     if isinstance(model, str | os.PathLike):
@@ -290,7 +248,10 @@ _PROVIDER = re.compile(rb'"provider"\s*:\s*"([^"]+)"')  # node names are not esc
 def providers_in_use(
     library: Library, model: Path, keywords: Keywords, run: Callable[[Session], object]
 ) -> set[str]:
-    """Their names, from a session of its own. Builds before 1.24 tell only in the profile of a `run`."""
+    """Names the providers that take the model's nodes, as ORT falls back to the CPU without saying so.
+
+    It makes a session of its own. Builds before 1.24 tell only in the profile of a `run`.
+    """
     api = library.api
     keywords = keywords.copy()
     if library.has("Session_GetEpGraphAssignmentInfo"):

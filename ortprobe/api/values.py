@@ -5,12 +5,14 @@ Arrays are tensors, lists are sequences, dicts are maps, and None is an empty op
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from ortprobe.api.lifetime import Helper
 from ortprobe.errors import OrtError, UnsupportedError, UsageError
 from ortprobe.inputs.types import (
     KINDS,
@@ -27,40 +29,23 @@ if TYPE_CHECKING:
     from ortprobe.api.library import Library
 
 
-class Tensor:
+class Tensor(Helper[Any]):
     """An `OrtValue` that holds a copy of an array, until `close()` or the end of its `with` block."""
 
     def __init__(self, library: Library, array: Any) -> None:
         self._library = library
-        self._handle = create_tensor(library, array)
-
-    @property
-    def handle(self) -> Any:
-        """The `OrtValue*`, which stays this object's to release."""
-        if self._handle is None:
-            raise UsageError("this tensor is closed", "use it inside its `with` block")
-        return self._handle
+        value = create_tensor(library, array)
+        super().__init__("this tensor", value, functools.partial(library.api.ReleaseValue, value))
 
     def numpy(self) -> Any:
-        """A copy of the present contents: an array, or a `RawArray` for a type that numpy lacks."""
+        """Returns a copy of the contents: an array, or a `RawArray` for a type that numpy lacks."""
         return read_tensor(self._library, self.handle)
-
-    def close(self) -> None:
-        handle, self._handle = self._handle, None
-        if handle is not None:
-            self._library.api.ReleaseValue(handle)
-
-    def __enter__(self) -> Tensor:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def create_tensor(library: Library, array: Any) -> Any:
-    """A new `OrtValue*` with a copy of `array`, for the caller to release."""
+    """Creates an `OrtValue*` with a copy of `array`, for the caller to release."""
     api = library.api
-    kind, shape, fill = prepare(library, array)
+    kind, shape, fill = prepare_copy(library, array)
     try:
         value = api.CreateTensorAsOrtValue(api.GetAllocatorWithDefaultOptions(), shape, kind.code)
     except OrtError as error:
@@ -78,8 +63,8 @@ def create_tensor(library: Library, array: Any) -> Any:
     return value
 
 
-def prepare(library: Library, array: Any) -> tuple[ElementType, list[int], Callable[[Any], None]]:
-    """An array's element type and shape, and a function that copies it into such a tensor."""
+def prepare_copy(library: Library, array: Any) -> tuple[ElementType, list[int], Callable[[Any], None]]:
+    """Returns an array's element type and shape, and a function that copies it into such a tensor."""
     if isinstance(array, RawArray):
         kind, data = element_type(array.element_type), array.data
         if kind is STRING or len(data) != kind.size(array.shape):
@@ -99,20 +84,23 @@ def prepare(library: Library, array: Any) -> tuple[ElementType, list[int], Calla
     return kind, list(array.shape), lambda value: _fill_bytes(library, value, native)
 
 
-def read_tensor(library: Library, value: Any) -> Any:
-    """A copy of a tensor in CPU memory. Strings come back as an object array of `str`."""
+def type_and_shape(library: Library, tensor: Any) -> tuple[ElementType, tuple[int, ...]]:
     api = library.api
-    info = api.GetTensorTypeAndShape(value)
+    info = api.GetTensorTypeAndShape(tensor)
     try:
-        code = api.GetTensorElementType(info)
-        shape = tuple(api.GetDimensions(info, api.GetDimensionsCount(info)))
+        shape = api.GetDimensions(info, api.GetDimensionsCount(info))
+        return element_type(api.GetTensorElementType(info)), tuple(shape)
     finally:
         api.ReleaseTensorTypeAndShapeInfo(info)
-    kind = element_type(code)
+
+
+def read_tensor(library: Library, value: Any) -> Any:
+    """Copies a tensor out of CPU memory. Strings come back as an object array of `str`."""
+    kind, shape = type_and_shape(library, value)
     if kind is STRING:
         return _read_strings(library, value, shape)
     size = kind.size(shape)
-    data = library.ffi.buffer(api.GetTensorMutableData(value), size) if size else b""
+    data = library.ffi.buffer(library.api.GetTensorMutableData(value), size) if size else b""
     if kind.dtype is None:
         return RawArray(kind.name, shape, bytes(data))
     return np.frombuffer(data, kind.dtype).reshape(shape).copy()
@@ -156,7 +144,7 @@ def _read_strings(library: Library, value: Any, shape: tuple[int, ...]) -> Any:
 def create_feeds(
     library: Library, stack: ExitStack, feeds: Mapping[str, Any], inputs: Sequence[ValueInfo]
 ) -> dict[str, Any]:
-    """The `OrtValue*` for each feed that is not None. `stack` releases those made here."""
+    """Creates an `OrtValue*` for each feed that is not None. `stack` releases those made here."""
     declared = {info.name: info for info in inputs}
     return {
         name: create_value(library, stack, value, declared.get(name))
@@ -166,7 +154,7 @@ def create_feeds(
 
 
 def create_value(library: Library, stack: ExitStack, value: Any, info: ValueInfo | None) -> Any:
-    """An `OrtValue*` that `stack` releases. A `Tensor` or a pointer is passed on, and stays its owner's.
+    """Creates an `OrtValue*` that `stack` releases. A `Tensor` or a pointer is passed on as it is.
 
     Plain numbers and lists take their element type from `info`; an array keeps its own.
     """
@@ -177,25 +165,25 @@ def create_value(library: Library, stack: ExitStack, value: Any, info: ValueInfo
     if info and info.kind == "optional":
         info = info.item
     if isinstance(value, Mapping):
-        keys = _array(list(value), info)
-        items = _array(list(value.values()), info.item if info else None)
+        keys = _typed_array(list(value), info)
+        items = _typed_array(list(value.values()), info.item if info else None)
         parts = [create_value(library, stack, part, None) for part in (keys, items)]
-        handle = library.api.CreateValue(parts, KINDS.index("map"))
+        handle = library.api.CreateValue(parts, library.api.ONNX_TYPE_MAP)
     elif info and info.kind == "sequence":
         if len(value) == 0:
             raise UsageError(
                 f"input {info.name!r} is an empty sequence, which the C API cannot create", "add an element"
             )
         parts = [create_value(library, stack, part, info.item) for part in value]
-        handle = library.api.CreateValue(parts, KINDS.index("sequence"))
+        handle = library.api.CreateValue(parts, library.api.ONNX_TYPE_SEQUENCE)
     else:
-        handle = create_tensor(library, _array(value, info))
+        handle = create_tensor(library, _typed_array(value, info))
     stack.callback(library.api.ReleaseValue, handle)
     return handle
 
 
 def read_value(library: Library, value: Any) -> Any:
-    """A copy of an `OrtValue*` as an array, a list, a dict or None."""
+    """Copies an `OrtValue*` into an array, a list, a dict or None."""
     api = library.api
     if not value or not api.HasValue(value):
         return None
@@ -218,14 +206,14 @@ def _read_part(library: Library, container: Any, index: int) -> Any:
         library.api.ReleaseValue(part)
 
 
-def _array(value: Any, info: ValueInfo | None) -> Any:
+def _typed_array(value: Any, info: ValueInfo | None) -> Any:
     if isinstance(value, np.ndarray | np.generic | RawArray) or not info or not info.element_type:
         return value
     return np.asarray(value, element_type(info.element_type).dtype)
 
 
 def describe(library: Library, session: Any, side: Literal["Input", "Output"]) -> tuple[ValueInfo, ...]:
-    """A session's inputs or outputs, in order."""
+    """Lists a session's inputs or outputs, in order."""
     api = library.api
     found = []
     for index in range(getattr(api, f"SessionGet{side}Count")(session)):
@@ -235,7 +223,7 @@ def describe(library: Library, session: Any, side: Literal["Input", "Output"]) -
         except OrtError:  # old builds run optional values but cannot describe them
             found.append(ValueInfo(name, "unknown"))
         else:
-            found.append(_take_type(library, name, info))
+            found.append(_read_and_release_type(library, name, info))
     return tuple(found)
 
 
@@ -250,7 +238,7 @@ def take_string(library: Library, function: Any, *arguments: Any) -> str:
     return data.decode("utf-8", "surrogateescape")
 
 
-def _take_type(library: Library, name: str, info: Any) -> ValueInfo:
+def _read_and_release_type(library: Library, name: str, info: Any) -> ValueInfo:
     api = library.api
     try:
         code = api.GetOnnxTypeFromTypeInfo(info)
@@ -268,7 +256,7 @@ def _take_type(library: Library, name: str, info: Any) -> ValueInfo:
             item = api.GetOptionalContainedTypeInfo(api.CastTypeInfoToOptionalTypeInfo(info))
         else:
             return ValueInfo(name, kind)
-        return ValueInfo(name, kind, key, item=_take_type(library, name, item))
+        return ValueInfo(name, kind, key, item=_read_and_release_type(library, name, item))
     finally:
         api.ReleaseTypeInfo(info)
 

@@ -41,7 +41,7 @@ Ownership = Literal[
 
 @dataclass(frozen=True)
 class Parameter:
-    """`ctype` is C text such as "const OrtValue* const*"; `length` names the parameter that counts it."""
+    """One C parameter. `ctype` is as in "const OrtValue**"; `length` names the parameter that counts it."""
 
     name: str
     ctype: str
@@ -83,7 +83,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Function:
-    """One slot. A returned `OrtStatus*` is always owned and has no rule."""
+    """One function of a table. A returned `OrtStatus*` is always owned and has no rule."""
 
     name: str
     table: str
@@ -97,10 +97,16 @@ class Function:
     def returns_status(self) -> bool:
         return self.returns == "OrtStatus*"
 
+    def parameter(self, name: str | None) -> Parameter:
+        return next(each for each in self.parameters if each.name == name)
+
+    def ownership(self, parameter: Parameter) -> Ownership | None:
+        return next((rule.ownership for rule in self.rules if rule.parameter == parameter.name), None)
+
 
 @dataclass(frozen=True)
 class Table:
-    """`slots[v]` is the table's length in API version v; a slot with no function here is unknown."""
+    """One table of functions. `slots[v]` is its length in API version v; some slots may be unknown."""
 
     name: str
     functions: tuple[Function, ...]
@@ -109,21 +115,21 @@ class Table:
 
 @functools.cache
 def cdefs_directory() -> Path:
-    """Inside the package when installed, beside it in a checkout."""
+    """Finds cdefs/, which is inside the package when installed, and beside it in a checkout."""
     package = Path(__file__).resolve().parent.parent
     installed = package / "cdefs"
     return installed if (installed / "ort_api.h").is_file() else package.parent / "cdefs"
 
 
 def read_rows(name: str) -> list[dict[str, str]]:
-    """A tab-separated file's rows by column name, without their empty ("-" or absent) cells."""
+    """Reads a tab-separated file into rows by column name, without their empty ("-" or absent) cells."""
     lines = (cdefs_directory() / name).read_text(encoding="utf-8").splitlines()
     columns, *rows = (line.split("\t") for line in lines if line and not line.startswith("#"))
     return [{key: cell for key, cell in zip(columns, row, strict=False) if cell != "-"} for row in rows]
 
 
 def declarations() -> str:
-    """The whole C API as text for `ffi.cdef`."""
+    """Returns the whole C API as text for `ffi.cdef`."""
     header = (cdefs_directory() / "ort_api.h").read_text(encoding="utf-8")
     return re.sub(r"^#ifdef __cplusplus\n.*\n#endif$|^#.*$", "", header, flags=re.MULTILINE)
 
@@ -138,7 +144,7 @@ _SINGLE = frozenset({"owned", "block"})
 
 @functools.cache
 def tables() -> tuple[Table, ...]:
-    """Every table of functions, `OrtApi` first."""
+    """Reads every table of functions, `OrtApi` first."""
     lengths: dict[str, dict[int, int]] = defaultdict(dict)
     for row in read_rows("table-lengths.tsv"):
         version = int(row.pop("version"))
@@ -159,13 +165,13 @@ def tables() -> tuple[Table, ...]:
 
 @functools.cache
 def functions() -> dict[str, Function]:
-    """The functions of all tables by C name, which is unique among them."""
+    """Maps the C name of each function, which is unique among all tables, to the function."""
     return {function.name: function for table in tables() for function in table.functions}
 
 
 @functools.cache
 def release_functions() -> dict[str, str]:
-    """The function that releases each resource."""
+    """Maps each resource to the function that releases it."""
     return {
         rule.resource: function.name
         for function in functions().values()
@@ -232,7 +238,7 @@ def _rule(parameter: Parameter, row: dict[str, str]) -> Rule:
 
 @functools.cache
 def session_makers() -> frozenset[str]:
-    """The functions that create a session. `watch` needs nothing else of the API, so it skips `functions`."""
+    """Names the functions that create a session. It avoids `functions`, which would slow `watch`'s start."""
     rules = read_rows("ownership.tsv")
     owned = {(row["function"], row["parameter"]) for row in rules if row["ownership"] == "owned"}
     return frozenset(

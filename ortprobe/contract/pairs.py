@@ -73,17 +73,17 @@ class Pair:
 
 @functools.cache
 def vendor_pairs() -> tuple[Pair, ...]:
-    """The built-in pairs: CUDA, cuBLAS, cuDNN, TensorRT and their kin."""
+    """Reads the built-in pairs: those of CUDA, cuBLAS, cuDNN, TensorRT and the like."""
     return read_pairs(cdefs_directory() / "vendor-pairs.toml")
 
 
 def device_resources(added: Iterable[Pair] = ()) -> frozenset[str]:
-    """The resources whose bytes are device memory, among the built-in pairs and those `added` by the user."""
+    """Names the resources whose bytes are device memory, among the built-in pairs and those `added`."""
     return frozenset(pair.resource for pair in (*vendor_pairs(), *added) if pair.device)
 
 
 def read_pairs(path: str | os.PathLike[str]) -> tuple[Pair, ...]:
-    """The pairs of one TOML file, in the format that cdefs/vendor-pairs.toml describes."""
+    """Reads the pairs of one TOML file, in the format that cdefs/vendor-pairs.toml describes."""
     document = read_toml(path)
     try:
         _check_keys(document, ("pair",))
@@ -108,7 +108,7 @@ def read_pairs(path: str | os.PathLike[str]) -> tuple[Pair, ...]:
 
 
 def _pairs(entry: dict[str, Any]) -> Iterator[Pair]:
-    """One pair for each create function of the table."""
+    """Checks one table, and yields a pair for each of its create functions."""
     _check_keys(entry, _KEYS)
     for key in ("resource", "create", "handle"):
         if key not in entry:
@@ -239,7 +239,7 @@ def _byte_count(key: str, value: object, handle: Location) -> int | None:
 
 
 def _check_agreement(earlier: Pair, pair: Pair) -> None:
-    """One function has one hook, so two pairs must not give it two meanings."""
+    """Refuses two pairs that give one function two meanings, as a function has only one hook."""
     if pair.create == earlier.create:
         raise UsageError(f"{pair.create} is the create function of an earlier pair", "keep one of the two")
     if pair.create in earlier.destroy or earlier.create in pair.destroy:

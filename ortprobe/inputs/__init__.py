@@ -1,1 +1,1 @@
-"""Inputs for a model: dimensions, generated values, .npz files, and small ONNX files."""
+"""Makes inputs for a model, checks the user's files, and writes small ONNX models. It calls no runtime."""

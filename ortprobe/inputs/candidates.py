@@ -1,4 +1,4 @@
-"""Other sizes and values to try, for a model that does not run on the first guess at its inputs.
+"""Searches for sizes and values that a model runs on, when it fails on the first guess at its inputs.
 
 Each candidate changes one thing. A candidate that fails in a new way has got further, so the search also goes
 on from there. That meets several rules in turn without trying every combination.
@@ -49,13 +49,14 @@ class Choice:
 
 
 def with_values(feeds: Mapping[str, Any], values: Mapping[str, int]) -> dict[str, Any]:
+    """Returns the feeds, with each input that `values` names filled with its value."""
     return {
         name: np.full_like(feed, values[name]) if name in values else feed for name, feed in feeds.items()
     }
 
 
 class Candidates:
-    """What may vary in a model's inputs: all that neither `dims` nor the .npz `file` fixes."""
+    """Proposes inputs. It varies all that neither `dims` nor the .npz `file` fixes."""
 
     def __init__(
         self, inputs: Sequence[ValueInfo], dims: Mapping[str, int], file: Path | None, model: str
@@ -69,7 +70,7 @@ class Candidates:
         self._most_elements = max(_MOST_ELEMENTS, 2 * self._elements(Choice()))
 
     def shapes(self, choice: Choice) -> dict[str, list[int]]:
-        """Of each tensor. For a sequence it is the shape of an item."""
+        """Returns the shape of each tensor input. For a sequence it is the shape of an item."""
         dimensions = self._dimensions(choice)
         shapes = {info.name: list(dimensions.shape(info)) for info in self._tensors}
         for name, value in self.given.items():
@@ -78,7 +79,7 @@ class Candidates:
         return {info.name: shapes[info.name] for info in self.inputs if info.name in shapes}
 
     def sizes(self, choice: Choice) -> dict[str, int]:
-        """Of each dimension that may vary."""
+        """Returns the size of each dimension that may vary."""
         return {name: size for name, _, _, size in self._axes(choice)}
 
     def search(self, failure_of: Callable[[Choice], str | None]) -> None:
@@ -94,7 +95,7 @@ class Candidates:
             if (choice := next(changes, None)) is None:
                 continue
             key = repr((self.shapes(choice), sorted(choice.values.items())))
-            if key in seen or not self._is_sensible(choice):
+            if key in seen or not self._is_worth_running(choice):
                 waiting.appendleft(turn)
                 continue
             seen.add(key)
@@ -102,7 +103,7 @@ class Candidates:
                 self._simplify(choice, failure_of)
                 return
             waiting.append(turn)
-            kind, own_hints = _kind(message), _hints(message)
+            kind, own_hints = _failure_signature(message), _numbers_named(message)
             # Nodes without names fail in the same words. One is behind us if its number is no longer named.
             taken = {size for _, size in choice.dims.items() - base.dims.items()} - {1}
             if kind not in kinds or taken & set(hints) - set(own_hints):
@@ -118,14 +119,14 @@ class Candidates:
             *((None, name) for name in choice.dims),
         ]:
             simpler = Choice(_without(choice.dims, dim), _without(choice.values, value))
-            if simpler != Choice() and self._is_sensible(simpler) and failure_of(simpler) is None:
+            if simpler != Choice() and self._is_worth_running(simpler) and failure_of(simpler) is None:
                 choice = simpler
 
     def _dimensions(self, choice: Choice) -> Dimensions:
         return Dimensions(self.inputs, self.fixed | choice.dims, self._model)
 
     def _axes(self, choice: Choice) -> Iterator[tuple[str, ValueInfo, int, int]]:
-        """Each name that may vary, with an input and an axis that it sizes, and its size."""
+        """Yields each name that may vary, with an input and an axis that it sizes, and its size."""
         dimensions = self._dimensions(choice)
         for info in self._tensors:
             for axis, size in enumerate(dimensions.shape(info)):
@@ -136,12 +137,12 @@ class Candidates:
     def _elements(self, choice: Choice) -> int:
         return sum(math.prod(shape) for shape in self.shapes(choice).values())
 
-    def _is_sensible(self, choice: Choice) -> bool:
-        """Kernels pass over empty tensors, so a run on nothing else would show nothing."""
+    def _is_worth_running(self, choice: Choice) -> bool:
+        """Whether the inputs are neither too large nor all empty. Kernels pass over empty tensors."""
         return choice == Choice() or 0 < self._elements(choice) <= self._most_elements
 
     def _changes(self, base: Choice, hints: list[int]) -> Iterator[Choice]:
-        """Everything gets its likeliest change before anything gets its second."""
+        """Yields the candidates one change from `base`: each input's likeliest before any one's second."""
         related = self._related(base)
         resized = [
             [Choice(base.dims | dict.fromkeys(names, size), base.values) for size in sizes]
@@ -156,10 +157,10 @@ class Candidates:
             for info in self.inputs
             if info.kind == "tensor" and info.name not in self.given
         ]
-        return _in_turns(*resized, *refilled)
+        return _interleave(*resized, *refilled)
 
     def _related(self, base: Choice) -> list[int]:
-        """The sizes of the other open dimensions, and their sums: a total length is the past plus the new."""
+        """Lists the open dimensions' sizes and their sums, as a total length is the past plus the new."""
         shapes = self.shapes(base)
         sizes = {
             size
@@ -173,7 +174,7 @@ class Candidates:
     def _sizes_to_try(
         self, base: Choice, hints: list[int], related: list[int]
     ) -> Iterator[tuple[tuple[str, ...], list[int]]]:
-        """Dimensions that change together, and the sizes for them."""
+        """Yields each group of dimensions that change together, with the sizes to try."""
         alike: dict[object, dict[str, None]] = defaultdict(dict)
         equal: dict[int, dict[str, None]] = defaultdict(dict)
         batches, caches = set(), set()
@@ -189,7 +190,7 @@ class Candidates:
         layers = {name for names in alike.values() if len(names) > _MOST_ALIKE for name in names}
         singles = [[name] for name in self.sizes(base) if name not in layers]
         groups = [*singles, *equal.values(), *alike.values(), list(chain(*equal.values()))]
-        sizes = list(dict.fromkeys(_in_turns(_COMMON, hints, related)))
+        sizes = list(dict.fromkeys(_interleave(_COMMON, hints, related)))
         for names in sorted(dict.fromkeys(map(tuple, filter(None, groups))), key=batches.issuperset):
             if batches.intersection(names):
                 yield names, [size for size in sizes if size <= _LARGEST_BATCH]
@@ -200,12 +201,12 @@ class Candidates:
 def _values_to_try(
     info: ValueInfo, shape: list[int], hints: list[int], related: list[int]
 ) -> list[int | None]:
-    """None lets a turn pass. Integers often give the length of another input."""
+    """Lists the values to fill an input with, where None skips a turn. Integers often give a length."""
     dtype = element_type(info.element_type).dtype
     if dtype is not None and dtype.kind == "b":
         return [*[None] * _HEAD_START_ON_SWITCHES, 0]
     if dtype is not None and dtype.kind in "iu":
-        values = dict.fromkeys(_in_turns((0, 1, 2), related[::-1], hints))
+        values = dict.fromkeys(_interleave((0, 1, 2), related[::-1], hints))
         return [*[None] * _HEAD_START, *(value for value in values if value <= np.iinfo(dtype).max)]
     is_setting = dtype is not None and dtype.kind == "f" and math.prod(shape) <= _LONGEST_SETTING
     return [*[None] * _HEAD_START, 1, 0, 2] if is_setting else []
@@ -215,20 +216,20 @@ def _without(changes: dict[str, int], unwanted: str | None) -> dict[str, int]:
     return {name: number for name, number in changes.items() if name != unwanted}
 
 
-def _in_turns(*lists: Iterable[T | None]) -> Iterator[T]:
+def _interleave(*lists: Iterable[T | None]) -> Iterator[T]:
     return (item for items in zip_longest(*lists) for item in items if item is not None)
 
 
-def _kind(message: str) -> tuple[str, ...]:
-    """Which node failed and in what words, whatever the numbers."""
+def _failure_signature(message: str) -> tuple[str, ...]:
+    """Reduces an error to the node that failed and its words, without the numbers."""
     return *re.findall(r"Name:'(.*?)'", message), re.sub(r"[^A-Za-z]", "", message)
 
 
-def _hints(message: str) -> list[int]:
-    """The numbers in a kernel's complaint, which often names the size that it wants, or the shape."""
+def _numbers_named(message: str) -> list[int]:
+    """Lists the numbers in a kernel's error, which often names the size or shape that it wants."""
     complaint = message.rpartition("Status Message:")[2]
     numbers = [int(digits) for digits in re.findall(r"(?<![\w./-])\d{1,7}(?![\w/]|\.\w)", complaint)]
     shapes = [re.findall(r"-?\d+", shape) for shape in re.findall(r"\{(?:-?\d{1,7},? ?){1,8}\}", complaint)]
     products = [abs(math.prod(map(int, shape))) for shape in shapes]
-    found = dict.fromkeys(_in_turns(numbers[::-1], products[::-1]))
+    found = dict.fromkeys(_interleave(numbers[::-1], products[::-1]))
     return [number for number in found if 1 < number <= _MOST_ELEMENTS][:_MOST_HINTS]

@@ -1,4 +1,4 @@
-"""Sizes for the dimensions that a model leaves open, chosen from their names and places."""
+"""Chooses sizes for the dimensions that a model leaves open, from their names and places."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
 
 
 def dimension_names(name: str, shape: Sequence[int | str | None]) -> list[str]:
-    """What an input's open dimensions answer to: their symbols, or "input:axis" where they have none."""
+    """Lists the names of an input's open dimensions: their symbols, or "input:axis" where they have none."""
     names = []
     for axis, size in enumerate(shape):
         if size is None:
@@ -39,7 +39,7 @@ def dimension_names(name: str, shape: Sequence[int | str | None]) -> list[str]:
 
 
 def settable_names(name: str, shape: Sequence[int | str | None]) -> list[str]:
-    """All that --dim takes. An axis whose symbol names nothing, such as "?", also answers to its place."""
+    """Lists the names that --dim takes. An axis with a symbol such as "?" also has the name "input:axis"."""
     places = [f"{name}:{axis}" for axis, size in enumerate(shape) if _is_placeholder(size)]
     return dimension_names(name, shape) + places
 
@@ -49,7 +49,7 @@ def _is_placeholder(size: int | str | None) -> bool:
 
 
 class Dimensions:
-    """One size per name, so that inputs which share a symbol agree."""
+    """Gives each open dimension a size: one per name, so that inputs which share a symbol agree."""
 
     def __init__(self, inputs: Sequence[ValueInfo], chosen: Mapping[str, int], model: str) -> None:
         tensors = [info.innermost() for info in inputs]
@@ -83,12 +83,12 @@ class Dimensions:
         return self._sizes.setdefault(symbol, size)
 
     def sizes(self) -> dict[str, int]:
-        """Those that are settled so far."""
+        """Returns the sizes that are settled so far."""
         return dict(self._sizes)
 
     @staticmethod
     def controls(info: ValueInfo, axis: int) -> list[str]:
-        """The names to set in order to change one axis."""
+        """Lists the names to set in order to change one axis."""
         size = info.shape[axis]
         if size is None or _is_placeholder(size):
             return [f"{info.name}:{axis}"]
@@ -145,7 +145,7 @@ class Dimensions:
 
 @functools.cache
 def _formula(symbol: str) -> ast.expr | None:
-    """The arithmetic in a symbol such as "past_sequence_length + 1"; None for a plain name."""
+    """Parses the arithmetic in a symbol such as "past_sequence_length + 1". A plain name gives None."""
     if re.search(r"[a-z]-[a-z]", symbol, re.I):  # a hyphen, as in "batch-size"
         return None
     try:

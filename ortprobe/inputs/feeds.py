@@ -31,7 +31,7 @@ _MAX_RANK = 32  # numpy's limit before 2.0
 def example_inputs(
     inputs: Sequence[ValueInfo], dims: Mapping[str, int], file: Path | None, model: str
 ) -> dict[str, Any]:
-    """A value for every input: from `file` where it has one, else generated. `model` is for messages."""
+    """Makes a value for every input: from `file` if it has one, else generated. `model` is for messages."""
     dimensions = Dimensions(inputs, dims, model)
     given = read_inputs(file, inputs, dimensions, model) if file else {}
     _check_memory([info for info in inputs if info.name not in given], dimensions, model)
@@ -74,7 +74,7 @@ def _tensor(name: str, kind: ElementType, shape: tuple[int, ...], dimensions: Di
 
 
 def _integers(name: str, shape: tuple[int, ...], dimensions: Dimensions) -> Any:
-    """Integers index, count and divide, so they must be valid rather than varied."""
+    """Chooses an integer input's values. They index, count and divide, so they must be valid, not varied."""
     if "position" in name and shape:
         return np.arange(shape[-1]) + dimensions.past
     if "axes" in name and shape:
@@ -109,7 +109,7 @@ def _check_memory(inputs: Sequence[ValueInfo], dimensions: Dimensions, model: st
 def read_inputs(
     path: Path, inputs: Sequence[ValueInfo], dimensions: Dimensions, model: str
 ) -> dict[str, Any]:
-    """The file's arrays, checked against the model. Their shapes fix the symbols in `dimensions`."""
+    """Reads the file's arrays and checks them against the model. Their shapes fix symbols in `dimensions`."""
     declared = {info.name: info for info in inputs}
     feeds = {}
     for name, array in _load(path).items():
@@ -118,7 +118,7 @@ def read_inputs(
                 f"{path} holds {name!r}, which is not an input of {model}",
                 f"its inputs are: {', '.join(declared) or 'none'}",
             )
-        feeds[name] = _fit(f"{name!r} in {path}", array, declared[name], dimensions, model)
+        feeds[name] = _checked_feed(f"{name!r} in {path}", array, declared[name], dimensions, model)
     return feeds
 
 
@@ -142,11 +142,11 @@ def _load(path: Path) -> dict[str, Any]:
     return arrays
 
 
-def _fit(what: str, array: Any, info: ValueInfo, dimensions: Dimensions, model: str) -> Any:
+def _checked_feed(what: str, array: Any, info: ValueInfo, dimensions: Dimensions, model: str) -> Any:
     if info.kind == "optional" and info.item:
-        return _fit(what, array, info.item, dimensions, model)
+        return _checked_feed(what, array, info.item, dimensions, model)
     if info.kind == "sequence" and info.item and array.ndim > 0 and len(array) > 0:
-        return [_fit(what, np.asarray(part), info.item, dimensions, model) for part in array]
+        return [_checked_feed(what, np.asarray(part), info.item, dimensions, model) for part in array]
     if info.kind in ("unknown", "optional"):
         return array
     if info.kind != "tensor":

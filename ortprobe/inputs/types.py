@@ -13,7 +13,7 @@ from ortprobe.errors import UsageError
 
 @dataclass(frozen=True)
 class ElementType:
-    """`code` is the `ONNXTensorElementDataType`. `dtype` is None where numpy has no such type."""
+    """One element type. `code` is its `ONNXTensorElementDataType`; `dtype` is None if numpy lacks it."""
 
     code: int
     name: str
@@ -21,7 +21,7 @@ class ElementType:
     dtype: np.dtype[Any] | None = None
 
     def size(self, shape: tuple[int, ...]) -> int:
-        """The bytes in a tensor of this shape. Elements narrower than a byte are packed."""
+        """Counts the bytes in a tensor of this shape. Elements narrower than a byte are packed."""
         return (math.prod(shape) * self.bits + 7) // 8
 
 
@@ -75,12 +75,12 @@ _BY_NAME = {entry.name: entry for entry in _TYPES} | {"float": _BY_CODE[1]}  # a
 
 
 def type_name(code: int) -> str:
-    """The name of an `ONNXTensorElementDataType`, also of one that is newer than this table."""
+    """Names an `ONNXTensorElementDataType`, also one that is newer than this table."""
     return _BY_CODE[code].name if code in _BY_CODE else f"element type {code}"
 
 
 def element_type(kind: Any) -> ElementType:
-    """The type for an `ONNXTensorElementDataType` number, a name, or whatever `numpy.dtype` takes."""
+    """Looks a type up by its `ONNXTensorElementDataType`, its name, or whatever `numpy.dtype` takes."""
     found: ElementType | None = None
     if isinstance(kind, int):
         found = _BY_CODE.get(kind)

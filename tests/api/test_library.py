@@ -272,7 +272,7 @@ def test_the_python_module_of_an_installed_package_is_the_last_resort(installed,
         import sys
         from ortprobe.api import search
         sys.path.insert(0, sys.argv[1])
-        search._system_folders = list
+        search.loader.library_folders = lambda prefix: []
         print(search.find_library())
     """
     assert run_python(code, tmp_path, env={"ORTPROBE_LIB": None}) == f"{module}\n"

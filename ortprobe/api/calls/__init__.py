@@ -7,13 +7,14 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
-from ortprobe.api.calls.arguments import Converter, holdings
-from ortprobe.api.calls.codegen import build_wrapper, error_from, refusing, table_getters
-from ortprobe.api.ffi import compiled_ffi
+from ortprobe.api.calls.arguments import Converter, kept_objects
+from ortprobe.api.calls.codegen import build_wrapper, error_from, table_getters
+from ortprobe.api.ffi import address, compiled_ffi
 from ortprobe.contract import functions
 from ortprobe.contract.c_api import Function, Parameter
+from ortprobe.errors import UnsupportedError
 
 
 class Api:
@@ -56,7 +57,14 @@ class Api:
             wrapper.__name__ = wrapper.__qualname__ = function.name
             wrapper.__doc__ = plain.__doc__
         reason = self._why_missing(function)
-        return refusing(wrapper, *reason) if reason else wrapper
+        if reason is None:
+            return wrapper
+
+        @functools.wraps(wrapper)
+        def refuse(*_arguments: Any, **_keywords: Any) -> NoReturn:
+            raise UnsupportedError(*reason)
+
+        return refuse
 
     def _why_missing(self, function: Function) -> tuple[str, str] | None:
         if function.since > self._api_version:
@@ -91,18 +99,18 @@ def _converters(function: str) -> dict[str, Converter]:
 
 @functools.cache
 def _async_finisher() -> Any:
-    """One C callback for all runs: a callback of its own could not be freed safely from inside itself."""
+    """Makes the one C callback of all runs. A run's own could not be freed safely from inside itself."""
     ffi = compiled_ffi()
 
     def finish(ticket: Any, outputs: Any, count: int, status: Any) -> None:
-        callback, user_data, _arguments = _async_runs.pop(int(ffi.cast("uintptr_t", ticket)))
+        callback, user_data, _arguments = _async_runs.pop(address(ticket))
         callback(user_data, outputs, count, status)
 
     return ffi.callback("RunAsyncCallbackFn", finish)
 
 
 def _run_async(call: Wrapper, _table: Any) -> Wrapper:
-    """ORT reads the arrays after the call has returned, so they are held until the callback has run."""
+    """Holds the arrays until the callback has run, as ORT reads them after the call has returned."""
     ffi, convert, finisher = compiled_ffi(), _converters("RunAsync"), _async_finisher()
 
     def adapted(
@@ -124,7 +132,7 @@ def _run_async(call: Wrapper, _table: Any) -> Wrapper:
         values = convert["input"].handles(input)
         wanted = convert["output_names"].strings(output_names)
         results = convert["output"].outputs(output, wanted.length)
-        buffers = holdings("OrtValue").kept_by(*values.pointer, *results.pointer)
+        buffers = kept_objects("OrtValue").kept_by(*values.pointer, *results.pointer)
         ticket = next(_tickets)
         _async_runs[ticket] = (run_async_callback, user_data, (names, values, wanted, results, buffers))
         arrays = (names.pointer, values.pointer, wanted.pointer)
@@ -138,24 +146,24 @@ def _run_async(call: Wrapper, _table: Any) -> Wrapper:
 
 
 def _get_bound_output_values(call: Wrapper, _table: Any) -> Wrapper:
-    """The new values share the memory of those that were bound as outputs."""
+    """Makes the new values keep the buffers that were bound as outputs, whose memory they share."""
     convert = _converters("GetBoundOutputValues")
 
     def adapted(binding_ptr: Any, allocator: Any) -> Any:
         binding = convert["binding_ptr"].handle(binding_ptr)
         values, count = call(binding, allocator)
-        slots = holdings("OrtIoBinding").slots(binding).items()
+        slots = kept_objects("OrtIoBinding").slots(binding).items()
         bound = [kept for slot, kept in slots if isinstance(slot, tuple) and slot[0] == "BindOutput"]
         for index in range(count):
-            holdings("OrtValue").forget(values[index])
-            holdings("OrtValue").keep(values[index], itertools.chain(*bound))
+            kept_objects("OrtValue").forget(values[index])
+            kept_objects("OrtValue").keep(values[index], itertools.chain(*bound))
         return values, count
 
     return adapted
 
 
 def _create_op_attr(call: Wrapper, _table: Any) -> Wrapper:
-    """What `data` and `len` mean depends on `type`."""
+    """Converts `data`, and checks `len`, as `type` says."""
     ffi = compiled_ffi()
     text = Converter("CreateOpAttr", Parameter("data", "const char*"))
     texts = Converter("CreateOpAttr", Parameter("data", "const char**", length="len"))
@@ -231,6 +239,8 @@ def _add_external_files(call: Wrapper, _table: Any) -> Wrapper:
     return adapted
 
 
+# The few functions whose Python form does not follow from their signature and rules. An adaptor takes the
+# regular wrapper and the runtime's `OrtApi*`, and returns the function that users call.
 ADAPTORS: dict[str, Callable[[Wrapper, Any], Wrapper]] = {
     "AddExternalInitializersFromFilesInMemory": _add_external_files,
     "CreateOpAttr": _create_op_attr,

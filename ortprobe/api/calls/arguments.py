@@ -7,13 +7,13 @@ import os
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ortprobe.api.ffi import compiled_ffi
+from ortprobe.api.ffi import address, compiled_ffi
 from ortprobe.contract.c_api import Parameter
 
 _INTEGER_FORMATS = {True: "bhilqn", False: "BHILQN"}  # the struct module's codes, by signedness
 
 
-class Array(NamedTuple):
+class CArray(NamedTuple):
     """A C array or buffer, and the objects that its elements point into."""
 
     pointer: Any
@@ -22,7 +22,7 @@ class Array(NamedTuple):
 
 
 class Converter:
-    """Each public method takes the caller's value; which one applies follows from the C type."""
+    """Converts the values of one parameter. Its C type says which method applies: see `conversion`."""
 
     def __init__(self, function: str, parameter: Parameter) -> None:
         self._ffi = compiled_ffi()
@@ -35,12 +35,12 @@ class Converter:
         return self._ffi.typeof(self._ffi.getctype(self._ctype.item, "[]"))
 
     def handle(self, value: Any) -> Any:
-        """A pointer, or an object that has one as `.handle`."""
+        """Takes a pointer, or an object that has one as `.handle`."""
         if isinstance(value, self._ffi.CData) or value is None:
-            return self._present(value)
+            return self._not_null(value)
         pointer = getattr(value, "handle", value)
         if pointer is None or isinstance(pointer, self._ffi.CData):
-            return self._present(pointer)
+            return self._not_null(pointer)
         raise self.wrong_type(value, f"an {self._parameter.base}*")
 
     def string(self, value: Any) -> Any:
@@ -49,7 +49,7 @@ class Converter:
         elif isinstance(value, os.PathLike):
             value = os.fsencode(value)
         elif value is None or isinstance(value, self._ffi.CData):
-            return self._present(value)
+            return self._not_null(value)
         elif not isinstance(value, bytes):
             raise self.wrong_type(value, "str, bytes or a path")
         if 0 in value:
@@ -57,9 +57,9 @@ class Converter:
         return value
 
     def callback(self, value: Any) -> Any:
-        """A C function pointer, or a Python function that gets the raw C arguments."""
+        """Takes a C function pointer, or a Python function that gets the raw C arguments."""
         if value is None or isinstance(value, self._ffi.CData):
-            return self._present(value)
+            return self._not_null(value)
         if not callable(value):
             raise self.wrong_type(value, "a function")
         if self._ctype.result.kind != "pointer":
@@ -72,7 +72,7 @@ class Converter:
         return self._ffi.callback(self._ctype, none_as_null)
 
     def pointer(self, value: Any) -> Any:
-        """Memory that ORT frees or takes over, which therefore cannot be Python's."""
+        """Takes memory that ORT frees or takes over, which therefore cannot be Python's."""
         if value is None:
             return self._ffi.NULL
         if not isinstance(value, self._ffi.CData):
@@ -80,26 +80,26 @@ class Converter:
         return value
 
     def data(self, value: Any) -> Any:
-        """A `void*` that has no length: the caller's own context, or data whose size follows from a shape."""
+        """Takes a `void*` with no length: the caller's own context, or data that a shape sizes."""
         if value is None or isinstance(value, self._ffi.CData):
             is_context = self._parameter.ctype == "void*"
-            return self.pointer(value) if is_context else self._present(value)
+            return self.pointer(value) if is_context else self._not_null(value)
         return self._view(value)
 
-    def buffer(self, value: Any) -> Array:
-        """A `void*` and its length in bytes."""
+    def buffer(self, value: Any) -> CArray:
+        """Takes a `void*` and its length in bytes."""
         if value is None:
-            return Array(self._ffi.NULL, 0)
+            return CArray(self._ffi.NULL, 0)
         if not isinstance(value, self._ffi.CData):
             value = self._view(value)
         elif self._ffi.typeof(value).kind != "array":
             raise TypeError(
                 f"{self._subject} needs a length: pass ffi.buffer(pointer, size), not the pointer"
             )
-        return Array(value, self._ffi.sizeof(value))
+        return CArray(value, self._ffi.sizeof(value))
 
-    def numbers(self, value: Any) -> Array:
-        """Integers: an array of the very type is shared, anything else is copied."""
+    def numbers(self, value: Any) -> CArray:
+        """Takes integers. An array of the very type is shared, and anything else is copied."""
         if type(value) not in (list, tuple):
             if isinstance(value, self._ffi.CData):
                 return self._c_array(value)
@@ -107,40 +107,40 @@ class Converter:
                 return self._c_array(self._ffi.from_buffer(self._array_type, value))
             value = self._items(value.ravel().tolist() if hasattr(value, "ravel") else value)
         try:
-            # As Array(...), in a third of the time. Most shapes come this way.
-            return tuple.__new__(Array, (self._ffi.new(self._array_type, value), len(value), ()))
+            # As CArray(...), in a third of the time. Most shapes come this way.
+            return tuple.__new__(CArray, (self._ffi.new(self._array_type, value), len(value), ()))
         except TypeError:
             raise TypeError(f"{self._subject} must hold only integers") from None
         except OverflowError as error:
             raise ValueError(f"{self._subject}: {error}") from None
 
-    def strings(self, value: Any) -> Array:
+    def strings(self, value: Any) -> CArray:
         if isinstance(value, self._ffi.CData):
             return self._c_array(value)
         texts = [self.string(item) for item in self._items(value)]
         return self._pointers([self._ffi.new("char[]", t) if isinstance(t, bytes) else t for t in texts])
 
-    def handles(self, value: Any) -> Array:
+    def handles(self, value: Any) -> CArray:
         if isinstance(value, self._ffi.CData):
             return self._c_array(value)
         return self._pointers([self.handle(item) for item in self._items(value)])
 
-    def pointers(self, value: Any) -> Array:
+    def pointers(self, value: Any) -> CArray:
         if isinstance(value, self._ffi.CData):
             return self._c_array(value)
         return self._pointers([self.pointer(item) for item in self._items(value)])
 
-    def outputs(self, value: Any, count: int) -> Array:
-        """An array that ORT fills wherever it holds NULL."""
+    def outputs(self, value: Any, count: int) -> CArray:
+        """Takes an array that ORT fills wherever it holds NULL."""
         if value is None:
-            return Array(self._ffi.new(self._array_type, count), count)
+            return CArray(self._ffi.new(self._array_type, count), count)
         if isinstance(value, self._ffi.CData):
             return self._c_array(value)
         null, items = self._ffi.NULL, self._items(value)
         return self._pointers([null if item is None or item == null else self.handle(item) for item in items])
 
-    def room(self, count: Any) -> Any:
-        """An empty array of the length that the caller asks for."""
+    def allocate(self, count: Any) -> Any:
+        """Allocates an empty array of `count` elements for ORT to fill."""
         if not hasattr(count, "__index__"):
             raise TypeError(f"{self._subject}'s length must be an integer, not {type(count).__name__}")
         if count < 0:
@@ -148,7 +148,7 @@ class Converter:
         return self._ffi.new("char[]" if self._parameter.ctype == "void*" else self._array_type, int(count))
 
     def explain(self, value: Any) -> None:
-        """After CFFI has refused a call: raise a clearer error if this argument was the cause."""
+        """Raises a clearer error than CFFI's, if this argument is why it refused a call."""
         if isinstance(value, bytes) and self._parameter.ctype == "const char*":
             return
         try:
@@ -164,7 +164,7 @@ class Converter:
         actual = self._ffi.typeof(value).cname if isinstance(value, self._ffi.CData) else type(value).__name__
         return TypeError(f"{self._subject} must be {expected}, not {actual}")
 
-    def _present(self, pointer: Any) -> Any:
+    def _not_null(self, pointer: Any) -> Any:
         if pointer:
             return pointer
         if self._parameter.optional:
@@ -182,19 +182,19 @@ class Converter:
             raise self.wrong_type(value, "a list")
         return list(value)
 
-    def _pointers(self, items: list[Any]) -> Array:
+    def _pointers(self, items: list[Any]) -> CArray:
         try:
-            return Array(self._ffi.new(self._array_type, items), len(items), tuple(items))
+            return CArray(self._ffi.new(self._array_type, items), len(items), tuple(items))
         except TypeError:
             wanted = self._ctype.item
             strays = {self._ffi.typeof(item).cname for item in items} - {wanted.cname, "void *"}
             raise TypeError(f"{self._subject} must hold {wanted.cname}, not {', '.join(strays)}") from None
 
-    def _c_array(self, value: Any) -> Array:
+    def _c_array(self, value: Any) -> CArray:
         if self._ffi.typeof(value).kind == "array":
-            return Array(value, len(value))
+            return CArray(value, len(value))
         if self._ffi.typeof(value) is self._ffi.typeof(self._ffi.NULL) and not value:
-            return Array(value, 0)
+            return CArray(value, 0)
         raise self.wrong_type(value, "a list or a C array")
 
     def _has_item_type(self, value: Any) -> bool:
@@ -218,20 +218,24 @@ class Converter:
             raise ValueError(f"{self._subject} must be contiguous: use numpy.ascontiguousarray") from None
 
 
-class Holdings(dict[int, dict[Hashable, tuple[Any, ...]]]):
-    """What the handles of one type keep, by address. Each step is one dict operation, so it needs no lock."""
+class KeptObjects(dict[int, dict[Hashable, tuple[Any, ...]]]):
+    """Keeps alive the Python buffers and callbacks that the handles of one type point to, by address.
+
+    It never releases an ORT object, and serves every runtime of the process. Each step is one dict
+    operation, so it needs no lock.
+    """
 
     def keep(self, holder: Any, objects: Iterable[Any], slot: Hashable = None) -> None:
-        """Add to what `holder` keeps. With a `slot`, replace what was last kept under it."""
+        """Adds to what `holder` keeps. With a `slot`, replaces what was last kept under it."""
         plain = type(compiled_ffi().NULL)  # a pointer of this class owns no memory
         owners = [each for each in objects if type(each) is not plain]
         if slot is None:
             for each in owners:
-                self.setdefault(_address(holder), {})[id(each)] = (each,)
+                self.setdefault(address(holder), {})[id(each)] = (each,)
         elif owners:
-            self.setdefault(_address(holder), {})[slot] = tuple(owners)
+            self.setdefault(address(holder), {})[slot] = tuple(owners)
         elif self:
-            self.get(_address(holder), {}).pop(slot, None)
+            self.get(address(holder), {}).pop(slot, None)
 
     def kept_by(self, *holders: Any) -> list[Any]:
         if not self:
@@ -240,19 +244,15 @@ class Holdings(dict[int, dict[Hashable, tuple[Any, ...]]]):
         return [each for objects in slots for each in objects]
 
     def slots(self, holder: Any) -> dict[Hashable, tuple[Any, ...]]:
-        return self.get(_address(holder), {}).copy()
+        return self.get(address(holder), {}).copy()
 
     def forget(self, holder: Any) -> object:
-        """Returns what was kept, for the caller to hold until ORT has finished releasing `holder`."""
-        return self.pop(_address(holder), None)
+        """Drops and returns what was kept. The caller holds that until ORT has released `holder`."""
+        return self.pop(address(holder), None)
 
 
-_by_resource: dict[str, Holdings] = {}
+_by_resource: dict[str, KeptObjects] = {}
 
 
-def holdings(resource: str) -> Holdings:
-    return _by_resource.setdefault(resource, Holdings())
-
-
-def _address(pointer: Any) -> int:
-    return int(compiled_ffi().cast("uintptr_t", pointer))
+def kept_objects(resource: str) -> KeptObjects:
+    return _by_resource.setdefault(resource, KeptObjects())

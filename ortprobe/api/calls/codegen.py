@@ -11,43 +11,32 @@ import keyword
 import linecache
 import os
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
-from ortprobe.api.calls.arguments import Array, Converter, holdings
+from ortprobe.api.calls.arguments import CArray, Converter, kept_objects
 from ortprobe.api.ffi import compiled_ffi
 from ortprobe.contract import functions, release_functions
 from ortprobe.contract.c_api import Function, Parameter, Rule
-from ortprobe.errors import OrtError, UnsupportedError
+from ortprobe.errors import OrtError
 
-_FILLED_IF_NULL = ("owned-if-null", "owned-async")
 _TAKEN = ("released", "consumed", "consumed-if-nulled")
 
 
 def build_wrapper(function: Function, table: Any) -> Callable[..., Any]:
-    """`table` is the runtime's `OrtApi*`. Its slot is read at each call, as the tracer may patch it later."""
-    writer = _Writer(function, table)
+    """Compiles the wrapper. It reads its slot in `table` at each call, as the tracer may patch that later."""
+    writer = _WrapperWriter(function, table)
     source = writer.source()
     # A name inside the package, so that this frame is known as ortprobe's own and not the caller's.
     filename = os.path.join(os.path.dirname(__file__), f"<api.{function.name}>")
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     exec(compile(source, filename, "exec"), writer.namespace)
     wrapper: Callable[..., Any] = writer.namespace[function.name]
-    wrapper.__doc__ = _describe(function)
+    wrapper.__doc__ = describe_function(function)
     return wrapper
 
 
-def refusing(wrapper: Callable[..., Any], problem: str, remedy: str) -> Callable[..., Any]:
-    """A function with the wrapper's name and signature, for a runtime that lacks it."""
-
-    @functools.wraps(wrapper)
-    def refuse(*_arguments: Any, **_keywords: Any) -> NoReturn:
-        raise UnsupportedError(problem, remedy)
-
-    return refuse
-
-
 def error_from(table: Any, function: str, status: Any) -> OrtError:
-    """Read a failing status and release it."""
+    """Reads a failing status into an error, and releases it."""
     try:
         message = compiled_ffi().string(table.GetErrorMessage(status)).decode(errors="replace")
         return OrtError(function, table.GetErrorCode(status), message)
@@ -57,7 +46,7 @@ def error_from(table: Any, function: str, status: Any) -> OrtError:
 
 @functools.cache
 def table_getters() -> dict[str, str]:
-    """The function of `OrtApi` that returns each further table."""
+    """Maps each further table to the function of `OrtApi` that returns it."""
     return {
         rule.resource: function.name
         for function in functions().values()
@@ -68,7 +57,7 @@ def table_getters() -> dict[str, str]:
 
 @functools.cache
 def _holder_types() -> frozenset[str]:
-    """The handle types that keep Python objects alive until they are released.
+    """Lists the handle types that keep Python objects alive until they are released.
 
     Not the environment: native code may hold references to it too, so what it keeps is never dropped.
     """
@@ -89,7 +78,8 @@ def _text(pointer: Any, length: int = -1) -> str | None:
     return data.decode("utf-8", "surrogateescape")
 
 
-def _describe(function: Function) -> str:
+def describe_function(function: Function) -> str:
+    """Writes a wrapper's docstring: the C declaration, the first release that has it, and what to release."""
     parameters = ", ".join(f"{each.ctype} {each.name}" for each in function.parameters)
     lines = [f"{function.returns} {function.table}::{function.name}({parameters or 'void'})", ""]
     lines.append(f"Since ONNX Runtime 1.{function.since}.")
@@ -104,11 +94,57 @@ def _describe(function: Function) -> str:
     return "\n".join(lines)
 
 
-def _python_name(name: str) -> str:
+def python_name(name: str) -> str:
     return f"{name}_" if keyword.iskeyword(name) else name
 
 
-class _Writer:
+def conversion(function: Function, parameter: Parameter) -> str | None:
+    """Names the method of `Converter` for an input. A number has none, as CFFI takes it as it is."""
+    if function.ownership(parameter) in ("owned-if-null", "owned-async"):
+        return "outputs"
+    if parameter.depth == 0:
+        return "callback" if kind_of(parameter) == "function" else None
+    if parameter.depth > 1 and parameter.length:
+        if parameter.ctype.startswith("const char"):
+            return "strings"
+        return "pointers" if parameter.base in ("void", "char") else "handles"
+    if parameter.ctype == "const char*":
+        return "string"
+    if parameter.base in ("void", "char"):
+        if function.ownership(parameter) in _TAKEN:
+            return "pointer"
+        return "buffer" if parameter.length else "data"
+    return "handle" if kind_of(parameter) == "struct" else "numbers"
+
+
+def kind_of(parameter: Parameter) -> str:
+    """Classifies the type under all pointers: "struct", "enum", "function", "void", "char" or "number"."""
+    if parameter.base in ("void", "char"):
+        return parameter.base
+    kind: str = compiled_ffi().typeof(parameter.base).kind
+    return "number" if kind == "primitive" else kind
+
+
+def hides_length(function: Function, array: Parameter) -> bool:
+    """Whether the array's length is left out of the Python form.
+
+    It is not where the caller says how much to fill, or gets memory to free together with its size.
+    """
+    if array.direction != "out":
+        return True
+    length = function.parameter(array.length)
+    if length.direction == "out":
+        return function.ownership(array) == "borrowed" and array.base != "void"
+    return length.direction == "inout"
+
+
+def visible_parameters(function: Function) -> list[Parameter]:
+    """Lists the C parameters that the caller passes or gets back, which is all but the hidden lengths."""
+    hidden = {each.length for each in function.parameters if each.length and hides_length(function, each)}
+    return [each for each in function.parameters if each.name not in hidden]
+
+
+class _WrapperWriter:
     """Builds a wrapper's source. Its own names begin with "_", as C parameters are called `len` or `type`."""
 
     def __init__(self, function: Function, table: Any) -> None:
@@ -136,27 +172,25 @@ class _Writer:
         self.defaulted: list[str] = []
         self.before: list[str] = []
         self.arguments: dict[str, str] = {}  # C parameter -> expression
-        self.arrays: set[str] = set()  # the parameters whose variable holds an Array
+        self.arrays: set[str] = set()  # the parameters whose variable holds an CArray
         self.results: list[str] = []
         self.measured: dict[str, str] = {}  # length parameter -> the first array that gives it
         self.size_query: Parameter | None = None
 
     def source(self) -> str:
-        lengths = {
-            each.length for each in self.function.parameters if each.length and self._hides_length(each)
-        }
+        visible = visible_parameters(self.function)
         for parameter in self.function.parameters:
-            if parameter.name in lengths:
+            if parameter not in visible:
                 if parameter.direction != "in":
-                    self._cell(parameter)
+                    self._out_cell(parameter)
             elif parameter.direction == "out":
                 self._output(parameter)
             else:
                 self._input(parameter)
-        body = [*self.before, *self._detach(), *self._call()]
+        body = [*self.before, *self._drop_kept(), *self._call()]
         if query := self.size_query:
             size = f"{query.length}[0]"
-            body += [f"{query.name} = {self._converter(query)}.room({size})", *self._call()]
+            body += [f"{query.name} = {self._converter(query)}.allocate({size})", *self._call()]
         body += self._keep_alive()
         if self.function.returns != "void" and not self._checks_status():
             self.results.insert(0, "_text(_result)" if self.function.returns == "const char*" else "_result")
@@ -167,28 +201,19 @@ class _Writer:
 
     # Parameters
 
-    def _hides_length(self, array: Parameter) -> bool:
-        """The caller passes the size of an empty array, and gets the size of what must be freed."""
-        if array.direction != "out":
-            return True
-        length = self.parameters[array.length or ""]
-        if length.direction == "out":
-            return self._ownership(array) == "borrowed" and array.base != "void"
-        return length.direction == "inout"
-
     def _input(self, parameter: Parameter) -> None:
-        name = _python_name(parameter.name)
+        name = python_name(parameter.name)
         self.arguments[parameter.name] = name
         converter = self._converter(parameter)
-        if self._ownership(parameter) in _FILLED_IF_NULL:
+        method = conversion(self.function, parameter)
+        if method == "outputs":
             self.defaulted.append(name)
             count = self.arguments[parameter.length or ""]
             self._array(parameter, f"{converter}.outputs({name}, {count})")
-            is_filled_later = self._ownership(parameter) == "owned-async"
+            is_filled_later = self.function.ownership(parameter) == "owned-async"
             self.results.append(f"{name}.pointer" if is_filled_later else f"_list({name}.pointer)")
             return
         self.signature.append(name)
-        method = self._method(parameter)
         if method == "handle":
             null = "" if parameter.optional else f" or not {name}"
             self.before += [
@@ -200,25 +225,9 @@ class _Writer:
         elif method:
             self.before.append(f"{name} = {converter}.{method}({name})")
 
-    def _method(self, parameter: Parameter) -> str | None:
-        """The method of `Converter` for this parameter; None for a number, which CFFI takes as it is."""
-        if parameter.depth == 0:
-            return "callback" if self.ffi.typeof(parameter.ctype).kind == "function" else None
-        if parameter.depth > 1 and parameter.length:
-            if parameter.ctype.startswith("const char"):
-                return "strings"
-            return "pointers" if parameter.base in ("void", "char") else "handles"
-        if parameter.ctype == "const char*":
-            return "string"
-        if parameter.base in ("void", "char"):
-            if self._ownership(parameter) in _TAKEN:
-                return "pointer"
-            return "buffer" if parameter.length else "data"
-        return "handle" if self.ffi.typeof(parameter.base).kind == "struct" else "numbers"
-
-    def _array(self, parameter: Parameter, conversion: str) -> None:
-        name = _python_name(parameter.name)
-        self.before.append(f"{name} = {conversion}")
+    def _array(self, parameter: Parameter, expression: str) -> None:
+        name = python_name(parameter.name)
+        self.before.append(f"{name} = {expression}")
         self.arguments[parameter.name] = f"{name}.pointer"
         self.arrays.add(parameter.name)
         if parameter.length is None:
@@ -233,7 +242,7 @@ class _Writer:
         name = parameter.name
         length = self.parameters[parameter.length] if parameter.length else None
         if length is None or length.direction == "out":
-            self._cell(parameter)
+            self._out_cell(parameter)
             self.results.append(self._cell_value(parameter))
             return
         self.arguments[name] = name
@@ -241,14 +250,14 @@ class _Writer:
             self.size_query = parameter
             self.before.append(f"{name} = _NULL")
         else:
-            self.before.append(f"{name} = {self._converter(parameter)}.room({length.name})")
+            self.before.append(f"{name} = {self._converter(parameter)}.allocate({length.name})")
         count = f"{length.name}[0]" if length.direction == "inout" else f"_len({name})"
         if parameter.ctype == "char*":
             self.results.append(f"_text({name}, {count})")
         else:
             self.results.append(self._elements(parameter, name, count))
 
-    def _cell(self, parameter: Parameter) -> None:
+    def _out_cell(self, parameter: Parameter) -> None:
         self.namespace[f"_{parameter.name}_type"] = self.ffi.typeof(parameter.ctype)
         self.before.append(f"{parameter.name} = _new(_{parameter.name}_type)")
         self.arguments[parameter.name] = parameter.name
@@ -259,7 +268,7 @@ class _Writer:
             return parameter.name
         if parameter.ctype == "const char**":
             return f"_text({value}, {parameter.length}[0])" if parameter.length else f"_text({value})"
-        if parameter.length and self._hides_length(parameter):
+        if parameter.length and hides_length(self.function, parameter):
             return f"({self._elements(parameter, value, f'{parameter.length}[0]')} if {value} else [])"
         return value
 
@@ -294,7 +303,7 @@ class _Writer:
             if name in self.converters and self.parameters[name].direction != "out":
                 self.converters[name].explain(value)
 
-    def _unequal(self, first_name: str, first: Array, name: str, other: Array) -> ValueError:
+    def _unequal(self, first_name: str, first: CArray, name: str, other: CArray) -> ValueError:
         return ValueError(
             f"{self.function.name}: {first_name} and {name} must have the same length, "
             f"not {first.length} and {other.length}"
@@ -302,12 +311,12 @@ class _Writer:
 
     # Keeping Python's objects alive
 
-    def _detach(self) -> list[str]:
-        """Done before a release, because another thread may get the same address as soon as it is freed."""
+    def _drop_kept(self) -> list[str]:
+        """Writes the lines that forget what a handle keeps: before its release, which frees the address."""
         lines = []
         for rule in self.function.rules:
             if rule.ownership == "released" and rule.resource and rule.resource in _holder_types():
-                kept = self._holdings(rule.resource)
+                kept = self._kept_objects(rule.resource)
                 lines += [f"if {kept}:", f"    _until_released = {kept}.forget({rule.parameter})"]
         return lines
 
@@ -316,16 +325,18 @@ class _Writer:
         for holder_name in dict.fromkeys(rule.holder for rule in self.function.rules if rule.holder):
             holder = self.parameters[holder_name]
             if holder.length:
-                continue  # many holders: see GetBoundOutputValues in api_special
-            kept = self._holdings(holder.base)
+                continue  # many holders: see GetBoundOutputValues in __init__.py
+            kept = self._kept_objects(holder.base)
             handle = f"{holder.name}[0]" if holder.direction == "out" else holder.name
-            if self._ownership(holder) == "owned":  # an earlier handle here may have been released natively
+            if (
+                self.function.ownership(holder) == "owned"
+            ):  # an earlier handle here may have been released natively
                 lines += [f"if {kept}:", f"    {kept}.forget({handle})"]
             objects = [
                 each
                 for rule in self.rules.values()
                 if rule.holder == holder_name
-                for each in self._kept(rule)
+                for each in self._kept_expressions(rule)
             ]
             # Binding a name again replaces what was bound to it.
             is_binding = holder.base == "OrtIoBinding" and "name" in self.parameters
@@ -335,42 +346,38 @@ class _Writer:
             lines += [f"if {test}:", f"    {keep}"] if test else [keep]
         for rule in self.function.rules:
             if rule.ownership == "consumed" and rule.resource and rule.resource in _holder_types():
-                lines.append(f"{self._holdings(rule.resource)}.forget({rule.parameter})")
+                lines.append(f"{self._kept_objects(rule.resource)}.forget({rule.parameter})")
         return lines
 
     def _has_something_to_keep(self, holder_name: str) -> str | None:
-        """A test that is far cheaper than keeping nothing. There is one if all that is kept are handles."""
+        """Writes a cheap test that skips keeping nothing. There is one if all that is kept are handles."""
         tests = []
         for rule in (rule for rule in self.rules.values() if rule.holder == holder_name):
             if rule.ownership == "block-deferred" or rule.parameter in self.arrays:
                 return None
             tests.append(f"_type({self.arguments[rule.parameter]}) is not _Pointer")
             if rule.resource and rule.resource in _holder_types():
-                tests.append(self._holdings(rule.resource))
+                tests.append(self._kept_objects(rule.resource))
         return " or ".join(tests)
 
-    def _kept(self, rule: Rule) -> list[str]:
-        """Expressions for what must stay alive on account of one parameter."""
+    def _kept_expressions(self, rule: Rule) -> list[str]:
+        """Writes the expressions for what must stay alive on account of one parameter."""
         if rule.ownership == "block-deferred":
             return [each.name for each in self.function.parameters if each.direction == "out"]
-        name, argument = _python_name(rule.parameter), self.arguments[rule.parameter]
+        name, argument = python_name(rule.parameter), self.arguments[rule.parameter]
         objects = [argument]
         if rule.parameter in self.arrays:
             objects.append(f"*{name}.referents")
         if rule.resource and rule.resource in _holder_types():
             handles = f"*{argument}" if rule.count else argument
-            objects.append(f"*{self._holdings(rule.resource)}.kept_by({handles})")
+            objects.append(f"*{self._kept_objects(rule.resource)}.kept_by({handles})")
         return objects
 
-    def _holdings(self, resource: str) -> str:
-        self.namespace[f"_kept_by_{resource}"] = holdings(resource)
+    def _kept_objects(self, resource: str) -> str:
+        self.namespace[f"_kept_by_{resource}"] = kept_objects(resource)
         return f"_kept_by_{resource}"
 
     def _converter(self, parameter: Parameter) -> str:
         self.converters[parameter.name] = Converter(self.function.name, parameter)
         self.namespace[f"_{parameter.name}_converter"] = self.converters[parameter.name]
         return f"_{parameter.name}_converter"
-
-    def _ownership(self, parameter: Parameter) -> str | None:
-        rule = self.rules.get(parameter.name)
-        return rule.ownership if rule else None

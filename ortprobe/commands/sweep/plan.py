@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase, translate
 
+from ortprobe.api.calls.codegen import kind_of
 from ortprobe.commands.sweep import callbacks, model_probes
 from ortprobe.commands.sweep.callbacks import registration
-from ortprobe.commands.sweep.calls.arguments import kind_of
 from ortprobe.commands.sweep.calls.cases import batch_of, cases_of, is_release, why_left_out
 from ortprobe.commands.sweep.calls.supply import MAKERS
 from ortprobe.contract import functions

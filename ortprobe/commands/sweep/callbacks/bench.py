@@ -10,8 +10,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ortprobe.api.allocator import handed_over
 from ortprobe.api.ffi import address, compiled_ffi
-from ortprobe.api.lifetime import handed_over, hold_environment
+from ortprobe.api.lifetime import hold_environment
 from ortprobe.commands.sweep.models import ONES, SIDE
 from ortprobe.contract import release_functions
 from ortprobe.errors import InconclusiveError, OrtError, UnsupportedError

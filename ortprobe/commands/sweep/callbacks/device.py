@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
+from ortprobe.api.allocator import handed_over
 from ortprobe.api.ffi import address
-from ortprobe.api.lifetime import handed_over
 from ortprobe.commands.sweep.callbacks.bench import Bench, copy_input, copy_tensor, data, members
 from ortprobe.commands.sweep.models import ONES
 from ortprobe.errors import InconclusiveError, OrtError

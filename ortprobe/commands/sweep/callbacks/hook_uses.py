@@ -7,9 +7,9 @@ import queue
 from contextlib import suppress
 from typing import Any
 
+from ortprobe.api.allocator import handed_over
 from ortprobe.api.calls.codegen import error_from
 from ortprobe.api.ffi import address
-from ortprobe.api.lifetime import handed_over
 from ortprobe.commands.sweep import models
 from ortprobe.commands.sweep.callbacks.bench import (
     FATAL,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from ortprobe.api.lifetime import handed_over
+from ortprobe.api.allocator import handed_over
 from ortprobe.commands.sweep import models
 from ortprobe.commands.sweep.callbacks.bench import (
     Bench,

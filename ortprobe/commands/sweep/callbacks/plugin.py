@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from ortprobe.api.allocator import forward_entry_points, plugin_path
-from ortprobe.api.lifetime import handed_over
+from ortprobe.api.allocator import handed_over, plugin_library, plugin_path
+from ortprobe.api.ffi import address
 from ortprobe.commands.sweep.callbacks import device
 from ortprobe.commands.sweep.callbacks.bench import Bench, copy_input, copying_operator
 from ortprobe.commands.sweep.callbacks.device import PROVIDER, Given, Struct, find, version
@@ -289,3 +290,9 @@ def register(bench: Bench, mode: Mode) -> Any:
         if api.EpDevice_EpName(ep_device) == PROVIDER:
             return ep_device
     raise InconclusiveError("the runtime registered the sweep's plug-in, but does not list its device")
+
+
+def forward_entry_points(create: Any, release: Any) -> None:
+    """Makes the library's `CreateEpFactories` and `ReleaseEpFactory` call these C function pointers."""
+    for name, function in (("ortprobe_plugin_create", create), ("ortprobe_plugin_release", release)):
+        ctypes.c_void_p.in_dll(plugin_library(), name).value = address(function)

@@ -9,7 +9,7 @@ import functools
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ortprobe.api.ffi import compiled_ffi
+from ortprobe.api.calls.codegen import kind_of
 from ortprobe.commands.sweep import models
 from ortprobe.commands.sweep.models import WIDTH
 from ortprobe.contract.c_api import Function, Parameter
@@ -120,14 +120,6 @@ _BY_TYPE: dict[str, Any] = {
     "OrtErrorCode": 1,
     "bool": True,
 }
-
-
-def kind_of(parameter: Parameter) -> str:
-    """One of "struct", "enum", "function", "void", "char" and "number", whatever pointers lead to it."""
-    if parameter.base in ("void", "char"):
-        return parameter.base
-    kind: str = compiled_ffi().typeof(parameter.base).kind
-    return "number" if kind == "primitive" else kind
 
 
 def usual(function: Function, name: str) -> Any:

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ortprobe.api.calls.codegen import kind_of
 from ortprobe.api.ffi import compiled_ffi
 from ortprobe.commands.sweep import models
-from ortprobe.commands.sweep.calls.arguments import Made, kind_of, usual
+from ortprobe.commands.sweep.calls.arguments import Made, usual
 from ortprobe.contract import functions
 from ortprobe.contract.c_api import Function, Parameter
 from ortprobe.errors import UnsupportedError
