@@ -12,16 +12,14 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ortprobe.api.ffi import address, compiled_ffi
+from ortprobe.api.library import Library
 from ortprobe.api.lifetime import Helper, hold_environment
 from ortprobe.errors import UsageError
 from ortprobe.ledger import attach
 from ortprobe.ledger.library import library_path
-
-if TYPE_CHECKING:
-    from ortprobe.api.library import Library
 
 _VERSION = 25  # the newest version of the struct whose callbacks are all filled in here
 _SPARE_BYTES = 256  # zeros after the struct, for a newer runtime that reads its members unasked

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from ortprobe.api.calls.codegen import error_from
 from ortprobe.api.ffi import address
+from ortprobe.api.library import Library
 from ortprobe.api.lifetime import Helper
 from ortprobe.api.values import prepare_copy, read_value
 from ortprobe.errors import UnsupportedError, UsageError
@@ -23,7 +24,6 @@ from ortprobe.inputs.types import element_type
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    from ortprobe.api.library import Library
 
 _VERSION = 17  # the newest version of the struct whose required callbacks are all filled in here
 _STATUS_VERSION = 16  # the first with KernelComputeV2

@@ -9,13 +9,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ortprobe.api.ffi import pointee_name
+from ortprobe.api.library import Library
 from ortprobe.contract import release_functions
 from ortprobe.errors import UsageError
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-    from ortprobe.api.library import Library
 
 
 T = TypeVar("T")

@@ -9,15 +9,13 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ortprobe.api.errors import plain_message
+from ortprobe.api.library import Library
 from ortprobe.api.lifetime import hold_environment
 from ortprobe.errors import OrtError, UnsupportedError, UsageError
 from ortprobe.system.library_check import check_shared_library
-
-if TYPE_CHECKING:
-    from ortprobe.api.library import Library
 
 _SUFFIX = "ExecutionProvider"
 _LOG_DECORATION = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\d \S+ \[\w:[^]]*\] ")  # colours, time and place

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 from ortprobe.api.custom_op import CustomOp, add_custom_ops, forget_kernel_errors, raise_kernel_error
 from ortprobe.api.errors import explain, model_name, plain_message
 from ortprobe.api.ffi import address
+from ortprobe.api.library import Library
 from ortprobe.api.lifetime import Helper, hold_environment
 from ortprobe.api.providers import append_provider
 from ortprobe.api.search import check_op_library
@@ -30,7 +31,6 @@ from ortprobe.system.temporary import needing_room
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from ortprobe.api.library import Library
 
 AnyPath: TypeAlias = "str | os.PathLike[str]"
 

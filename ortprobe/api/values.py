@@ -8,10 +8,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from ortprobe.api.library import Library
 from ortprobe.api.lifetime import Helper
 from ortprobe.errors import OrtError, UnsupportedError, UsageError
 from ortprobe.inputs.types import (
@@ -24,9 +25,6 @@ from ortprobe.inputs.types import (
     element_type,
     type_name,
 )
-
-if TYPE_CHECKING:
-    from ortprobe.api.library import Library
 
 
 class Tensor(Helper[Any]):

@@ -26,6 +26,7 @@ _ONES = re.compile(r"mask|scales|^depth$")
 _INDICES = re.compile(r"type|segment|ind(ex|ices)|idx|axis|start|offset|label|target|pads|speaker|sid")
 _SAMPLE_RATE = re.compile(r"^sr$|sampl(e|ing)_?rate")
 _MAX_RANK = 32  # numpy's limit before 2.0
+_UNREADABLE = (OSError, ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 def example_inputs(
@@ -127,15 +128,7 @@ def _load(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as stream, np.load(stream, allow_pickle=False) as archive:
             arrays = {name: archive[name] for name in archive.files}
-    except (
-        OSError,
-        ValueError,
-        EOFError,
-        MemoryError,
-        RuntimeError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except _UNREADABLE as error:
         raise UsageError(f"cannot read inputs file {path}: {error}", SAVE_INPUTS) from None
     if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):
         raise UsageError(f"inputs file {path} does not hold numpy arrays", SAVE_INPUTS)

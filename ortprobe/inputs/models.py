@@ -15,6 +15,10 @@ FLOAT, INT64, STRING = 1, 7, 8
 _IR_VERSION = 7
 _OPSET = 13
 
+DOMAIN, OPERATOR = "ortprobe", "Copy"
+_SIZE = 128  # makes the matrix 64 kB: many pages, so it is mapped from a file and plain to see if kept
+_ML = "ai.onnx.ml"
+
 Shape = Sequence[int | str | None]
 
 
@@ -25,23 +29,31 @@ def model(
     weights: Sequence[bytes] = (),
     domains: Sequence[str] = (),
 ) -> bytes:
-    """`inputs` and `outputs` map names to types. Each of `domains` is imported at version 1."""
-    graph = field(1, *nodes) + field(2, "probe") + field(5, *weights)
-    for number, values in ((11, inputs), (12, outputs)):
-        graph += field(number, *(field(1, name) + field(2, kind) for name, kind in values.items()))
+    """Encodes a model. `inputs` and `outputs` map names to types; `domains` are imported at version 1."""
+    main = graph("probe", nodes, inputs, outputs) + field(5, *weights)
     opsets = [field(2, _OPSET), *(field(1, domain) + field(2, 1) for domain in domains)]
     metadata = field(14, _entry("purpose", "probing"))
-    return field(1, _IR_VERSION) + field(2, "ortprobe") + field(7, graph) + field(8, *opsets) + metadata
+    return field(1, _IR_VERSION) + field(2, "ortprobe") + field(7, main) + field(8, *opsets) + metadata
 
 
-def node(
-    operator: str, inputs: Sequence[str], output: str, domain: str = "", **texts: Sequence[str]
+def graph(
+    name: str, nodes: Sequence[bytes], inputs: Mapping[str, bytes], outputs: Mapping[str, bytes]
 ) -> bytes:
-    """`texts` are attributes that hold lists of strings."""
-    attributes = (field(1, name) + field(9, *values) + field(20, 8) for name, values in texts.items())
+    encoded = field(1, *nodes) + field(2, name)
+    for number, values in ((11, inputs), (12, outputs)):
+        encoded += field(number, *(field(1, each) + field(2, kind) for each, kind in values.items()))
+    return encoded
+
+
+def node(operator: str, inputs: Sequence[str], output: str, domain: str = "", *attributes: bytes) -> bytes:
     return (
         field(1, *inputs) + field(2, output) + field(4, operator) + field(5, *attributes) + field(7, domain)
     )
+
+
+def attribute(name: str, value: bytes, attribute_type: int) -> bytes:
+    """Encodes an attribute. `value` is the field that its AttributeType calls for."""
+    return field(1, name) + value + field(20, attribute_type)
 
 
 def tensor_type(element_type: int, shape: Shape) -> bytes:
@@ -62,7 +74,7 @@ def optional_type(item: bytes) -> bytes:
 
 
 def weight(name: str, shape: Sequence[int], data: bytes, external_file: str | None = None) -> bytes:
-    """A float initializer. With `external_file`, `data` is what the caller writes to that file."""
+    """Encodes a float initializer. With `external_file`, `data` is what the caller writes to that file."""
     head = field(1, *shape) + field(2, FLOAT) + field(8, name)
     if external_file is None:
         return head + field(9, data)
@@ -90,14 +102,8 @@ def _varint(value: int) -> bytes:
     return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
 
 
-DOMAIN, OPERATOR = "ortprobe", "Copy"
-
-_SIZE = 128  # makes the matrix 64 kB: many pages, so it is mapped from a file and plain to see if kept
-_ML = "ai.onnx.ml"
-
-
 def write_dense(folder: Path, *, external: bool = False) -> Path:
-    """y = relu(x @ w + b) * x: fixed shapes, and operators that every provider takes."""
+    """Writes y = relu(x @ w + b) * x, which has fixed shapes and operators that every provider takes."""
     matrix, bias = struct.pack("<f", 0.5) * _SIZE**2, struct.pack("<f", 1) * _SIZE
     if external:
         (folder / "weights.bin").write_bytes(matrix)
@@ -118,21 +124,21 @@ def write_dense(folder: Path, *, external: bool = False) -> Path:
 
 
 def reshape() -> bytes:
-    """Fails in its second kernel, with an intermediate tensor alive, unless `shape` suits `x`."""
+    """Makes a model that fails in its second kernel, with a tensor alive, unless `shape` suits `x`."""
     nodes = [node("Relu", ["x"], "positive"), node("Reshape", ["positive", "shape"], "y")]
     inputs = {"x": tensor_type(FLOAT, [6]), "shape": tensor_type(INT64, [2])}
     return model(nodes, inputs, {"y": tensor_type(FLOAT, [None, None])})
 
 
 def containers() -> bytes:
-    """Takes and gives strings, sequences and maps."""
+    """Makes a model that takes and gives strings, sequences and maps."""
     row, scores = tensor_type(FLOAT, [1, 2]), map_type(STRING, tensor_type(FLOAT, []))
-    texts = tensor_type(STRING, ["count"])
+    texts, keys = tensor_type(STRING, ["count"]), field(9, "a", "b")
     nodes = [
         node("Identity", ["texts"], "same_texts"),
-        node("DictVectorizer", ["scores"], "row", _ML, string_vocabulary=["a", "b"]),
+        node("DictVectorizer", ["scores"], "row", _ML, attribute("string_vocabulary", keys, 8)),
         node("SequenceInsert", ["rows", "row"], "more_rows"),
-        node("ZipMap", ["row"], "all_scores", _ML, classlabels_strings=["a", "b"]),
+        node("ZipMap", ["row"], "all_scores", _ML, attribute("classlabels_strings", keys, 8)),
     ]
     inputs = {"texts": texts, "rows": sequence_type(row), "scores": scores}
     outputs = {"same_texts": texts, "more_rows": sequence_type(row), "all_scores": sequence_type(scores)}
@@ -140,7 +146,7 @@ def containers() -> bytes:
 
 
 def one_node(operator: str = OPERATOR, domain: str = DOMAIN) -> bytes:
-    """y = operator(x), for four floats. By default it is the probes' own custom operator."""
+    """Makes y = operator(x), for four floats. By default it is the probes' own custom operator."""
     values = tensor_type(FLOAT, [4])
     return model(
         [node(operator, ["x"], "y", domain)], {"x": values}, {"y": values}, domains=[domain] if domain else []

@@ -5,8 +5,8 @@ from support.build import FIXTURES
 from support.cli import run_ortprobe
 
 from ortprobe.commands.sweep import callbacks
-from ortprobe.commands.sweep.callbacks.bench import members, status_callbacks
 from ortprobe.commands.sweep.callbacks.device import Struct
+from ortprobe.commands.sweep.callbacks.harness import members, status_callbacks
 
 
 def test_the_plugin_has_every_callback_and_each_can_fail():

@@ -9,7 +9,7 @@ from ortprobe import UsageError
 from ortprobe.commands import main
 from ortprobe.commands.sweep import callbacks
 from ortprobe.commands.sweep.calls import arguments, cases
-from ortprobe.commands.sweep.calls.arguments import Made
+from ortprobe.commands.sweep.calls.arguments import Fixture
 from ortprobe.commands.sweep.plan import plan
 from ortprobe.contract import functions
 from ortprobe.contract.c_api import Function, Parameter
@@ -36,7 +36,11 @@ def test_a_new_function_needs_no_code():
         Parameter("cache_path", "const char*"),
     )
     new = Function("RunOptionsSetCache", "OrtApi", 999, 99, "OrtStatus*", parameters)
-    assert [arguments.usual(new, each.name) for each in parameters[:3]] == [Made("OrtRunOptions"), 0, 0]
+    assert [arguments.usual_argument(new, each.name) for each in parameters[:3]] == [
+        Fixture("OrtRunOptions"),
+        0,
+        0,
+    ]
     assert [set(cases.variants(new, each)) for each in parameters[1:]] == [
         {"each", "unknown"},
         {"unknown"},

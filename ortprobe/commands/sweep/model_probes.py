@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,17 +21,15 @@ from ortprobe.commands.sweep import models
 from ortprobe.errors import OrtError, UnsupportedError
 from ortprobe.probes.fixture import Steps, Subject, environment, subject
 from ortprobe.probes.settings import Settings
-
-if TYPE_CHECKING:
-    from ortprobe.runtime import Runtime
+from ortprobe.runtime import Runtime
 
 _WORKERS = 2
 _SIZE = 128  # large enough for a matrix product to be shared among threads
 
 
 @dataclasses.dataclass
-class _Bench:
-    """`session` and `options` are those of the plain runs that follow."""
+class _Runs:
+    """Holds the `session` and run `options` of the plain runs that follow a feature."""
 
     ort: Runtime
     stack: ExitStack
@@ -56,175 +54,151 @@ class _Bench:
         for value in self.api.Run(self.session.handle, self.options, names, values, self.outputs):
             self.api.ReleaseValue(value)
 
-    def earlier_session(self, configure: Callable[[Any], object]) -> None:
-        """For a feature that lasts as long as its session. A provider may refuse it."""
-        with suppress(OrtError), self.model.session(arena=False, configure=configure) as session:
-            session.run(self.model.feeds(session))
+
+_Switch = Callable[[_Runs], None]  # turns a feature on and off, and opens the lasting session
+_Setter = Callable[[_Runs, Any], None]  # changes the options of a session or of a run
 
 
-def _profiling(bench: _Bench) -> None:
-    bench.open(lambda options: bench.api.EnableProfiling(options, bench.folder / "profile"))
-    allocator = bench.api.GetAllocatorWithDefaultOptions()
-    bench.api.AllocatorFree(allocator, bench.api.SessionEndProfiling(bench.session.handle, allocator))
+def _profiling(runs: _Runs) -> None:
+    runs.open(lambda options: runs.api.EnableProfiling(options, runs.folder / "profile"))
+    allocator = runs.api.GetAllocatorWithDefaultOptions()
+    runs.api.AllocatorFree(allocator, runs.api.SessionEndProfiling(runs.session.handle, allocator))
 
 
-def _run_option(on: Callable[[_Bench], object], off: Callable[[_Bench], object]) -> Callable[[_Bench], None]:
-    def switch(bench: _Bench) -> None:
-        bench.open()
-        on(bench)
+def _set(function: str, *arguments: Any) -> _Setter:
+    """Returns a setter that makes this call. A `Path` is put into the probe's folder."""
+
+    def setter(runs: _Runs, options: Any) -> None:
+        values = (runs.folder / each if isinstance(each, Path) else each for each in arguments)
+        getattr(runs.api, function)(options, *values)
+
+    return setter
+
+
+def _verbose(runs: _Runs, options: Any) -> None:
+    runs.api.SetUserLoggingFunction(options, lambda *message: None, None)
+    runs.api.SetSessionLogSeverityLevel(options, runs.api.ORT_LOGGING_LEVEL_VERBOSE)
+
+
+def _parallel(runs: _Runs, options: Any) -> None:
+    runs.api.SetSessionExecutionMode(options, runs.api.ORT_PARALLEL)
+    runs.api.SetInterOpNumThreads(options, _WORKERS)
+
+
+def _run_option(on: _Setter, off: _Setter, *, arena: bool = False) -> _Switch:
+    """Turns a feature on for one run."""
+
+    def switch(runs: _Runs) -> None:
+        runs.open(arena=arena)
+        on(runs, runs.options)
         with suppress(OrtError):
-            bench.run()
-        off(bench)
+            runs.run()
+        off(runs, runs.options)
 
     return switch
 
 
-def _run_config(key: str, on: str, off: str, *, arena: bool = False) -> Callable[[_Bench], None]:
-    def switch(bench: _Bench) -> None:
-        bench.open(arena=arena)
-        bench.api.AddRunConfigEntry(bench.options, key, on)
-        with suppress(OrtError):
-            bench.run()
-        bench.api.AddRunConfigEntry(bench.options, key, off)
+def _session_option(on: _Setter, *off: _Setter) -> _Switch:
+    """Turns a feature on in an earlier session. With `off`, it goes on and off again in the lasting one."""
+
+    def switch(runs: _Runs) -> None:
+        with (
+            suppress(OrtError),  # a provider may refuse the feature
+            runs.model.session(arena=False, configure=functools.partial(on, runs)) as session,
+        ):
+            session.run(runs.model.feeds(session))
+        runs.open(lambda options: [setter(runs, options) for setter in (on, *off) if off])
 
     return switch
 
 
-def _session_option(
-    on: Callable[[_Bench, Any], object], off: Callable[[_Bench, Any], object] | None = None
-) -> Callable[[_Bench], None]:
-    """An earlier session has it on. The lasting one has it switched on and off again, where that can be."""
-
-    def switch(bench: _Bench) -> None:
-        bench.earlier_session(lambda options: on(bench, options))
-        bench.open(lambda options: off and (on(bench, options), off(bench, options)))
-
-    return switch
-
-
-def _binding(bench: _Bench) -> None:
-    api, ort = bench.api, bench.ort
-    bench.open()
-    with (
-        ort.releasing(api.CreateIoBinding(bench.session.handle)) as binding,
-        ort.releasing(api.CreateCpuMemoryInfo(api.OrtDeviceAllocator, api.OrtMemTypeDefault)) as memory,
-    ):
-        for name, value in bench.inputs.items():
+def _binding(runs: _Runs) -> None:
+    api = runs.api
+    runs.open()
+    with runs.ort.releasing(api.CreateIoBinding(runs.session)) as binding:
+        for name, value in runs.inputs.items():
             api.BindInput(binding, name, value)
-        for name in bench.outputs:
-            api.BindOutputToDevice(binding, name, memory)
-        api.RunWithBinding(bench.session.handle, bench.options, binding)
+        for name in runs.outputs:
+            api.BindOutputToDevice(binding, name, api.AllocatorGetInfo(api.GetAllocatorWithDefaultOptions()))
+        api.RunWithBinding(runs.session, runs.options, binding)
 
 
-def _shared_allocator(bench: _Bench) -> None:
-    api = bench.api
-    with bench.ort.releasing(
-        api.CreateCpuMemoryInfo(api.OrtDeviceAllocator, api.OrtMemTypeDefault)
-    ) as memory:
-        api.CreateAndRegisterAllocator(bench.env, memory, None)
-        bench.open(lambda options: api.AddSessionConfigEntry(options, "session.use_env_allocators", "1"))
-        api.UnregisterAllocator(bench.env, memory)
+def _shared_allocator(runs: _Runs) -> None:
+    api = runs.api
+    memory = api.AllocatorGetInfo(api.GetAllocatorWithDefaultOptions())
+    api.CreateAndRegisterAllocator(runs.env, memory, None)
+    runs.open(lambda options: api.AddSessionConfigEntry(options, "session.use_env_allocators", "1"))
+    api.UnregisterAllocator(runs.env, memory)
 
 
-def _adapter(bench: _Bench) -> None:
-    api, plain = bench.api, bench.options
-    bench.open()
+def _adapter(runs: _Runs) -> None:
+    api, plain = runs.api, runs.options
+    runs.open()
     with (
-        bench.ort.releasing(api.CreateLoraAdapterFromArray(models.adapter(), None)) as adapter,
-        bench.ort.releasing(api.CreateRunOptions()) as bench.options,
+        runs.ort.releasing(api.CreateLoraAdapterFromArray(models.adapter(), None)) as adapter,
+        runs.ort.releasing(api.CreateRunOptions()) as runs.options,
     ):
-        api.RunOptionsAddActiveLoraAdapter(bench.options, adapter)
+        api.RunOptionsAddActiveLoraAdapter(runs.options, adapter)
         with suppress(OrtError):  # only a model with an input of the adapter's name takes it
-            bench.run()
-    bench.options = plain
+            runs.run()
+    runs.options = plain
 
 
-def _workload_type(bench: _Bench) -> None:
-    bench.open()
+def _workload_type(runs: _Runs) -> None:
+    runs.open()
     for value in ("Efficient", "Default"):
         with suppress(OrtError):
-            bench.api.SetEpDynamicOptions(bench.session.handle, ["ep.dynamic.workload_type"], [value])
-        bench.run()
+            runs.api.SetEpDynamicOptions(runs.session.handle, ["ep.dynamic.workload_type"], [value])
+        runs.run()
 
 
-def _verbose(bench: _Bench, options: Any) -> None:
-    bench.api.SetUserLoggingFunction(options, lambda *message: None, None)
-    bench.api.SetSessionLogSeverityLevel(options, bench.api.ORT_LOGGING_LEVEL_VERBOSE)
+_PROFILE = Path("profile")
+_SHRINK = ("AddRunConfigEntry", "memory.enable_memory_arena_shrinkage")
+_NO_SYNC = ("AddRunConfigEntry", "disable_synchronize_execution_providers")
+_CANCEL, _DETERMINISTIC = "SessionOptionsSetLoadCancellationFlag", "SetDeterministicCompute"
+_SEQUENTIAL, _FATAL = 0, 4
 
-
-def _parallel(bench: _Bench, options: Any) -> None:
-    bench.api.SetSessionExecutionMode(options, bench.api.ORT_PARALLEL)
-    bench.api.SetInterOpNumThreads(options, _WORKERS)
-
-
-_FEATURES: dict[str, Callable[[_Bench], None]] = {
+_FEATURES: dict[str, _Switch] = {
     "profiling": _profiling,
     "run-profiling": _run_option(
-        lambda b: b.api.RunOptionsEnableProfiling(b.options, b.folder / "profile"),
-        lambda b: b.api.RunOptionsDisableProfiling(b.options),
+        _set("RunOptionsEnableProfiling", _PROFILE), _set("RunOptionsDisableProfiling")
     ),
-    "terminate": _run_option(
-        lambda b: b.api.RunOptionsSetTerminate(b.options),
-        lambda b: b.api.RunOptionsUnsetTerminate(b.options),
-    ),
-    "run-tag": _run_option(
-        lambda b: b.api.RunOptionsSetRunTag(b.options, "a tag that is long enough to be on the heap"),
-        lambda b: b.api.RunOptionsSetRunTag(b.options, ""),
-    ),
-    "arena-shrinkage": _run_config("memory.enable_memory_arena_shrinkage", "cpu:0", "", arena=True),
-    "no-synchronization": _run_config("disable_synchronize_execution_providers", "1", "0"),
+    "terminate": _run_option(_set("RunOptionsSetTerminate"), _set("RunOptionsUnsetTerminate")),
+    "run-tag": _run_option(_set("RunOptionsSetRunTag", "on the heap" * 4), _set("RunOptionsSetRunTag", "")),
+    "arena-shrinkage": _run_option(_set(*_SHRINK, "cpu:0"), _set(*_SHRINK, ""), arena=True),
+    "no-synchronization": _run_option(_set(*_NO_SYNC, "1"), _set(*_NO_SYNC, "0")),
     "binding": _binding,
     "shared-allocator": _shared_allocator,
     "adapter": _adapter,
     "workload-type": _workload_type,
-    "profiled-session": _session_option(
-        lambda b, options: b.api.EnableProfiling(options, b.folder / "profile"),
-        lambda b, options: b.api.DisableProfiling(options),
-    ),
-    "arena": _session_option(
-        lambda b, options: b.api.EnableCpuMemArena(options),
-        lambda b, options: b.api.DisableCpuMemArena(options),
-    ),
-    "memory-pattern": _session_option(
-        lambda b, options: b.api.EnableMemPattern(options),
-        lambda b, options: b.api.DisableMemPattern(options),
-    ),
-    "parallel-execution": _session_option(
-        _parallel, lambda b, options: b.api.SetSessionExecutionMode(options, b.api.ORT_SEQUENTIAL)
-    ),
-    "deterministic-compute": _session_option(
-        lambda b, options: b.api.SetDeterministicCompute(options, True),
-        lambda b, options: b.api.SetDeterministicCompute(options, False),
-    ),
-    "load-cancellation": _session_option(
-        lambda b, options: b.api.SessionOptionsSetLoadCancellationFlag(options, True),
-        lambda b, options: b.api.SessionOptionsSetLoadCancellationFlag(options, False),
-    ),
-    "verbose-logging": _session_option(
-        _verbose, lambda b, options: b.api.SetSessionLogSeverityLevel(options, b.api.ORT_LOGGING_LEVEL_FATAL)
-    ),
-    "saved-model": _session_option(
-        lambda b, options: b.api.SetOptimizedModelFilePath(options, b.folder / "optimized.onnx")
-    ),
+    "profiled-session": _session_option(_set("EnableProfiling", _PROFILE), _set("DisableProfiling")),
+    "arena": _session_option(_set("EnableCpuMemArena"), _set("DisableCpuMemArena")),
+    "memory-pattern": _session_option(_set("EnableMemPattern"), _set("DisableMemPattern")),
+    "parallel-execution": _session_option(_parallel, _set("SetSessionExecutionMode", _SEQUENTIAL)),
+    "deterministic-compute": _session_option(_set(_DETERMINISTIC, True), _set(_DETERMINISTIC, False)),
+    "load-cancellation": _session_option(_set(_CANCEL, True), _set(_CANCEL, False)),
+    "verbose-logging": _session_option(_verbose, _set("SetSessionLogSeverityLevel", _FATAL)),
+    "saved-model": _session_option(_set("SetOptimizedModelFilePath", Path("optimized.onnx"))),
 }
 
 
-def _after_feature(switch: Callable[[_Bench], None], ort: Runtime, settings: Settings) -> Steps:
+def _after_feature(switch: _Switch, ort: Runtime, settings: Settings) -> Steps:
+    """Turns a feature on and off, then repeats plain runs on several threads, to show what it left."""
     together = threading.Barrier(_WORKERS)  # also makes each worker take exactly one task
     with environment(ort, settings) as env, ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ortprobe-")))
         (folder / "wide.onnx").write_bytes(models.wide(_SIZE))
         model = Subject(ort, settings, settings.models[0] if settings.models else folder / "wide.onnx")
         model.check_provider()
-        bench = _Bench(ort, stack, env, model, folder)
-        switch(bench)
+        runs = _Runs(ort, stack, env, model, folder)
+        switch(runs)
 
         def run(worker: int) -> None:
             together.wait()
-            bench.run()
+            runs.run()
 
         def step() -> None:
-            bench.run()
+            runs.run()
             list(pool.map(run, range(_WORKERS)))
 
         with ThreadPoolExecutor(_WORKERS) as pool:
@@ -237,39 +211,40 @@ AFTER_FEATURES: dict[str, Callable[..., object]] = {
 }
 
 
-Array = NDArray[Any]
-
-
-def _resized(array: Array, size: Callable[[int], int]) -> list[Array]:
-    """Once for each axis."""
+def _resized(array: NDArray[Any], size: Callable[[int], int]) -> list[NDArray[Any]]:
+    """Resizes the array along each axis in turn."""
     shape = array.shape
     return [np.resize(array, (*shape[:axis], size(n), *shape[axis + 1 :])) for axis, n in enumerate(shape)]
 
 
-def _of_bytes(array: Array, cut: Callable[[Any], Any]) -> list[Array]:
-    """Strings hold data of their own, such as a document for an operator to parse."""
+def _with_strings_cut(array: NDArray[Any], cut: Callable[[Any], Any]) -> list[NDArray[Any]]:
+    """Cuts each string, which may hold data of its own, such as a document for an operator to parse."""
     if array.dtype.kind not in "OUS":
         return []
     return [np.array([cut(text) for text in array.flat], object).reshape(array.shape)]
 
 
-def _empty(array: Array) -> list[Array]:
-    return _resized(array, lambda size: 0) + _of_bytes(array, lambda text: text[:0])
+def _empty(array: NDArray[Any]) -> list[NDArray[Any]]:
+    return _resized(array, lambda size: 0) + _with_strings_cut(array, lambda text: text[:0])
 
 
-def _cut_short(array: Array) -> list[Array]:
-    return _resized(array, lambda size: size // 2) + _of_bytes(array, lambda text: text[: len(text) // 2])
+def _cut_short(array: NDArray[Any]) -> list[NDArray[Any]]:
+    return _resized(array, lambda size: size // 2) + _with_strings_cut(
+        array, lambda text: text[: len(text) // 2]
+    )
 
 
-def _wrong_shape(array: Array) -> list[Array]:
+def _wrong_shape(array: NDArray[Any]) -> list[NDArray[Any]]:
     return [*_resized(array, lambda size: size + 1), array[np.newaxis], np.resize(array, ())]
 
 
-def _wrong_type(array: Array) -> list[Array]:
+def _wrong_type(array: NDArray[Any]) -> list[NDArray[Any]]:
     return [np.zeros(array.shape, np.int32 if array.dtype == np.float32 else np.float32)]
 
 
-def _on_unfit_inputs(spoil: Callable[[Array], list[Array]], ort: Runtime, settings: Settings) -> Steps:
+def _on_unfit_inputs(
+    spoil: Callable[[NDArray[Any]], list[NDArray[Any]]], ort: Runtime, settings: Settings
+) -> Steps:
     """Spoils each input alone, and then all in the same way, as inputs often must agree with each other."""
     with subject(ort, settings) as model, model.session(arena=False) as session:
         feeds = model.feeds(session)

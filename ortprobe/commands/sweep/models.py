@@ -11,7 +11,9 @@ from ortprobe.inputs.models import (
     FLOAT,
     INT64,
     OPERATOR,
+    attribute,
     field,
+    graph,
     map_type,
     model,
     node,
@@ -29,7 +31,7 @@ _BIAS = struct.pack("<f", 1) * WIDTH
 
 
 def affine(*, external: bool = False) -> bytes:
-    """y = x @ w + b, with an open dimension "batch". A run may override `b`."""
+    """Makes y = x @ w + b, with an open dimension "batch". A run may override `b`."""
     rows = tensor_type(FLOAT, ["batch", WIDTH])
     return model(
         [node("MatMul", ["x", "w"], "product"), node("Add", ["product", "b"], "y")],
@@ -43,7 +45,7 @@ def affine(*, external: bool = False) -> bytes:
 
 
 def wide(size: int) -> bytes:
-    """y = relu(x @ w) + x @ w, for square matrices: two branches, and work that a thread pool shares."""
+    """Makes y = relu(x @ w) + x @ w, for square matrices: two branches, and work that a pool shares."""
     square = tensor_type(FLOAT, [size, size])
     nodes = [
         node("MatMul", ["x", "w"], "product"),
@@ -57,14 +59,14 @@ TYPES = ("tensor", "sequence", "map", "optional")
 
 
 def typed() -> bytes:
-    """Has an input of each of `TYPES`, in that order."""
+    """Makes a model with an input of each of `TYPES`, in that order."""
     row = tensor_type(FLOAT, ["batch", WIDTH])
     kinds = (row, sequence_type(row), map_type(INT64, tensor_type(FLOAT, [])), optional_type(row))
     return model([node("Relu", ["tensor"], "y")], dict(zip(TYPES, kinds, strict=True)), {"y": row})
 
 
 def unfit_models() -> dict[str, bytes]:
-    """Each fails at a later stage of loading than the one before."""
+    """Makes models that do not load. Each fails at a later stage than the one before."""
     row = tensor_type(FLOAT, [1, WIDTH])
     add = [node("Add", ["x", "b"], "y")]
     return {
@@ -79,7 +81,7 @@ def unfit_models() -> dict[str, bytes]:
 
 
 def adapter() -> bytes:
-    """A LoRA adapter that overrides `b` of `affine`. It is a FlatBuffer: each offset counts from itself."""
+    """Makes a LoRA adapter that overrides `b` of `affine`. It is a FlatBuffer, so offsets are relative."""
     table = struct.pack("<6Hi", 12, 20, 4, 8, 12, 16, 12)  # the places of four fields, and the link to them
     return b"".join(
         [
@@ -107,6 +109,7 @@ def write_all(folder: Path) -> None:
     (folder / "folder").mkdir()
 
 
+# The models below are for callbacks. Every tensor is full of ones, so each operator can be a copy.
 SIDE = 8  # makes a tensor too large for ORT to keep inside the graph
 ONES = struct.pack("<f", 1) * SIDE**2
 SQUARE = tensor_type(FLOAT, [SIDE, SIDE])
@@ -126,22 +129,15 @@ _ATTRIBUTES = {
 ATTRIBUTE_NAMES = tuple(_ATTRIBUTES)
 
 
-def _attribute(name: str, value: bytes, kind: int) -> bytes:
-    return field(5, field(1, name) + value + field(20, kind))
-
-
-def _node(operator: str, inputs: Sequence[str], output: str, *more: bytes) -> bytes:
-    """It has the name of its output."""
-    return field(1, *inputs) + field(2, output) + field(3, output) + field(4, operator) + b"".join(more)
+def _node(operator: str, inputs: Sequence[str], output: str, *attributes: bytes, domain: str = "") -> bytes:
+    """Encodes a node that is named after its output."""
+    return node(operator, inputs, output, domain, *attributes) + field(3, output)
 
 
 def _subgraph(
     name: str, nodes: Sequence[bytes], inputs: Mapping[str, bytes], outputs: Mapping[str, bytes]
 ) -> bytes:
-    graph = field(1, *nodes) + field(2, name)
-    for number, values in ((11, inputs), (12, outputs)):
-        graph += field(number, *(field(1, each) + field(2, kind) for each, kind in values.items()))
-    return _attribute(name, field(6, graph), 5)
+    return attribute(name, field(6, graph(name, nodes, inputs, outputs)), 5)
 
 
 def _scalar(name: str, element_type: int, data: bytes) -> bytes:
@@ -149,12 +145,12 @@ def _scalar(name: str, element_type: int, data: bytes) -> bytes:
 
 
 def _custom_node(inputs: Sequence[str], output: str) -> bytes:
-    attributes = (_attribute(name, *encoded) for name, encoded in _ATTRIBUTES.items())
-    return _node(OPERATOR, inputs, output, field(7, DOMAIN), *attributes)
+    attributes = (attribute(name, *encoded) for name, encoded in _ATTRIBUTES.items())
+    return _node(OPERATOR, inputs, output, *attributes, domain=DOMAIN)
 
 
 def _branches() -> tuple[bytes, bytes]:
-    """An If from x to "chosen", and its condition."""
+    """Makes an If from x to "chosen", and its condition."""
     sides = (
         _subgraph(f"{side}_branch", [_node("Abs", ["x"], side)], {}, {side: SQUARE})
         for side in ("then", "else")
@@ -163,7 +159,7 @@ def _branches() -> tuple[bytes, bytes]:
 
 
 def chain(*operators: str) -> bytes:
-    """From x to y through nodes named "0", "1" and so on. Each Mul has a weight."""
+    """Makes a model from x to y through nodes named "0", "1" and so on. Each Mul has a weight."""
     names = ["x", *map(str, range(len(operators) - 1)), "y"]
     nodes = [
         _node(operator, [source, "w"] if operator == "Mul" else [source], target)
@@ -172,20 +168,23 @@ def chain(*operators: str) -> bytes:
     return model(nodes, {"x": SQUARE}, {"y": SQUARE}, [_ONES_WEIGHT] if "Mul" in operators else [])
 
 
+ABS_MUL = chain("Abs", "Mul")
+
+
 def custom() -> bytes:
-    """Two nodes of the probes' own operator, each with a constant input and every type of attribute."""
+    """Makes two nodes of the probes' operator, each with a constant input and every type of attribute."""
     nodes = [_custom_node(["x", "w"], "between"), _custom_node(["between", "w"], "y")]
     return model(nodes, {"x": SQUARE}, {"y": SQUARE}, [_ONES_WEIGHT], [DOMAIN])
 
 
 def control_flow() -> bytes:
-    """An If, a Scan over columns, and a Loop that stacks two results."""
+    """Makes an If, a Scan over columns, and a Loop that stacks two results."""
     row, flag = tensor_type(FLOAT, [SIDE]), tensor_type(_BOOL, [])
     branches, condition = _branches()
     scan = (
         _subgraph("body", [_node("Abs", ["row"], "same")], {"row": row}, {"same": row}),
-        _attribute("num_scan_inputs", field(3, 1), 2),
-        _attribute("scan_input_axes", field(8, 1), 7),
+        attribute("num_scan_inputs", field(3, 1), 2),
+        attribute("scan_input_axes", field(8, 1), 7),
     )
     loop = _subgraph(
         "body",
@@ -199,7 +198,7 @@ def control_flow() -> bytes:
 
 
 def write_varied(folder: Path) -> Path:
-    """A model with much to read: subgraphs, every type of attribute, and a weight in another file."""
+    """Writes a model with much to read: subgraphs, every type of attribute, and an external weight."""
     branches, condition = _branches()
     nodes = [branches, _node("Mul", ["chosen", "far"], "product"), _custom_node(["product", "w"], "y")]
     weights = [condition, _ONES_WEIGHT, weight("far", [SIDE, SIDE], ONES, "far.bin")]

@@ -1,4 +1,4 @@
-"""The probes of a sweep, and which of them a command line asks for."""
+"""Lists the probes of a sweep, and chooses those that a command line asks for."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ortprobe.api.calls.codegen import kind_of
 from ortprobe.commands.sweep import callbacks, model_probes
 from ortprobe.commands.sweep.callbacks import registration
 from ortprobe.commands.sweep.calls.cases import batch_of, cases_of, is_release, why_left_out
-from ortprobe.commands.sweep.calls.supply import MAKERS
+from ortprobe.commands.sweep.calls.fixtures import MAKERS
 from ortprobe.contract import functions
 from ortprobe.contract.c_api import Function
 from ortprobe.errors import UsageError
@@ -67,7 +67,7 @@ def _batches() -> list[Job]:
 
 
 def _all(settings: Settings) -> list[Job]:
-    """The user's files come first, so that a bad one is refused at once."""
+    """Lists every probe. The user's files come first, so that a bad one is refused at once."""
     usable = [each for each in catalog.catalogue() if each.about != "custom-ops" or settings.custom_ops]
     names = [each.name for each in usable if not each.on_request]  # the `failing-*` probes do what those do
     checks = sorted(catalog.plan(settings, names), key=lambda each: each.name != "custom-ops")
@@ -80,7 +80,7 @@ def _all(settings: Settings) -> list[Job]:
 
 
 def plan(settings: Settings, only: Sequence[str] = ()) -> list[Job]:
-    """`only` holds names or glob patterns of probes, functions and cases."""
+    """Lists the probes to run. `only` holds names or glob patterns of probes, functions and cases."""
     jobs = _all(settings)
     for pattern in only:
         if any(_chosen(job, [pattern]) for job in jobs):
@@ -97,7 +97,7 @@ def plan(settings: Settings, only: Sequence[str] = ()) -> list[Job]:
 
 
 def _chosen(job: Job, patterns: Sequence[str]) -> Job | None:
-    """The job, or the part of it that the patterns name."""
+    """Returns the job, or the part of it that the patterns name."""
 
     def matches(*names: str) -> bool:
         return any(name == pattern or fnmatchcase(name, pattern) for name in names for pattern in patterns)
@@ -109,5 +109,5 @@ def _chosen(job: Job, patterns: Sequence[str]) -> Job | None:
 
 
 def part(job: Job, cases: Sequence[str]) -> Job:
-    """A batch with only these cases. A case that is alone gives the probe its name."""
+    """Returns a batch with only these cases. A case that is alone gives the probe its name."""
     return dataclasses.replace(job, name=cases[0] if len(cases) == 1 else job.name, cases=tuple(cases))

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from inspect import isfunction
+from types import ModuleType
 from typing import Any
 
 from ortprobe.commands.sweep.callbacks import (
-    allocator_uses,
-    hook_uses,
-    operator_uses,
+    hook_scenarios,
+    operator_scenarios,
     plugin_reading,
-    plugin_uses,
+    plugin_scenarios,
 )
-from ortprobe.commands.sweep.callbacks.bench import Probe, Use, failing, healthy, status_callbacks
 from ortprobe.commands.sweep.callbacks.device import Struct
+from ortprobe.commands.sweep.callbacks.harness import Probe, Scenario, failing, healthy, status_callbacks
+from ortprobe.commands.sweep.callbacks.hook_scenarios import ALLOCATOR_CALLBACKS, ALLOCATOR_SCENARIOS
 from ortprobe.commands.sweep.callbacks.plugin import ENTRY_POINTS
 from ortprobe.contract import functions
 
@@ -23,41 +25,50 @@ _PLUGIN_CALLBACKS = (
     *status_callbacks(*(struct.C_TYPE for struct in Struct.__subclasses__())),
     "OrtKernelCreateFunc",
     "EpSelectionDelegate",
-    *(f"OrtEp.{name}" for name in allocator_uses.CALLBACKS),
+    *(f"OrtEp.{name}" for name in ALLOCATOR_CALLBACKS),
 )
 
 
-def _name(use: Use) -> str:
-    return use.__name__.replace("_", "-")
+def _scenarios_in(module: ModuleType) -> list[Scenario]:
+    own = (each for each in vars(module).values() if isfunction(each) and each.__module__ == module.__name__)
+    return [each for each in own if not each.__name__.startswith("_")]
 
 
-def _healthy(group: str, uses: Iterable[Use]) -> dict[str, Probe]:
-    return {f"{group}-{_name(use)}": healthy(use) for use in uses}
+def _name(scenario: Scenario) -> str:
+    return scenario.__name__.replace("_", "-")
 
 
-def _failing(callbacks: Iterable[str], uses: Sequence[Use]) -> dict[str, Probe]:
+def _healthy(group: str, scenarios: Iterable[Scenario]) -> dict[str, Probe]:
+    return {f"{group}-{_name(scenario)}": healthy(scenario) for scenario in scenarios}
+
+
+def _failing(callbacks: Iterable[str], scenarios: Sequence[Scenario]) -> dict[str, Probe]:
     return {
-        f"failing-{callback}": failing(callback, plugin_uses.USES_OF.get(callback.split(".")[0], uses))
+        f"failing-{callback}": failing(
+            callback, plugin_scenarios.SCENARIOS_OF.get(callback.split(".")[0], scenarios)
+        )
         for callback in callbacks
     }
 
 
-def _failing_apart(callback: str, uses: Sequence[Use]) -> dict[str, Probe]:
-    """For a callback that fails by returning NULL: a crash or a hang in one use must not hide the others."""
-    return {f"failing-{callback}-{_name(use)}": failing(callback, [use]) for use in uses}
+def _failing_apart(callback: str, scenarios: Sequence[Scenario]) -> dict[str, Probe]:
+    """Makes a probe for each scenario. A callback that returns NULL may crash one, and hide the others."""
+    return {f"failing-{callback}-{_name(scenario)}": failing(callback, [scenario]) for scenario in scenarios}
 
 
 PROBES: dict[str, Callable[..., Any]] = {
-    **_healthy("plugin", (*plugin_uses.USES, *plugin_reading.USES)),
-    **_healthy("operator", operator_uses.USES),
-    **_healthy("allocator", allocator_uses.USES),
-    **_healthy("hook", hook_uses.USES),
-    **_failing(_PLUGIN_CALLBACKS, plugin_uses.USES),
-    **_failing(status_callbacks("OrtCustomOp"), [operator_uses.kernels]),
-    **_failing((name for name in allocator_uses.CALLBACKS if name != _ALLOC), allocator_uses.USES),
-    **_failing_apart(_ALLOC, allocator_uses.USES),
-    **_failing_apart(hook_uses.CREATE_THREAD, [hook_uses.session_threads, hook_uses.global_threads]),
-    **_failing(hook_uses.WRITERS, [hook_uses.model_writing]),
+    **_healthy("plugin", (*_scenarios_in(plugin_scenarios), *_scenarios_in(plugin_reading))),
+    **_healthy("operator", _scenarios_in(operator_scenarios)),
+    **_healthy("allocator", ALLOCATOR_SCENARIOS),
+    **_healthy("hook", hook_scenarios.HOOK_SCENARIOS),
+    **_failing(_PLUGIN_CALLBACKS, _scenarios_in(plugin_scenarios)),
+    **_failing(status_callbacks("OrtCustomOp"), [operator_scenarios.kernels]),
+    **_failing((name for name in ALLOCATOR_CALLBACKS if name != _ALLOC), ALLOCATOR_SCENARIOS),
+    **_failing_apart(_ALLOC, ALLOCATOR_SCENARIOS),
+    **_failing_apart(
+        hook_scenarios.CREATE_THREAD, [hook_scenarios.session_threads, hook_scenarios.global_threads]
+    ),
+    **_failing(hook_scenarios.WRITERS, [hook_scenarios.model_writing]),
 }
 
 # The functions that these probes take care of, as fnmatch patterns.

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from ortprobe.api.allocator import handed_over
 from ortprobe.api.ffi import address
-from ortprobe.commands.sweep.callbacks.bench import Bench, copy_input, copy_tensor, data, members
+from ortprobe.commands.sweep.callbacks.harness import Harness, members
 from ortprobe.commands.sweep.models import ONES
 from ortprobe.errors import InconclusiveError, OrtError
 from ortprobe.inputs.models import FLOAT
@@ -21,24 +21,24 @@ _SPARE_BYTES = 512
 _OFFSET = 64
 
 
-def version(bench: Bench) -> int:
-    return min(bench.ort.api_version, _VERSION)
+def version(h: Harness) -> int:
+    return min(h.ort.api_version, _VERSION)
 
 
-class Given:
+class TrackedBlock:
     """A tracked block that ORT must give back through a callback, and a leak if it does not."""
 
-    def __init__(self, bench: Bench, size: int = 1) -> None:
-        self.bench, self.api, self.ffi = bench, bench.api, bench.ffi
+    def __init__(self, h: Harness, size: int = 1) -> None:
+        self.h, self.api, self.ffi = h, h.api, h.ffi
         self._size = _OFFSET + size
         self._allocator = self.api.GetAllocatorWithDefaultOptions()
         self._block = handed_over(self.api.AllocatorAlloc(self._allocator, self._size))
         self._clear()
         self.pointer: Any = self.ffi.cast("char*", self._block) + _OFFSET
-        bench.once(_live)[address(self.pointer)] = self
+        h.once(_live)[address(self.pointer)] = self
 
     def Release(self) -> None:
-        del self.bench.once(_live)[address(self.pointer)]
+        del self.h.once(_live)[address(self.pointer)]
         self._clear()  # a use after this then fails at once, and not by chance
         self.api.AllocatorFree(self._allocator, self._block)
 
@@ -46,71 +46,78 @@ class Given:
         self.ffi.memmove(self._block, bytes(self._size), self._size)
 
 
-class Struct(Given):
-    """A method gets the C arguments after `this`. Where the member returns a status, it raises to fail."""
+class Struct(TrackedBlock):
+    """A C struct of callbacks, whose members are the methods of the same names.
+
+    A method gets the C arguments after `this`. Where the member returns a status, it raises to fail.
+    """
 
     C_TYPE: ClassVar[str]
 
-    def __init__(self, bench: Bench) -> None:
-        super().__init__(bench, bench.ffi.sizeof(self.C_TYPE) + _SPARE_BYTES)
+    def __init__(self, h: Harness) -> None:
+        super().__init__(h, h.ffi.sizeof(self.C_TYPE) + _SPARE_BYTES)
         self.pointer = self.ffi.cast(f"{self.C_TYPE}*", self.pointer)
-        self.pointer[0] = bench.once(type(self)._callbacks)
-        self.ffi.cast("uint32_t*", self.pointer)[0] = version(bench)
+        self.pointer[0] = h.once(type(self)._callbacks)
+        self.ffi.cast("uint32_t*", self.pointer)[0] = version(h)
 
     @classmethod
-    def _callbacks(cls, bench: Bench) -> dict[str, Any]:
+    def _callbacks(cls, h: Harness) -> dict[str, Any]:
         def method(name: str) -> Callable[..., object]:
-            return lambda this, *arguments: getattr(find(bench, this), name)(*arguments)
+            return lambda this, *arguments: getattr(find(h, this), name)(*arguments)
 
         return {
-            name: bench.c_function(ctype, method(name), f"{cls.C_TYPE}.{name}")
+            name: h.c_function(ctype, method(name), f"{cls.C_TYPE}.{name}")
             for name, ctype in members(cls.C_TYPE).items()
             if hasattr(cls, name)
         }
 
 
-def find(bench: Bench, pointer: Any) -> Any:
-    """The object behind a pointer that ORT was given."""
-    if found := bench.once(_live).get(address(pointer)):
+def do_nothing(*arguments: Any) -> None:
+    """Serves as each callback that has no work to do, but can be made to fail."""
+
+
+def find(h: Harness, pointer: Any) -> Any:
+    """Returns the object behind a pointer that ORT was given."""
+    if found := h.once(_live).get(address(pointer)):
         return found
     raise InconclusiveError(
         "the runtime used an object of the plug-in that it was not given, or had released"
     )
 
 
-def _live(bench: Bench) -> dict[int, Given]:
+def _live(h: Harness) -> dict[int, TrackedBlock]:
     return {}
 
 
 VENDOR_ID = 0x0B0E  # any number that is not one of ORT's known vendors
 
 
-def memory_infos(bench: Bench) -> list[Any]:
-    """The device's own memory, and that which the host can reach too. For `Bench.once`."""
-    api = bench.api
+def memory_infos(h: Harness) -> list[Any]:
+    """Describes the device's own memory, and that which the host can reach too. For `Harness.once`."""
+    api = h.api
     gpu, plain = api.OrtMemoryInfoDeviceType_GPU, api.OrtDeviceAllocator
     kinds = {"Probe": api.OrtDeviceMemoryType_DEFAULT, "ProbePinned": api.OrtDeviceMemoryType_HOST_ACCESSIBLE}
     return [
-        bench.own(api.CreateMemoryInfo_V2(name, gpu, VENDOR_ID, 0, kind, 0, plain), bench.lasting)
+        h.own(api.CreateMemoryInfo_V2(name, gpu, VENDOR_ID, 0, kind, 0, plain), h.lasting)
         for name, kind in kinds.items()
     ]
 
 
-def create_allocator(bench: Bench, memory_info: Any) -> Any:
-    allocator = bench.ort.allocator(
-        memory_info, fail_if=lambda callback, size: bench.strikes(f"OrtEp.OrtAllocator.{callback}")
+def create_allocator(h: Harness, memory_info: Any) -> Any:
+    allocator = h.ort.allocator(
+        memory_info, fail_if=lambda callback, size: h.should_fail(f"OrtEp.OrtAllocator.{callback}")
     )
-    bench.once(_allocators)[address(allocator.handle)] = allocator, Given(bench)
+    h.once(_allocators)[address(allocator.handle)] = allocator, TrackedBlock(h)
     return allocator.handle
 
 
-def release_allocator(bench: Bench, pointer: Any) -> None:
-    allocator, given = bench.once(_allocators).pop(address(pointer))
+def release_allocator(h: Harness, pointer: Any) -> None:
+    allocator, given = h.once(_allocators).pop(address(pointer))
     given.Release()
     allocator.close()
 
 
-def _allocators(bench: Bench) -> dict[int, tuple[Any, Given]]:
+def _allocators(h: Harness) -> dict[int, tuple[Any, TrackedBlock]]:
     return {}
 
 
@@ -122,38 +129,25 @@ class DataTransfer(Struct):
 
     def CopyTensors(self, sources: Any, targets: Any, streams: Any, count: int) -> None:
         for index in range(count):
-            copy_tensor(self.bench, sources[index], targets[index])
+            self.h.copy_tensor(sources[index], targets[index])
 
 
 class Notification(Struct):
-    """All work is done at once, so there is never anything to wait for."""
+    """A stream's notification. All work is done at once, so there is never anything to wait for."""
 
     C_TYPE = "OrtSyncNotificationImpl"
-
-    def Activate(self) -> None:
-        pass
-
-    def WaitOnDevice(self, stream: Any) -> None:
-        pass
-
-    def WaitOnHost(self) -> None:
-        pass
+    Activate = WaitOnDevice = WaitOnHost = do_nothing
 
 
-class Stream(Struct):
+class SyncStream(Struct):
     C_TYPE = "OrtSyncStreamImpl"
+    Flush = OnSessionRunEnd = do_nothing
 
     def GetHandle(self) -> Any:
         return self.pointer
 
     def CreateNotification(self, out: Any) -> None:
-        out[0] = Notification(self.bench).pointer
-
-    def Flush(self) -> None:
-        pass
-
-    def OnSessionRunEnd(self) -> None:
-        pass
+        out[0] = Notification(self.h).pointer
 
 
 class _ImportedMemory(Struct):
@@ -165,12 +159,13 @@ class _ImportedSemaphore(Struct):
 
 
 class Importer(Struct):
-    """The `native_handle` of imported memory is its address."""
+    """Imports memory, whose `native_handle` is its address, and semaphores."""
 
     C_TYPE = "OrtExternalResourceImporterImpl"
+    WaitSemaphore = SignalSemaphore = do_nothing
 
-    def __init__(self, bench: Bench, ep_device: Any) -> None:
-        super().__init__(bench)
+    def __init__(self, h: Harness, ep_device: Any) -> None:
+        super().__init__(h)
         self._ep_device = ep_device
 
     def CanImportMemory(self, kind: int) -> bool:
@@ -180,27 +175,21 @@ class Importer(Struct):
         return bool(kind == self.api.ORT_EXTERNAL_SEMAPHORE_D3D12_FENCE)
 
     def ImportMemory(self, descriptor: Any, out: Any) -> None:
-        out[0] = self._describe(_ImportedMemory(self.bench).pointer, descriptor)
+        out[0] = self._describe(_ImportedMemory(self.h).pointer, descriptor)
 
     def ImportSemaphore(self, descriptor: Any, out: Any) -> None:
-        out[0] = self._describe(_ImportedSemaphore(self.bench).pointer, descriptor)
+        out[0] = self._describe(_ImportedSemaphore(self.h).pointer, descriptor)
 
     def ReleaseMemory(self, handle: Any) -> None:
-        find(self.bench, handle).Release()
+        find(self.h, handle).Release()
 
     def ReleaseSemaphore(self, handle: Any) -> None:
-        find(self.bench, handle).Release()
+        find(self.h, handle).Release()
 
     def CreateTensorFromMemory(self, memory: Any, tensor: Any, out: Any) -> None:
         data = self.ffi.buffer(memory.descriptor.native_handle, memory.descriptor.size_bytes)
-        info, shape = self.bench.once(memory_infos)[0], list(tensor.shape[0 : tensor.rank])
+        info, shape = self.h.once(memory_infos)[0], list(tensor.shape[0 : tensor.rank])
         out[0] = self.api.CreateTensorWithDataAsOrtValue(info, data, shape, tensor.element_type)
-
-    def WaitSemaphore(self, handle: Any, stream: Any, value: int) -> None:
-        pass
-
-    def SignalSemaphore(self, handle: Any, stream: Any, value: int) -> None:
-        pass
 
     def _describe(self, handle: Any, descriptor: Any) -> Any:
         handle.ep_device, handle.descriptor = self._ep_device, descriptor[0]
@@ -217,9 +206,10 @@ _HOST_OUTPUTS = {"MemcpyToHost": [0]}
 
 class Kernel(Struct):
     C_TYPE = "OrtKernelImpl"
+    SetSharedPrePackedWeight = do_nothing
 
     def Compute(self, context: Any) -> None:
-        copy_input(self.bench, context)
+        self.h.copy_input(context)
 
     def PrePackWeight(self, tensor: Any, index: int, allocator: Any, cache: Any, is_packed: Any) -> None:
         """Packs only what it can share, which leaves ORT to free it."""
@@ -238,9 +228,6 @@ class Kernel(Struct):
                 raise
             is_packed[0] = True
 
-    def SetSharedPrePackedWeight(self, buffers: Any, sizes: Any, count: int, index: int) -> None:
-        pass
-
 
 class LoopHelper(Struct):
     C_TYPE = "OrtLoopKernelHelper"
@@ -248,18 +235,18 @@ class LoopHelper(Struct):
     def ConcatOutput(self, stream: Any, parts: Any, count: int, output: Any, size: int) -> None:
         for index in range(count if output else 0):
             target = self.ffi.cast("char*", output) + index * size // count
-            self.ffi.memmove(target, data(self.bench, parts[index]), size // count)
+            self.ffi.memmove(target, self.h.data(parts[index]), size // count)
 
 
 class ScanHelper(Struct):
     C_TYPE = "OrtScanKernelHelper"
 
     def Transpose(self, order: Any, axes: int, source: Any, stream: Any, target: Any) -> None:
-        copy_tensor(self.bench, source, target)
+        self.h.copy_tensor(source, target)
 
 
 def with_helper(helper: Struct, create: Callable[[Any, Any], Any], info: Any) -> Any:
-    """A Loop or Scan kernel. It owns the helper only once it has been made."""
+    """Creates a Loop or Scan kernel, which owns the helper only once it has been made."""
     try:
         return create(info, helper.pointer)
     except OrtError:
@@ -267,31 +254,31 @@ def with_helper(helper: Struct, create: Callable[[Any, Any], Any], info: Any) ->
         raise
 
 
-def create_kernel(bench: Bench, info: Any) -> Any:
-    api = bench.api
+def create_kernel(h: Harness, info: Any) -> Any:
+    api = h.api
     match api.KernelInfo_GetOperatorType(info):
         case "If":
             return handed_over(api.CreateIfKernel(info))
         case "Loop":
-            return handed_over(with_helper(LoopHelper(bench), api.CreateLoopKernel, info))
+            return handed_over(with_helper(LoopHelper(h), api.CreateLoopKernel, info))
         case "Scan":
-            return handed_over(with_helper(ScanHelper(bench), api.CreateScanKernel, info))
-    return Kernel(bench).pointer
+            return handed_over(with_helper(ScanHelper(h), api.CreateScanKernel, info))
+    return Kernel(h).pointer
 
 
-def kernel_creator(bench: Bench) -> Any:
-    """For `Bench.once`."""
+def kernel_creator(h: Harness) -> Any:
+    """Makes the `OrtKernelCreateFunc`. For `Harness.once`."""
 
     def create(state: Any, info: Any, out: Any) -> None:
-        out[0] = create_kernel(bench, info)
+        out[0] = create_kernel(h, info)
 
-    return bench.c_function("OrtKernelCreateFunc", create)
+    return h.c_function("OrtKernelCreateFunc", create)
 
 
-def describe(bench: Bench, stack: ExitStack, operator: str) -> Any:
-    """An `OrtKernelDefBuilder*` that is ready to build."""
-    api = bench.api
-    builder = bench.own(api.CreateKernelDefBuilder(), stack)
+def describe(h: Harness, stack: ExitStack, operator: str) -> Any:
+    """Makes an `OrtKernelDefBuilder*` that is ready to build."""
+    api = h.api
+    builder = h.own(api.CreateKernelDefBuilder(), stack)
     api.KernelDefBuilder_SetOperatorType(builder, operator)
     api.KernelDefBuilder_SetDomain(builder, "")
     api.KernelDefBuilder_SetSinceVersion(builder, 1, _LAST_OPSET)
@@ -305,12 +292,12 @@ def describe(bench: Bench, stack: ExitStack, operator: str) -> Any:
     return builder
 
 
-def registry(bench: Bench) -> Any:
-    """For `Bench.once`."""
-    api = bench.api
-    made = bench.own(api.CreateKernelRegistry(), bench.lasting)
+def registry(h: Harness) -> Any:
+    """Makes the `OrtKernelRegistry*`. For `Harness.once`."""
+    api = h.api
+    made = h.own(api.CreateKernelRegistry(), h.lasting)
     with ExitStack() as stack:
         for operator in _OPERATORS:
-            definition = bench.own(api.KernelDefBuilder_Build(describe(bench, stack, operator)), stack)
-            api.KernelRegistry_AddKernel(made, definition, bench.once(kernel_creator), None)
+            definition = h.own(api.KernelDefBuilder_Build(describe(h, stack, operator)), stack)
+            api.KernelRegistry_AddKernel(made, definition, h.once(kernel_creator), None)
     return made

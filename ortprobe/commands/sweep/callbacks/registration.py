@@ -9,15 +9,13 @@ import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ortprobe.api.allocator import plugin_path
 from ortprobe.api.calls.codegen import error_from
 from ortprobe.api.errors import must_fail
 from ortprobe.probes.fixture import Steps, environment
-
-if TYPE_CHECKING:
-    from ortprobe.runtime import Runtime
+from ortprobe.runtime import Runtime
 
 
 def _with_handle(ort: Runtime, options: Any, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The argument with which a call should succeed: by function and name, else by name, else by type.
+"""Chooses the argument with which a call should succeed: by function, else by name, else by type.
 
 Paths are relative, as the calls are made in the probe's own temporary folder.
 """
@@ -17,8 +17,8 @@ from ortprobe.errors import UnsupportedError
 from ortprobe.inputs.models import FLOAT, INT64
 
 
-class Made(str):
-    """Stands for the object of this name, where an argument is described before there is a runtime."""
+class Fixture(str):
+    """Names an object of `fixtures.MAKERS`, or a handle type, where there is no runtime yet to make it."""
 
 
 KEY = "purpose"  # the one key of every map that the sweep makes, the sample models' metadata included
@@ -27,35 +27,35 @@ AMPLE_BYTES = 4096
 _FATAL, _SEQUENCE, _INT_ATTRIBUTE = 4, 2, 1
 _TEXTS = ["a text that is too long to be stored in place", "another"]
 # By OrtOpAttrType, for those whose data is not numbers.
-_ATTRIBUTE_DATA = {5: _TEXTS[0], 6: _TEXTS, 8: Made("OrtValue")}
+_ATTRIBUTE_DATA = {5: _TEXTS[0], 6: _TEXTS, 8: Fixture("OrtValue")}
 
 # The first pattern that fits the function and has the parameter counts.
 _BY_FUNCTION: dict[str, dict[str, Any]] = {
-    "*StringTensor*": {"value": Made("strings"), "s_len": AMPLE_BYTES, "offsets_len": 2},
+    "*StringTensor*": {"value": Fixture("strings"), "s_len": AMPLE_BYTES, "offsets_len": 2},
     "FillStringTensor": {"s": _TEXTS},
-    "GetValue": {"value": Made("sequence")},
-    "GetValueCount": {"value": Made("sequence")},
+    "GetValue": {"value": Fixture("sequence")},
+    "GetValueCount": {"value": Fixture("sequence")},
     "TensorAt": {"location_values": [0, 1]},
-    "CreateTensorWithDataAndDeleterAsOrtValue": {"p_data": Made("block"), "p_data_len": AMPLE_BYTES},
+    "CreateTensorWithDataAndDeleterAsOrtValue": {"p_data": Fixture("block"), "p_data_len": AMPLE_BYTES},
     "*BlockSparse*": {"values_shape": [1, 1, 2], "indices_data": [0, 1, 0, 1]},
-    "UseBlockSparseIndices": {"ort_value": Made("sparse blocks")},
-    "Use*Indices": {"ort_value": Made("sparse values")},
-    "FillSparseTensor*": {"ort_value": Made("unfilled sparse")},
-    "GetSparseTensor*": {"ort_value": Made("sparse")},
-    "CastTypeInfoToMapTypeInfo": {"type_info": Made("map type")},
-    "CastTypeInfoToSequenceTypeInfo": {"type_info": Made("sequence type")},
-    "CastTypeInfoToOptionalTypeInfo": {"type_info": Made("optional type")},
+    "UseBlockSparseIndices": {"ort_value": Fixture("sparse blocks")},
+    "Use*Indices": {"ort_value": Fixture("sparse values")},
+    "FillSparseTensor*": {"ort_value": Fixture("unfilled sparse")},
+    "GetSparseTensor*": {"ort_value": Fixture("sparse")},
+    "CastTypeInfoToMapTypeInfo": {"type_info": Fixture("map type")},
+    "CastTypeInfoToSequenceTypeInfo": {"type_info": Fixture("sequence type")},
+    "CastTypeInfoToOptionalTypeInfo": {"type_info": Fixture("optional type")},
     "CreateMemoryInfo*": {"name": "Cpu", "vendor_id": 0},
-    "AllocatorFree": {"p": Made("block")},
-    "AllocatorGetStats": {"ort_allocator": Made("session allocator")},
+    "AllocatorFree": {"p": Fixture("block")},
+    "AllocatorGetStats": {"ort_allocator": Fixture("session allocator")},
     "CreateAndRegisterAllocatorV2": {"provider_type": "CPUExecutionProvider"},
-    "UnregisterAllocator": {"mem_info": Made("shared memory info")},
+    "UnregisterAllocator": {"mem_info": Fixture("shared memory info")},
     "CreateArenaCfg": {"max_mem": 0, "initial_chunk_size_bytes": 1024},
     "CreateArenaCfgV2": {"arena_config_keys": ["max_mem"], "arena_config_values": [1 << 20]},
-    "SessionEndProfiling": {"session": Made("profiled session")},
+    "SessionEndProfiling": {"session": Fixture("profiled session")},
     "AddFreeDimensionOverrideByName": {"dim_name": "batch"},
-    "AddInitializer": {"name": "w", "val": Made("matrix")},
-    "AddExternalInitializers": {"initializer_names": ["w"], "initializers": [Made("matrix")]},
+    "AddInitializer": {"name": "w", "val": Fixture("matrix")},
+    "AddExternalInitializers": {"initializer_names": ["w"], "initializers": [Fixture("matrix")]},
     "AddExternalInitializersFromFilesInMemory": {
         "external_initializer_file_names": [models.WEIGHTS_FILE],
         "external_initializer_file_buffer_array": [models.WEIGHTS],
@@ -63,19 +63,19 @@ _BY_FUNCTION: dict[str, dict[str, Any]] = {
     "SessionOptionsAppendExecutionProvider": {"provider_name": "CPU"},
     "SetGlobalIntraOpThreadAffinity": {"affinity_string": "1"},
     "SetEpDynamicOptions": {"keys": ["ep.dynamic.workload_type"], "values": ["Default"]},
-    "BindInput": {"name": "x", "binding_ptr": Made("empty binding")},
+    "BindInput": {"name": "x", "binding_ptr": Fixture("empty binding")},
     "BindOutput*": {"name": "y"},
     "CreateLoraAdapter*": {"allocator": None, "bytes": models.adapter()},
     "*OpAttr": {"data": 1, "len": 1, "type": _INT_ATTRIBUTE},
     "CreateMapTypeInfo": {"map_key_type": INT64},
-    "CreateNode": {"operator_name": "Relu", "domain_name": "", "attributes": [Made("OrtOpAttr")]},
+    "CreateNode": {"operator_name": "Relu", "domain_name": "", "attributes": [Fixture("OrtOpAttr")]},
     "CreateModel": {"domain_names": [""], "opset_versions": [13]},
-    "AddGraphToModel": {"model": Made("empty model")},
-    "AddInitializerToGraph": {"tensor": Made("owned matrix"), "data_is_external": False},
-    "SessionGetOpsetForDomain": {"session": Made("editor session"), "domain": ""},
-    "ApplyModelToModelEditorSession": {"model": Made("further model")},
-    "*ModelEditorSession": {"session": Made("editor session")},
-    "ModelCompilationOptions_SetInput*": {"model_compile_options": Made("compilation without input")},
+    "AddGraphToModel": {"model": Fixture("empty model")},
+    "AddInitializerToGraph": {"tensor": Fixture("owned matrix"), "data_is_external": False},
+    "SessionGetOpsetForDomain": {"session": Fixture("editor session"), "domain": ""},
+    "ApplyModelToModelEditorSession": {"model": Fixture("further model")},
+    "*ModelEditorSession": {"session": Fixture("editor session")},
+    "ModelCompilationOptions_SetInput*": {"model_compile_options": Fixture("compilation without input")},
     "ModelCompilationOptions_SetFlags": {"flags": 0},
     "GetHardwareDeviceEpIncompatibilityDetails": {"ep_name": "CPUExecutionProvider"},
     "GetModelCompatibilityForEpDevices": {"compatibility_info": "none"},
@@ -122,29 +122,29 @@ _BY_TYPE: dict[str, Any] = {
 }
 
 
-def usual(function: Function, name: str) -> Any:
-    return _usual(function.name, next(each for each in function.parameters if each.name == name))
+def usual_argument(function: Function, name: str) -> Any:
+    return _usual_argument(function.name, function.parameter(name))
 
 
-def changed(function: Function, name: str | None, value: Any) -> dict[str, Any]:
-    """The argument, with those that must agree with it for the call to keep to its contract."""
+def with_dependents(function: Function, name: str | None, value: Any) -> dict[str, Any]:
+    """Returns the argument, and those that must agree with it for the call to keep its contract."""
     if name is None:
         return {}
     if isinstance(value, dict):
         return value
-    given, parameter = {name: value}, next(each for each in function.parameters if each.name == name)
+    given, parameter = {name: value}, function.parameter(name)
     for other in function.parameters:
         if other.name == "data" and parameter.base == "OrtOpAttrType":
             given[other.name] = _ATTRIBUTE_DATA.get(value, bytes(8))
         elif other != parameter and other.length and other.length == parameter.length:
-            good = usual(function, other.name) if other.direction == "in" and other.depth else None
+            good = usual_argument(function, other.name) if other.direction == "in" and other.depth else None
             if isinstance(good, list):
                 given[other.name] = ((good or [KEY]) * len(value))[: len(value)]
     return given
 
 
 @functools.cache
-def _usual(function: str, parameter: Parameter) -> Any:
+def _usual_argument(function: str, parameter: Parameter) -> Any:
     for pattern, values in _BY_FUNCTION.items():
         if parameter.name in values and fnmatchcase(function, pattern):
             return values[parameter.name]
@@ -152,14 +152,14 @@ def _usual(function: str, parameter: Parameter) -> Any:
     if kind == "struct":
         if parameter.direction == "inout" and parameter.base == "OrtValue" and is_array:
             return None  # outputs, for ORT to create
-        return [Made(parameter.base)] if is_array else Made(parameter.base)
+        return [Fixture(parameter.base)] if is_array else Fixture(parameter.base)
     for pattern, value in _BY_NAME.items():
         if fnmatchcase(parameter.name, pattern) and (kind != "char" or not isinstance(value, int)):
             return value
     if kind == "function":
-        return Made(parameter.base)
+        return Fixture(parameter.base)
     if kind == "void":
-        return None if parameter.optional else Made("buffer")
+        return None if parameter.optional else Fixture("buffer")
     if kind == "char":
         return [KEY] if is_array else KEY
     if parameter.depth:

@@ -1,4 +1,8 @@
-"""Derives the cases from cdefs/: each function as it should succeed, and with each argument spoilt."""
+"""Derives the cases from cdefs/: each function as it should succeed, and with each argument spoilt.
+
+No case breaks the caller's side of the contract: every pointer is valid, and every buffer as long as it is
+said to be. So ORT can check each, and a crash is ORT's fault.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +12,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ortprobe.api.calls.codegen import kind_of
+from ortprobe.api.calls.codegen import kind_of, visible_parameters
 from ortprobe.api.ffi import compiled_ffi
 from ortprobe.commands.sweep import models
-from ortprobe.commands.sweep.calls.arguments import Made, usual
+from ortprobe.commands.sweep.calls.arguments import Fixture, usual_argument
 from ortprobe.contract import functions
 from ortprobe.contract.c_api import Function, Parameter
 from ortprobe.errors import UnsupportedError
@@ -32,8 +36,8 @@ _BATCHES = {
 
 
 @dataclass(frozen=True)
-class Case:
-    """One call for each of `values`, which take the place of `parameter`. Without one, the usual call.
+class CallCase:
+    """Calls a function once for each of `values` in place of `parameter`, or once as it should succeed.
 
     With `twice`, the same call has been made on the same object before.
     """
@@ -55,48 +59,36 @@ def why_left_out(function: Function) -> str | None:
 
 
 def is_release(function: Function) -> bool:
-    """These are called on whatever the other calls make."""
+    """Whether it releases a handle. Those functions get no cases: they release what the others make."""
     return function.name.startswith("Release") and any(r.ownership == "released" for r in function.rules)
 
 
-def _inputs(function: Function) -> list[Parameter]:
-    """Not the lengths that `ort.api` fills in."""
-    lengths = {each.length for each in function.parameters if each.direction != "out"}
-    return [
-        each
-        for each in function.parameters
-        if each.direction != "out"
-        and each.name not in lengths
-        and not (each.direction == "inout" and each.ctype == "size_t*")
-    ]
-
-
 @functools.cache
-def cases_of(name: str) -> dict[str, Case]:
+def cases_of(name: str) -> dict[str, CallCase]:
     function = functions()[name]
-    return {case.name: case for case in (Case(name, name), *_faulty(function))}
+    return {case.name: case for case in (CallCase(name, name), *_spoilt_cases(function))}
 
 
-def _faulty(function: Function) -> Iterator[Case]:
+def _spoilt_cases(function: Function) -> Iterator[CallCase]:
     for first in function.parameters[:1]:
         if kind_of(first) == "struct" and first.ctype == f"{first.base}*":
-            yield Case(f"{function.name}:twice", function.name, twice=True)
-    for parameter in _inputs(function):
+            yield CallCase(f"{function.name}:twice", function.name, twice=True)
+    for parameter in (each for each in visible_parameters(function) if each.direction != "out"):
         try:
             found = variants(function, parameter)
-        except UnsupportedError:  # the usual call says so
+        except UnsupportedError:  # the usual_argument call says so
             return
         for label, values in found.items():
             name = f"{function.name}:{parameter.name}={label}"
-            yield Case(name, function.name, parameter.name, tuple(values))
+            yield CallCase(name, function.name, parameter.name, tuple(values))
 
 
-def case_named(name: str) -> Case:
+def case_named(name: str) -> CallCase:
     return cases_of(name.partition(":")[0])[name]
 
 
 def batch_of(function: Function) -> str:
-    """The probe that calls it, named after the type that it works on."""
+    """Names the probe that calls the function, after the type that it works on."""
     changes_env = any(
         each.ctype in ("OrtEnv*", "OrtEnv**") or each.base == "OrtThreadingOptions"
         for each in function.parameters
@@ -109,7 +101,7 @@ def batch_of(function: Function) -> str:
     return next((name for name, types in _BATCHES.items() if re.fullmatch(types, subject)), "calls-other")
 
 
-# For each function, a value that switches each key's feature on.
+# The config keys to try, each with a value that switches its feature on. A build ignores keys that it lacks.
 CONFIG_KEYS: dict[str, dict[str, str]] = {
     "AddSessionConfigEntry": {
         "ep.context_enable": "1",
@@ -144,7 +136,7 @@ CONFIG_KEYS: dict[str, dict[str, str]] = {
 UNKNOWN = "no such name, and long enough to be on the heap"
 _FAR = 12345  # past every enum and every index
 
-_OTHERS = {
+_OTHER_FIXTURES = {
     "OrtValue": (
         *("OrtValue", "integers", "scalar", "empty tensor", "strings"),
         *("sequence", "map", "sparse", "unfilled sparse"),
@@ -162,44 +154,44 @@ _SHAPE = re.compile(r"shape|^dim_values$|^location_values$")
 
 
 def variants(function: Function, parameter: Parameter) -> dict[str, list[Any]]:
-    """For each way to differ from the usual argument, by name, the values to try. A dict sets several."""
-    good, kind = usual(function, parameter.name), kind_of(parameter)
+    """Lists the values to try, by the name of how they differ from the usual one. A dict sets several."""
+    good, kind = usual_argument(function, parameter.name), kind_of(parameter)
     if kind == "enum" and not parameter.depth:
-        return {"each": [each for each in _members(parameter) if each != good], "unknown": [_FAR]}
+        return {"each": [each for each in _enum_values(parameter) if each != good], "unknown": [_FAR]}
     if parameter.name == "config_key" and function.name in CONFIG_KEYS:
         return {
             key: [{"config_key": key, "config_value": each} for each in (value, UNKNOWN)]
             for key, value in CONFIG_KEYS[function.name].items()
-        } | {name: [text] for name, text in _texts(parameter, good).items()}
+        } | {name: [text] for name, text in _wrong_texts(parameter, good).items()}
     if kind == "struct":
-        found = _handles(parameter, good)
+        found = _wrong_handles(parameter, good)
     elif kind == "char" and parameter.ctype.startswith("const"):
-        found = _texts(parameter, good)
+        found = _wrong_texts(parameter, good)
     elif kind in ("void", "char"):
-        found = _data(parameter, good)
+        found = _wrong_data(parameter, good)
     else:
-        found = _numbers(parameter, good) if kind == "number" else {}
+        found = _wrong_numbers(parameter, good) if kind == "number" else {}
     return {
         name: _with_each_mode(function, parameter, value) for name, value in found.items() if value != good
     }
 
 
 def _with_each_mode(function: Function, parameter: Parameter, value: Any) -> list[Any]:
-    """An enum beside a value says how to read it, so each kind of value is tried with each member."""
+    """Pairs an `OrtValue` with each member of the enum beside it, which says how to read it."""
     modes = [each for each in function.parameters if kind_of(each) == "enum" and not each.depth]
     if parameter.base != "OrtValue" or not modes:
         return [value]
-    return [{parameter.name: value, modes[0].name: member} for member in _members(modes[0])]
+    return [{parameter.name: value, modes[0].name: member} for member in _enum_values(modes[0])]
 
 
-def _members(parameter: Parameter) -> list[int]:
+def _enum_values(parameter: Parameter) -> list[int]:
     return sorted(compiled_ffi().typeof(parameter.base).elements)
 
 
-def _handles(parameter: Parameter, good: Any) -> dict[str, Any]:
+def _wrong_handles(parameter: Parameter, good: Any) -> dict[str, Any]:
     others = {
-        "tensor" if name == "OrtValue" else name.replace(" ", "-"): Made(name)
-        for name in _OTHERS.get(parameter.base, ())
+        "tensor" if name == "OrtValue" else name.replace(" ", "-"): Fixture(name)
+        for name in _OTHER_FIXTURES.get(parameter.base, ())
     }
     if parameter.length is None:
         return others | ({"null": None} if parameter.optional else {})
@@ -210,9 +202,9 @@ def _handles(parameter: Parameter, good: Any) -> dict[str, Any]:
     return lists | {f"then-{name}": [*good, made] for name, made in others.items()} | {"none": []}
 
 
-def _data(parameter: Parameter, good: Any) -> dict[str, Any]:
+def _wrong_data(parameter: Parameter, good: Any) -> dict[str, Any]:
     if parameter.name.endswith("model_data"):
-        saved = {"ort-format": Made("saved model"), "ort-format-cut-short": Made("half a saved model")}
+        saved = {"ort-format": Fixture("saved model"), "ort-format-cut-short": Fixture("half a saved model")}
         return {**models.unfit_models(), **saved}
     if isinstance(good, bytes):
         return {"empty": b"", "garbage": models.GARBAGE, "cut-short": good[: len(good) // 2]}
@@ -221,7 +213,7 @@ def _data(parameter: Parameter, good: Any) -> dict[str, Any]:
     return {"short": bytes(1)} if parameter.length else {}
 
 
-def _texts(parameter: Parameter, good: Any) -> dict[str, Any]:
+def _wrong_texts(parameter: Parameter, good: Any) -> dict[str, Any]:
     if parameter.depth > 1:
         lists = {"unknown": [UNKNOWN], "empty": [""], "none": []}
         return lists | ({"then-unknown": [*good, UNKNOWN], "repeated": good * 2} if good else {})
@@ -234,7 +226,7 @@ def _texts(parameter: Parameter, good: Any) -> dict[str, Any]:
     return found | {name: f"{name}.onnx" for name in names}
 
 
-def _numbers(parameter: Parameter, good: Any) -> dict[str, Any]:
+def _wrong_numbers(parameter: Parameter, good: Any) -> dict[str, Any]:
     if parameter.base == "bool":
         return {str(not good).lower(): not good}
     is_signed = parameter.base.startswith("int")
