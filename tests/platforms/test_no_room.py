@@ -69,7 +69,7 @@ def test_a_tight_limit_on_file_sizes(tmp_path, command, blocks):
 
 
 @pytest.mark.downloads
-@pytest.mark.parametrize("options", ["size=8k", "size=200k", "size=600k", "nr_inodes=3", "nr_inodes=8"])
+@pytest.mark.parametrize("options", ["size=8k", "size=200k", "size=600k", "nr_inodes=3", "nr_inodes=6"])
 @pytest.mark.parametrize("command", ["check", "watch"])
 def test_too_little_room_from_the_start(on_tmpfs, command, options):
     status, output = on_tmpfs(options, *ORTPROBE, *arguments(command))
