@@ -23,6 +23,7 @@ from onnx import AttributeProto, NodeProto, TensorProto
 from ortprobe.commands.check.case import (
     WEIGHTS,
     Case,
+    drop_unused_functions,
     external_bytes,
     external_weights,
     inferred_types,
@@ -36,6 +37,7 @@ _REMARKS = {
     *("doc_string", "metadata_props", "denotation", "quantization_annotation", "device_configurations"),
     *("producer_name", "producer_version", "model_version", "training_info", "configuration"),
 }
+_FUNCTION_DOMAIN = "local.functions"
 # A protobuf message must stay under 2 GB.
 _MOST_INLINE_BYTES = 1 << 30
 _DATA_FIELDS = (
@@ -70,6 +72,8 @@ def scrub(trials: Trials, *, can_try: bool) -> list[str]:
         _Change(functools.partial(_type_outputs, types=_output_types(trials) if can_try else {})),
         _Change(_rename, "the names of the nodes, tensors and dimensions"),
     ]
+    if case.model.functions:
+        changes.append(_Change(_rename_functions, "the names and domains of the model's functions"))
     weights = external_weights(case.model)
     if weights and sum(element_type(t.data_type).size(tuple(t.dims)) for t in weights) < _MOST_INLINE_BYTES:
         changes.append(_Change(_inline_weights))
@@ -102,11 +106,16 @@ def _strip_remarks(case: Case) -> Case:
     for message in walk(model, Message):
         for name in _REMARKS & set(message.DESCRIPTOR.fields_by_name):
             message.ClearField(name)
-    domains = {"", "ai.onnx", *(node.domain for node in walk(model, NodeProto))}
-    for index in reversed(range(len(model.opset_import))):
-        if model.opset_import[index].domain not in domains:
-            del model.opset_import[index]
+    _drop_unused_domains(model)
     return case
+
+
+def _drop_unused_domains(model: onnx.ModelProto) -> None:
+    domains = {"", "ai.onnx", *(node.domain for node in walk(model, NodeProto))}
+    for imports in (model.opset_import, *(function.opset_import for function in model.functions)):
+        for index in reversed(range(len(imports))):
+            if imports[index].domain not in domains:
+                del imports[index]
 
 
 def _output_types(trials: Trials) -> dict[int, onnx.TypeProto]:
@@ -156,6 +165,38 @@ def _rename(case: Case) -> Case:
         elif isinstance(message, onnx.TensorShapeProto.Dimension) and message.dim_param:
             message.dim_param = renamed(message.dim_param, "dim", dimensions)
     return replace(case, feeds={renamed(name): value for name, value in case.feeds.items()})
+
+
+def _rename_functions(case: Case) -> Case:
+    """Numbers the local functions and their attributes, puts them in one domain, and drops unused ones."""
+    model = case.model
+    drop_unused_functions(model)
+    names = {_function_key(each, each.name): f"function{n}" for n, each in enumerate(model.functions)}
+    attributes: dict[str, str] = defaultdict(lambda: f"attribute{len(attributes)}")
+    for node in walk(model, NodeProto):
+        name = names.get(_function_key(node, node.op_type))
+        if name:
+            node.domain, node.op_type = _FUNCTION_DOMAIN, name
+            node.ClearField("overload")
+        for attribute in node.attribute:
+            if name:
+                attribute.name = attributes[attribute.name]
+            if attribute.ref_attr_name:
+                attribute.ref_attr_name = attributes[attribute.ref_attr_name]
+    for function in model.functions:
+        function.domain, function.name = _FUNCTION_DOMAIN, names[_function_key(function, function.name)]
+        function.ClearField("overload")
+        function.attribute[:] = [attributes[each] for each in function.attribute]
+        for default in function.attribute_proto:
+            default.name = attributes[default.name]
+    for imports in (model.opset_import, *(function.opset_import for function in model.functions)):
+        imports.add(domain=_FUNCTION_DOMAIN, version=1)
+    _drop_unused_domains(model)
+    return case
+
+
+def _function_key(message: NodeProto | onnx.FunctionProto, name: str) -> tuple[str, str, str]:
+    return message.domain, name, message.overload
 
 
 def _inline_weights(case: Case) -> Case:

@@ -5,8 +5,12 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 from support import models
-from support.bug_reports import faulty, model_of, operators, with_operators
+from support.bug_reports import DOMAIN, faulty, model_of, operators, with_operators
 from support.cli import run_ortprobe, run_python
+
+from ortprobe.commands.check.case import Case
+from ortprobe.commands.check.scrub import _rename_functions
+from ortprobe.probes import Settings
 
 pytestmark = pytest.mark.slow
 
@@ -54,6 +58,48 @@ def test_one_node_is_left_and_nothing_private(private):
         assert words in bug.done.stderr
     assert "\x1b" not in bug.done.stderr
     assert "bug report" not in bug.done.stdout
+
+
+def model_with_functions():
+    """The fault is in a function that another calls. A third is never called."""
+    opsets = [helper.make_opsetid(domain, 1) for domain in (DOMAIN, "secret.inner", "secret.outer")]
+    opsets.append(helper.make_opsetid("", 13))
+
+    def function(domain, name, nodes):
+        return helper.make_function(domain, name, ["x"], ["y"], nodes, opsets, ["secret_slope"])
+
+    def passing_on(node, name):
+        slope = onnx.AttributeProto(name=name, ref_attr_name="secret_slope", type=onnx.AttributeProto.FLOAT)
+        node.attribute.append(slope)
+        return node
+
+    inner = [passing_on(helper.make_node("LeakyRelu", ["x"], ["a"]), "alpha"), faulty("Heap", "a")]
+    outer = [passing_on(helper.make_node("secretInner", ["x"], ["y"], domain="secret.inner"), "secret_slope")]
+    call = helper.make_node("secretOuter", ["x"], ["y"], domain="secret.outer", secret_slope=0.5)
+    model = onnx.load_from_string(model_of([call]))
+    model.ir_version = 8
+    model.opset_import.extend(opsets[1:3])
+    model.functions.append(function("secret.inner", "secretInner", inner))
+    model.functions.append(function("secret.outer", "secretOuter", outer))
+    model.functions.append(function("secret.unused", "secretUnused", [helper.make_node("Neg", ["x"], ["y"])]))
+    return model
+
+
+def test_the_names_and_domains_of_local_functions_are_replaced(tmp_path):
+    bug = with_operators(tmp_path, model_with_functions().SerializeToString())
+    assert b"secret" not in bug.contents
+    onnx.checker.check_model(bug.model)
+    assert bug.tells_the_twins_apart()
+
+
+def test_renamed_functions_compute_the_same(ort):
+    """For a fault that does not survive optimisation, which would have inlined them."""
+    model = _rename_functions(Case(model_with_functions(), {}, Settings())).model
+    assert b"secret" not in model.SerializeToString() and len(model.functions) == 2
+    onnx.checker.check_model(model)
+    model.functions[0].node[1].CopyFrom(helper.make_node("Identity", ["a"], ["y"]))
+    with ort.session(model.SerializeToString()) as session:
+        assert session.run({"x": [-2, -4, 1, 2]})[0].tolist() == [-1, -2, 1, 2]
 
 
 @pytest.mark.downloads
