@@ -146,11 +146,15 @@ class Outputs:
         return self._stream
 
     def finish(
-        self, results: list[Result], notes: Iterable[str] = (), coverage: Coverage | None = None
+        self,
+        results: list[Result],
+        notes: Iterable[str] = (),
+        coverage: Coverage | None = None,
+        error: str | None = None,
     ) -> int:
-        """Judge, show and save. Returns the exit status."""
+        """Judge, show and save. `error` keeps the whole from being clean. Returns the exit status."""
         report = self._judge(results, coverage)
-        return self.publish(replace(report, notes=[*report.notes, *notes]))
+        return self.publish(replace(report, notes=[*report.notes, *notes], error=error))
 
     def _judge(self, results: list[Result], coverage: Coverage | None = None) -> Report:
         report = judge(

@@ -154,7 +154,7 @@ def measure(
         valgrind.require()
     with pool(args.lib, [*args.custom_ops, *filter(None, [args.provider_library])], preload) as children:
         # Only now, so that these slow imports run beside the fork server's.
-        from ortprobe.probes.runner import Runner, RunOptions
+        from ortprobe.probes.runner import Runner, RunOptions, unchecked
 
         timeout = args.timeout or (_VALGRIND_TIMEOUT if args.valgrind else _TIMEOUT)
         options = RunOptions(args.jobs or available_cpus(), timeout, args.iterations, args.valgrind, pairs)
@@ -166,7 +166,7 @@ def measure(
             ):
                 progress.note(note)
             results = runner.run(probes, progress)
-    status = outputs.finish(results, runner.sightings.notes(), runner.coverage())
+    status = outputs.finish(results, runner.sightings.notes(), runner.coverage(), unchecked(results))
     if status != FAILED:
         _check_given_inputs(probes)
     afterwards(outputs.published, probes, options)

@@ -163,6 +163,26 @@ class Runner:
         )
 
 
+def unchecked(results: Sequence[Result]) -> str | None:
+    """Names each build that skipped all its probes, or all those of one model. It is not known to be clean.
+
+    None if there is no such build, or if nothing ran at all, which a report says by itself.
+    """
+    ran = {(result.runtimes[0], result.model) for result in results if not result.skipped}
+    builds_that_ran = {build for build, _ in ran}
+    builds = {result.runtimes[0] for result in results}
+    gaps = []
+    for result in results if ran else ():
+        build = result.runtimes[0]
+        has_namesake = sum(other.version == build.version for other in builds) > 1
+        name = f"ONNX Runtime {build.version}" + (f" ({build.path})" if has_namesake else "")
+        if build not in builds_that_ran:
+            gaps.append(f"{name} ran no probe")
+        elif result.model and (build, result.model) not in ran:
+            gaps.append(f"{name} ran no probe of {result.model}")
+    return "; ".join(dict.fromkeys(gaps)) or None
+
+
 def ledgers(directory: Path) -> Iterator[LedgerFile]:
     """The ledgers in a child's directory that can be opened."""
     for path in ledger_files(directory):

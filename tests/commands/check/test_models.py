@@ -53,6 +53,35 @@ def test_a_model_that_never_runs_is_in_doubt_and_stops_no_other():
     assert done.stdout.splitlines()[-1].startswith("inconclusive")
 
 
+def save_for_opset(opset, ir_version, name):
+    model = onnx.load_from_string(models.relu())
+    model.ir_version, model.opset_import[0].version = ir_version, opset
+    onnx.save(model, name)
+
+
+@pytest.mark.slow
+def test_a_model_that_was_never_loaded_is_not_clean():
+    save_for_opset(999, 7, "future.onnx")
+    done = run_ortprobe("check", "future.onnx", "counted.onnx", "--only", "metadata")
+    assert [result["verdict"] for result in done.results] == ["skipped", "clean"]
+    assert done.returncode == 3 and "ran no probe of future.onnx" in done.report["error"]
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("command", ["check", "sweep", "run"])
+def test_a_build_that_ran_no_probe_is_not_clean(folder, command):
+    save_for_opset(21, 10, "new.onnx")
+    (folder / "script.py").write_text("def probe_metadata(ort):\n    ort.session('new.onnx').close()\n")
+    libraries = [f"--lib={downloads.runtime(version)}" for version in ("1.14.0", "1.32.0")]
+    done = run_ortprobe(
+        command, "script.py" if command == "run" else "new.onnx", *libraries, *only("metadata")
+    )
+    assert [result["verdict"] for result in done.results] == ["skipped", "clean"]
+    assert (done.returncode, done.report["verdict"]) == (3, "inconclusive")
+    assert done.report["error"] == "ONNX Runtime 1.14.0 ran no probe"
+    assert "inconclusive: ONNX Runtime 1.14.0 ran no probe" in done.stdout
+
+
 @pytest.mark.downloads
 def test_a_size_from_the_user_that_does_not_run_is_bad_input_and_the_report_is_kept():
     done = run_ortprobe("check", "text_reader.onnx", "--dim", "x:2=200", *only("session", "inference"))
