@@ -44,7 +44,8 @@ set_target_properties(ortprobe PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${CAN_OPT
 
 add_library(ortprobe_plugin SHARED ${SOURCE}/plugin/library/plugin.c)
 target_compile_options(ortprobe_plugin PRIVATE -Wall -Wextra $<$<BOOL:${ORTPROBE_WERROR}>:-Werror>)
-add_library(ortprobe_operators SHARED ${SOURCE}/plugin/library/operators.c)
+add_library(ortprobe_operators SHARED ortprobe/commands/sweep/callbacks/operators.c)
+target_include_directories(ortprobe_operators PRIVATE cdefs)
 target_compile_options(ortprobe_operators PRIVATE -Wall -Wextra $<$<BOOL:${ORTPROBE_WERROR}>:-Werror>)
 
 install(TARGETS ortprobe ortprobe_plugin ortprobe_operators LIBRARY DESTINATION ortprobe/ledger)

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.downloads
 
 WITNESS = "callbacks/witness.c"
 STATUS_BYTES = 2000  # the least that ORT keeps of the witness's long message
+ONCE = "registered-once"
 OLD, MIDDLE, NEW = ALL = ("1.20.1", "1.27.0", "1.32.0")
 
 
@@ -38,8 +39,9 @@ class Plain:
         program = build.compile_program("sweep/confirm.c")
         return [self._run([program, self.library, scenario, twin]) for twin in ("faulty", "fixed")]
 
-    def _witness(self, case, kind):
-        plugin = [build.compile_library(WITNESS)] if kind == "plugin" else []
+    def _witness(self, case, kind, without=None):
+        defines = [f"{without}=Renamed"] if without else []
+        plugin = [build.compile_library(WITNESS, defines=defines)] if kind == "plugin" else []
         model = "custom.onnx" if kind == "operator" else "plain.onnx"
         return [build.compile_program(WITNESS), self.library, model, case, *plugin]
 
@@ -55,6 +57,14 @@ class Plain:
 
     def crashes(self, case, kind=None):
         return self._run(self._witness(case, kind)).returncode < 0
+
+    def keeps_library(self, healthy, case, without=None):
+        """The same library is unloaded after the `healthy` case."""
+        commands = self._witness(healthy, "plugin"), self._witness(case, "plugin", without)
+        return [self._run(command).stdout.splitlines()[-1] for command in commands] == [
+            "unloaded",
+            "still loaded",
+        ]
 
     def keeps_factory(self, case):
         said = self._run(self._witness(case, "plugin")).stdout
@@ -109,7 +119,19 @@ FAULTS = {
         "CreateNotification",
         "plugin",
     ),
-    "plugin-registered-twice": ((MIDDLE,), "leak", Plain.keeps_factory, "registered-twice"),
+    "plugin-registered-twice": ((MIDDLE, NEW), "leak", Plain.keeps_library, ONCE, "registered-twice"),
+    "failing-CreateEpFactories": ((MIDDLE,), "leak", Plain.keeps_library, ONCE, "CreateEpFactories"),
+    "missing-CreateEpFactories": ((MIDDLE,), "leak", Plain.keeps_library, ONCE, ONCE, "CreateEpFactories"),
+    "missing-ReleaseEpFactory": ((MIDDLE,), "leak", Plain.keeps_library, ONCE, ONCE, "ReleaseEpFactory"),
+    "missing-RegisterCustomOps": (
+        ALL,
+        "leak",
+        Plain.keeps_library,
+        "operators",
+        "operators",
+        "RegisterCustomOps",
+    ),
+    "failing-RegisterCustomOps-half-way": (ALL, "crash", Plain.crashes, "half-way", "plugin"),
     "failing-OrtEpFactory.CreateAllocator": (
         (MIDDLE,),
         "use-after-release",
@@ -164,3 +186,10 @@ def test_a_plain_program_shows_the_fault(name, tmp_path):
         assert shows(Plain(version, tmp_path), *arguments), version
     if NEW not in builds:
         assert not shows(Plain(NEW, tmp_path), *arguments)
+
+
+def test_a_plain_program_shows_the_factory_that_a_refused_registration_keeps(tmp_path):
+    assert [Plain(each, tmp_path).keeps_factory("registered-twice") for each in (MIDDLE, NEW)] == [
+        True,
+        False,
+    ]

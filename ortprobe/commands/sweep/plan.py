@@ -11,7 +11,6 @@ from fnmatch import fnmatchcase, translate
 
 from ortprobe.api.calls.codegen import kind_of
 from ortprobe.commands.sweep import callbacks, model_probes
-from ortprobe.commands.sweep.callbacks import registration
 from ortprobe.commands.sweep.calls.cases import batch_of, cases_of, is_release, why_left_out
 from ortprobe.commands.sweep.calls.fixtures import MAKERS
 from ortprobe.contract import functions
@@ -20,8 +19,6 @@ from ortprobe.errors import UsageError
 from ortprobe.probes import catalog
 from ortprobe.probes.settings import Settings
 
-# These take nothing of the user's.
-_OWN = {**callbacks.PROBES, **registration.PROBES}
 _WITH_CALLBACKS = re.compile("|".join(map(translate, callbacks.FUNCTIONS)))
 
 
@@ -43,7 +40,7 @@ class Job:
 
 
 def probe_function(name: str) -> Callable[..., object]:
-    return {**model_probes.AFTER_FEATURES, **model_probes.UNFIT_INPUTS, **_OWN}.get(
+    return {**model_probes.AFTER_FEATURES, **model_probes.UNFIT_INPUTS, **callbacks.PROBES}.get(
         name
     ) or catalog.probe_function(name)
 
@@ -76,7 +73,7 @@ def _all(settings: Settings) -> list[Job]:
     for suffix, own in catalog.per_model(settings) or [("", settings)]:
         probes = [*(model_probes.UNFIT_INPUTS if has_subject else ()), *model_probes.AFTER_FEATURES]
         jobs += [Job(name + suffix, own, name, runs_model=bool(own.models)) for name in probes]
-    return [*jobs, *(Job(name, Settings(), name) for name in _OWN), *_batches()]
+    return [*jobs, *(Job(name, Settings(), name) for name in callbacks.PROBES), *_batches()]
 
 
 def plan(settings: Settings, only: Sequence[str] = ()) -> list[Job]:

@@ -12,6 +12,7 @@ from ortprobe.commands.sweep.callbacks import (
     operator_scenarios,
     plugin_reading,
     plugin_scenarios,
+    registration,
 )
 from ortprobe.commands.sweep.callbacks.device import Struct
 from ortprobe.commands.sweep.callbacks.harness import Probe, Scenario, failing, healthy, status_callbacks
@@ -61,6 +62,7 @@ PROBES: dict[str, Callable[..., Any]] = {
     **_healthy("operator", _scenarios_in(operator_scenarios)),
     **_healthy("allocator", ALLOCATOR_SCENARIOS),
     **_healthy("hook", hook_scenarios.HOOK_SCENARIOS),
+    **{name: healthy(scenario) for name, scenario in registration.SCENARIOS.items()},
     **_failing(_PLUGIN_CALLBACKS, _scenarios_in(plugin_scenarios)),
     **_failing(status_callbacks("OrtCustomOp"), [operator_scenarios.kernels]),
     **_failing((name for name in ALLOCATOR_CALLBACKS if name != _ALLOC), ALLOCATOR_SCENARIOS),

@@ -6,6 +6,7 @@ import ctypes
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ortprobe.api.allocator import handed_over, plugin_library, plugin_path
@@ -30,6 +31,7 @@ class PluginMode:
     prefers_nhwc: bool = False
     captures_graphs: bool = False
     writes_context: bool = False
+    factories: int = 1
 
 
 _PLAIN = PluginMode()
@@ -237,7 +239,9 @@ class _EntryPoints:
             ctypes.c_void_p.in_dll(plugin_library(), f"ortprobe_plugin_{name}").value = address(function)
 
     def _create_factories(self, name: Any, base: Any, logger: Any, out: Any, room: int, count: Any) -> None:
-        out[0], count[0] = Factory(self._h, self.mode).pointer, 1
+        count[0] = self.mode.factories
+        for index in range(count[0]):
+            out[index] = Factory(self._h, self.mode).pointer
 
     def _release_factory(self, factory: Any) -> Any:
         """Releases the factory even when it must fail, or that would be the plug-in's own leak."""
@@ -254,7 +258,7 @@ def _check_undone(h: Harness, before: list[Any]) -> None:
             raise InconclusiveError("a registration failed, and GetEpDevices still lists its freed device")
 
 
-def register(h: Harness, mode: PluginMode = _PLAIN) -> Any:
+def register(h: Harness, mode: PluginMode = _PLAIN, path: Path | None = None) -> Any:
     """Registers the plug-in until the scenario ends, and gives its `OrtEpDevice*`."""
     api, ort = h.api, h.ort
     if not ort.has("CreateKernelRegistry" if mode.has_kernels else "EpGraphSupportInfo_AddNodesToFuse"):
@@ -263,7 +267,7 @@ def register(h: Harness, mode: PluginMode = _PLAIN) -> Any:
     h.once(_EntryPoints).mode = mode
     before = api.GetEpDevices(h.env)
     try:
-        api.RegisterExecutionProviderLibrary(h.env, PROVIDER, plugin_path())
+        api.RegisterExecutionProviderLibrary(h.env, PROVIDER, path or plugin_path())
     except OrtError:
         _check_undone(h, before)
         raise

@@ -8,8 +8,6 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from ortprobe.api.allocator import plugin_path
-from ortprobe.api.errors import must_fail
 from ortprobe.commands.sweep import models
 from ortprobe.commands.sweep.callbacks import device
 from ortprobe.commands.sweep.callbacks.device import version
@@ -148,13 +146,6 @@ def devices(h: Harness) -> None:
     h.stack.callback(factory.Release)
     unlisted = h.own(api.CreateEpDevice(factory.pointer, hardware, pairs, pairs))
     api.EpDevice_AddAllocatorInfo(unlisted, h.once(device.memory_infos)[0])
-
-
-def registered_twice(h: Harness) -> None:
-    """Register the plug-in again under the name that it has."""
-    register(h)
-    with must_fail("a second registration"):
-        h.api.RegisterExecutionProviderLibrary(h.env, device.PROVIDER, plugin_path())
 
 
 def wrong_devices(h: Harness) -> None:

@@ -20,6 +20,7 @@ from ortprobe.commands.sweep.callbacks.plugin import (
     register,
 )
 from ortprobe.commands.sweep.callbacks.queries import query
+from ortprobe.commands.sweep.callbacks.registration import unloading
 from ortprobe.inputs.models import FLOAT
 
 
@@ -194,7 +195,7 @@ SCENARIOS_OF: dict[str, tuple[Scenario, ...]] = {
     "OrtNodeComputeInfo": (compiled_nodes,),
     "OrtSyncNotificationImpl": (kernels, two_streams),
     "OrtSyncStreamImpl": (compiled_nodes, kernels, streams),
-    "OrtEpFactory": (registration, streams, interop, compiled_model, selection),
+    "OrtEpFactory": (unloading, registration, streams, interop, compiled_model, selection),
     "EpSelectionDelegate": (selection,),
-    **dict.fromkeys(ENTRY_POINTS, (registration,)),
+    **dict.fromkeys(ENTRY_POINTS, (unloading,)),
 }
