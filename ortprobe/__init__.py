@@ -7,9 +7,10 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ortprobe.errors import InconclusiveError, LeakError, OrtError, UnsupportedError, UsageError
-    from ortprobe.measure import Tracker, probe, track
-    from ortprobe.report.data import Finding, Frame, Node, Report, Result
+    from ortprobe.errors import InconclusiveError, OrtError, UnsupportedError, UsageError
+    from ortprobe.measure.probing import probe
+    from ortprobe.measure.tracking import Tracker, track
+    from ortprobe.report.data import Finding, Frame, LeakError, Node, Report, Result
     from ortprobe.runtime import Runtime, add_pairs
 
 __all__ = [
@@ -32,7 +33,7 @@ __all__ = [
 ]
 
 # pytest imports this package in every project where it is installed, so the rest waits until it is used.
-_HOMES = ("errors", "report.data", "measure", "runtime")
+_HOMES = ("errors", "report.data", "measure.probing", "measure.tracking", "runtime")
 
 
 def load(path: str | os.PathLike[str] | None = None) -> Runtime:

@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from ortprobe.report.data import Report
-
 
 class UsageError(Exception):
     """Bad input or set-up. Says what happened and what to do next; commands exit with status 2."""
@@ -39,14 +34,3 @@ class OrtError(RuntimeError):
 
 class InconclusiveError(RuntimeError):
     """A probe did not test what was asked, as when a provider fell back to the CPU."""
-
-
-class LeakError(AssertionError):
-    """A report that is not clean."""
-
-    def __init__(self, report: Report) -> None:
-        super().__init__(report)
-        self.report = report
-
-    def __str__(self) -> str:
-        return str(self.report)

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from ortprobe.report.data import FailOn, Report
-    from ortprobe.report.policy.suppressions import Suppression
+    from ortprobe.report.data import Report
+    from ortprobe.report.policy import FailOn
+    from ortprobe.report.suppressions import Suppression
     from ortprobe.runtime import Runtime
 
 _MARKER = "no_ort_leaks"
@@ -114,7 +115,7 @@ class _Checks:
 
     def _suppressions(self) -> list[Suppression]:
         """Those for every test. Not a property, which pytest 7 would evaluate as it looks for fixtures."""
-        from ortprobe.report.policy.suppressions import load_suppressions, project_suppressions
+        from ortprobe.report.suppressions import load_suppressions, project_suppressions
 
         if self._shared is None:
             given = load_suppressions(self._paths("ort_suppress"))
@@ -154,9 +155,9 @@ class _Checks:
         if marker is None and not used and report.verdict != "failed":
             return
 
-        named = [(finding, result) for result in report.results for finding in result.findings]
-        hidden = [(finding, result) for finding, result in named if finding.suppressed]
-        unused = [each for each in suppressions if not any(each.covers(*pair) for pair in hidden)]
+        named = [(finding, result.name) for result in report.results for finding in result.findings]
+        hidden = [(finding, name) for finding, name in named if finding.suppressed]
+        unused = [each for each in suppressions if not any(each.matches(*pair) for pair in hidden)]
         self._tallies[item.nodeid] = {
             "suppressed": len(hidden),
             "unused": [str(each) for each in self._suppressions() if each in unused],
@@ -173,7 +174,7 @@ class _Checks:
         if item.nodeid not in self._tallies or call.when != "call":
             return
         report.ortprobe = self._tallies.pop(item.nodeid)  # xdist carries plain attributes to the controller
-        from ortprobe.errors import LeakError
+        from ortprobe.report.data import LeakError
 
         if report.failed and call.excinfo is not None and isinstance(call.excinfo.value, LeakError):
             report.longrepr = _plain_failure(item, str(call.excinfo.value))
@@ -215,7 +216,8 @@ def _measure(
 ) -> tuple[Report, bool]:
     """The test's report, and whether it called ONNX Runtime."""
     __tracebackhide__ = True
-    from ortprobe.measure import probe, track
+    from ortprobe.measure.probing import probe
+    from ortprobe.measure.tracking import track
 
     def step() -> None:
         __tracebackhide__ = True
@@ -236,8 +238,8 @@ def _measure(
 
 def _marker_options(marker: pytest.Mark | None) -> tuple[int | None, list[Suppression], FailOn]:
     from ortprobe.errors import UsageError
-    from ortprobe.report.policy.fail_on import check_fail_on
-    from ortprobe.report.policy.suppressions import load_suppressions
+    from ortprobe.report.policy import check_fail_on
+    from ortprobe.report.suppressions import load_suppressions
 
     options = dict(marker.kwargs) if marker else {}
     repeat, suppress = options.pop("repeat", None), options.pop("suppress", None)

@@ -11,7 +11,7 @@ from support.cli import run_ortprobe, run_python
 
 from ortprobe.commands.parser import parse
 from ortprobe.contract import read_pairs
-from ortprobe.report.policy.suppressions import load_suppressions
+from ortprobe.report.suppressions import load_suppressions
 
 PAGES = [build.ROOT / "README.md", *sorted((build.ROOT / "docs").glob("*.md"))]
 

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from ortprobe.errors import UsageError
-from ortprobe.report.data import Coverage, FailOn, Report, Result, RuntimeInfo
+from ortprobe.report.data import Coverage, Report, Result, RuntimeInfo
 from ortprobe.report.formats.screen import Screen
 from ortprobe.report.formats.source import Sources
-from ortprobe.report.policy.fail_on import FAIL_ON_CHOICES, check_fail_on, judge
-from ortprobe.report.policy.suppressions import load_suppressions, project_suppressions
+from ortprobe.report.policy import FAIL_ON_CHOICES, FailOn, check_fail_on, make_report
+from ortprobe.report.suppressions import load_suppressions, project_suppressions
 from ortprobe.system.files import check_writable, write_file
 
 # rich takes long to import, and `watch` starts its program first.
@@ -56,8 +56,10 @@ def add_output_arguments(parser: argparse.ArgumentParser, default_fail_on: str |
         metavar="WHAT",
         type=_fail_on,
         default=default_fail_on,
-        help="growth: leaks and growth fail; leak: only leaks; or a list from lost, rising and outstanding, "
-        f"such as lost,rising: only findings with that evidence (default: {default_fail_on or 'as saved'})",
+        help="growth: leaks and growth fail; piles: leaks, and handles that the program piles up; leak: only "
+        "leaks; or a list from lost, rising, finalized and outstanding, such as lost,rising: only findings "
+        "with "
+        f"that evidence (default: {default_fail_on or 'as saved'})",
     )
     group.add_argument(
         "--baseline",
@@ -157,7 +159,7 @@ class Outputs:
         return self.publish(replace(report, notes=[*report.notes, *notes], error=error))
 
     def _judge(self, results: list[Result], coverage: Coverage | None = None) -> Report:
-        report = judge(
+        report = make_report(
             results,
             suppressions=self.suppressions,
             fail_on=self._args.fail_on,

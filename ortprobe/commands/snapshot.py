@@ -29,7 +29,7 @@ def add_parser(subparsers: Any) -> None:
         type=argument_types.count,
         help="the process; the id of `ortprobe watch` itself stands for all of its processes",
     )
-    add_output_arguments(parser, "leak")
+    add_output_arguments(parser, "piles")
     parser.set_defaults(run=run)
 
 

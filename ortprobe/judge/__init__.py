@@ -1,1 +1,1 @@
-"""Snapshots to findings. Pure: nothing here touches a process or a runtime."""
+"""Evidence to findings. Nothing here touches a process or a file, and nothing here makes a sentence."""

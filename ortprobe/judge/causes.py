@@ -6,23 +6,22 @@ knows, as for a thread or a vendor's opaque handle, it goes with the handle whos
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ortprobe.contract.c_api import ALLOCATOR_BLOCK
-from ortprobe.judge import growth, places
-from ortprobe.judge.arrays import distinct
-from ortprobe.judge.graph import Ids
+from ortprobe.judge import places, rising
+from ortprobe.judge.evidence import Ids, Key, distinct
 from ortprobe.judge.reachability import made_with
-from ortprobe.judge.snapshot import Key, Namer
 from ortprobe.judge.verdict import Observation, SiteVerdict, judge
+from ortprobe.report import languages
 
 
 @dataclass(eq=False)
 class Cause:
-    """`parts` are the groups that would go with the head."""
+    """A group with a verdict, and the `parts` that releasing it would free as well."""
 
     head: SiteVerdict
     parts: list[Key] = field(default_factory=list)
@@ -31,8 +30,8 @@ class Cause:
 def _last_rise(key: Key, seen: Observation) -> int:
     if key not in seen.series:
         return 0
-    series = growth.before_teardown(seen.series[key])
-    steps = growth.rises(series.numbers + series.sizes)
+    series = rising.before_teardown(seen.series[key])
+    steps = rising.rises(series.numbers + series.sizes)
     return int(series.times[steps[-1]]) if len(steps) else 0
 
 
@@ -68,7 +67,7 @@ def _owners(keys: list[Key], handles: list[Cause], seen: Observation) -> dict[Ke
         made_it = (live.get(maker) if number else None) or gone.get(maker) or live.get(maker)
         # What only a session's threads point to, for one, is not reached from the session.
         in_step = bool(made_it and made_it.head.shape and key in seen.series and not freed_with)
-        in_step = in_step and key not in reach.losses and key not in reach.owners
+        in_step = in_step and key not in seen.losses and key not in reach.owners
         if (
             made_it
             and not any(owners)
@@ -84,29 +83,31 @@ def _owners(keys: list[Key], handles: list[Cause], seen: Observation) -> dict[Ke
 
 
 def _is_the_block_itself(key: Key, handle: SiteVerdict, seen: Observation) -> bool:
-    """A block from an arena's allocator is recorded twice: as a handle, and as the arena's buffer."""
+    """Whether this memory is that allocator block, which is also recorded as an arena's buffer or as heap."""
     if handle.site.resource != ALLOCATOR_BLOCK:
         return False
     site = seen.groups.group(key).site
-    return site.resource == "arena" and site.call == handle.site.call
+    return site.call == handle.site.call and not site.of_arena
 
 
 def _is_kernels_own(key: Key, call: int, maker: Key, seen: Observation) -> bool:
-    """A run does far more than make its outputs: what a kernel takes in it is the kernel's own."""
+    """Whether a plug-in's kernel took this memory during a run.
+
+    It then belongs to none of the run's outputs.
+    """
     made_in = seen.groups.call(call)
     if not (made_in and made_in.outermost.is_run) or len(seen.groups.group(maker).site.chain) > 1:
         return False
     return not seen.groups.group(key).site.by_runtime
 
 
-def _belongs_to_session(session: SiteVerdict, part: SiteVerdict) -> bool:
-    """Kernels and providers release their own handles when their session goes."""
+def _is_sessions_own(session: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
+    """Whether a kernel or a provider made this handle for the session, and would release it with that."""
     made, call = session.site.call, part.site.call
     if not (made and call and session.site.is_session) or part.site.is_session or part.group.returned:
         return False
-    if (session.kind, session.given_back) != (part.kind, part.given_back) or (
-        part.shape and not session.shape
-    ):
+    same_fate = (session.kind, session.given_back) == (part.kind, part.given_back)
+    if not same_fate or (part.shape and not session.shape):
         return False
     in_setup = call.outermost.is_method and not call.outermost.is_run
     if any(
@@ -118,27 +119,49 @@ def _belongs_to_session(session: SiteVerdict, part: SiteVerdict) -> bool:
     return call.outermost.by_helper and made.by_helper and call.outermost.python == made.python
 
 
-def _describes(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
-    """A struct or list that holds handles, a FILE's buffer, a thread's state, ORT's note of a mapping."""
-    if part.site.is_clients_own and part.kind == "growth":
-        # The graph shows neither what is gone, nor that a list's nodes lead to the structs that hold handles.
-        alike = part.given_back or part.shape == "larger" or head.amount.number == part.amount.number
-        in_step = head.shape and (head.owner, head.given_back) == (part.owner, part.given_back)
-        return bool(in_step and alike) or (
-            head.kind != "retained" and (part.key, head.key) in seen.reach.holders
-        )
-    if (head.key != part.key and (part.key, head.key) in seen.reach.holders) and not part.site.by_runtime:
-        # ORT's own pointers can keep a handle reachable when its one wrapper is lost.
-        one_each = head.kind == part.kind == "leak" and head.amount.number == part.amount.number
-        return head.evidence == part.evidence or one_each
+def _is_in_bindings_object(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
+    """Whether a binding keeps this handle beside `head`, in one object that one line of the user's makes."""
+    binding = seen.stacks.binding(head.site)
+    if not (binding and head.site.resource in binding.releases and part.site.resource in binding.internal):
+        return False
+    callers, its_callers = (languages.beyond_binding(seen.stacks.whole(each.site)) for each in (head, part))
+    return bool(callers) and callers == its_callers and part.kind in (head.kind, "retained")
+
+
+def _is_clients_container(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
+    """Whether this heap of a client's is the list or the array in which it keeps the handles."""
+    if not (part.site.is_clients_own and part.shape and part.evidence != "lost"):
+        return False
+    # The graph shows neither what is gone, nor that a list's nodes lead to the structs that hold handles.
+    alike = part.given_back or part.shape == "larger" or head.amount.number == part.amount.number
+    in_step = head.shape and (head.owner, head.given_back) == (part.owner, part.given_back)
+    return bool(in_step and alike) or (head.kind != "retained" and (part.key, head.key) in seen.reach.holders)
+
+
+def _is_wrapper(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
+    """Whether these blocks point to the handles, and share their fate."""
+    if (part.key, head.key) not in seen.reach.holders or part.site.by_runtime or not part.evidence:
+        return False
+    # ORT's own pointers can keep a handle reachable when its one wrapper is lost.
+    one_each = head.kind == part.kind == "leak" and head.amount.number == part.amount.number
+    binding = seen.stacks.binding(head.site)
+    dropped_at_exit = bool(binding and binding.open_at_exit and part.owner == head.owner)
+    return head.evidence == part.evidence or one_each or dropped_at_exit
+
+
+def _is_python_objects_own(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
+    """Whether it is the options or the wrapper of a Python object, which holds them through Python's heap."""
+    if not (head.site.is_python_object and head.shape and part.site.by_runtime) or part.site.in_run:
+        return False
+    return part.evidence == "rising" and (not part.site.outermost or part.site.outermost.is_method)
+
+
+def _is_bookkeeping(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
+    """Whether it only describes `head`, as a FILE's buffer or ORT's note of a mapping do."""
     first, second = head.site.outermost, part.site.outermost
-    if head.site.is_python_object and part.site.by_runtime and not part.site.in_run:
-        # An object keeps its options and its wrapper through Python's own heap, which is not in the graph.
-        return bool(head.shape) and part.evidence == "rising" and (not second or second.is_method)
-    if not (first and second and first.origin == second.origin) or (head.owner, head.kind) != (
-        part.owner,
-        part.kind,
-    ):
+    if not (first and second and first.origin == second.origin):
+        return False
+    if (head.owner, head.kind) != (part.owner, part.kind):
         return False
     if head.site.is_handle:
         return head.kind == "growth" and head.held_until == part.held_until
@@ -146,18 +169,26 @@ def _describes(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
     return head.amount.number == part.amount.number and (by_library or head.site.resource == "thread")
 
 
-def _is_small_backlog(head: SiteVerdict) -> bool:
-    """A healthy caller keeps kilobytes of results, and of wrappers that await a garbage collector."""
-    return head.site.is_clients_own and head.kind == "growth" and head.amount.bytes < 1_000_000
+Belongs = Callable[[SiteVerdict, SiteVerdict, Observation], bool]
+
+# When a cause is only a part of another: first for handles, then for heap.
+HANDLE_PARTS: tuple[Belongs, ...] = (_is_sessions_own, _is_in_bindings_object)
+HEAP_PARTS: tuple[Belongs, ...] = (
+    _is_clients_container,
+    _is_wrapper,
+    _is_python_objects_own,
+    _is_bookkeeping,
+)
 
 
-def _merged(
-    parts: list[Cause], homes: list[Cause], belongs: Callable[[SiteVerdict, SiteVerdict], bool]
+def _folded(
+    parts: list[Cause], homes: list[Cause], rules: Sequence[Belongs], seen: Observation
 ) -> list[Cause]:
-    """Adds each part to the first home that it belongs to, and returns those that have none."""
+    """Adds each part to the first home that a rule gives it to, and returns those that have none."""
     left = []
     for part in parts:
-        if home := next((home for home in homes if belongs(home.head, part.head)), None):
+        home = next((h for h in homes if any(belongs(h.head, part.head, seen) for belongs in rules)), None)
+        if home:
             home.parts += [part.head.key, *part.parts]
         else:
             left.append(part)
@@ -173,13 +204,10 @@ def _memory_causes(keys: Ids, handles: list[Cause], seen: Observation) -> list[C
     causes = []
     for key, keepers in owners.items():
         complete = all(keeper.head.key in seen.reach.searched and not seen.groups.full for keeper in keepers)
-        lost = key in seen.reach.losses and complete
-        rising = key in shapes and not _follows_its_handles(key, keepers, seen)
-        own = (
-            [Cause(v) for v in judge(key, shapes[key] if rising else None, seen) if v.evidence]
-            if lost or rising
-            else []
-        )
+        lost = key in seen.losses and complete
+        shape = shapes[key] if key in shapes and not _follows_its_handles(key, keepers, seen) else None
+        verdicts = judge(key, shape, seen) if lost or shape else ()
+        own = [Cause(verdict) for verdict in verdicts if verdict.evidence or (verdict.shape and not keepers)]
         causes += own
         for keeper in () if own else keepers:
             keeper.parts.append(key)
@@ -195,18 +223,27 @@ def _memory_causes(keys: Ids, handles: list[Cause], seen: Observation) -> list[C
     return [cause for cause in causes if cause.head.key not in taken]
 
 
-def find_causes(seen: Observation, namer: Namer) -> list[Cause]:
+def _can_have_parts(handle: SiteVerdict, seen: Observation) -> bool:
+    binding = seen.stacks.binding(handle.site)
+    return handle.site.is_session or bool(binding and handle.site.resource in binding.releases)
+
+
+def find_causes(seen: Observation) -> list[Cause]:
+    """Judges every group, and folds each into the cause that it is a part of."""
     keys = distinct(seen.live.keys, np.array(list(seen.series), np.int64))
     handle_keys = keys[seen.groups.traits(keys).is_handle].tolist()
-    shapes = places.rising_handles([key for key in handle_keys if key in seen.series], seen, namer)
+    shapes = places.rising_handles([key for key in handle_keys if key in seen.series], seen)
+    sites = [seen.groups.group(key).site for key in handle_keys if key in seen.live or key in shapes]
+    seen.stacks.prepare(site for site in sites if not site.is_python_object)
     handles = [Cause(verdict) for key in handle_keys for verdict in judge(key, shapes.get(key), seen)]
     if any(cause.head.given_back for cause in handles):
-        sites = seen.groups.sites()
-        keys = distinct(keys, sites[seen.groups.traits(sites).peak_sizes > 0])
+        every_site = seen.groups.sites()
+        keys = distinct(keys, every_site[seen.groups.traits(every_site).peak_sizes > 0])
     memory = _memory_causes(keys[~seen.groups.traits(keys).is_handle], handles, seen)
 
-    heads = _merged(handles, [cause for cause in handles if cause.head.site.is_session], _belongs_to_session)
-    heads += [cause for cause in memory if cause.head.site.resource != "heap"]
-    heap = [cause for cause in memory if cause.head.site.resource == "heap"]
-    heap = _merged(heap, heads, lambda head, part: _describes(head, part, seen))
-    return heads + [cause for cause in heap if not _is_small_backlog(cause.head)]
+    heads = _folded(
+        handles, [each for each in handles if _can_have_parts(each.head, seen)], HANDLE_PARTS, seen
+    )
+    heads += [cause for cause in memory if cause.head.site.resource != "heap" and cause.head.evidence]
+    heap = _folded([cause for cause in memory if cause.head.site.resource == "heap"], heads, HEAP_PARTS, seen)
+    return heads + [cause for cause in heap if cause.head.evidence]

@@ -6,34 +6,37 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ortprobe.judge import growth
+from ortprobe.judge import rising
 from ortprobe.judge.causes import Cause
-from ortprobe.judge.snapshot import Key, Series
+from ortprobe.judge.evidence import Key, Series
+from ortprobe.report.data import MEASURED_IN_BYTES
 
-# Flat for this many iterations is clean. It still shows a leak on every eighth.
+# Flat for this many samples is clean. With a sample after each iteration, it still shows a leak on every
+# eighth.
 QUIET = 8
 # A container that doubles is flat for as long as it has been growing. This leaves it room for a late start.
 WAIT = 1.5
 
 
 def _records(series: Series) -> list[int]:
-    """When it rose for good to a level never reached before, unlike a thread's block that comes and goes."""
+    """The times at which it rose for good to a level never reached before."""
     values = series.numbers + series.sizes
-    steps = growth.rises(values)
-    return [
-        int(time)
-        for time in series.times[
-            steps[growth.floor(values)[steps] > np.maximum.accumulate(values)[steps - 1]]
-        ]
-    ]
+    steps = rising.rises(values)
+    times: list[int] = series.times[
+        steps[rising.floor(values)[steps] > np.maximum.accumulate(values)[steps - 1]]
+    ].tolist()
+    return times
 
 
-def unsettled(series: Mapping[Key, Series], warm_up: int) -> dict[Key, int]:
-    """The groups that have not been flat for long enough, and how often each has risen."""
+def unsettled(series: Mapping[Key, Series], warm_up: int, stride: int = 1) -> dict[Key, int]:
+    """The groups that have not been flat for long enough, and how often each has risen.
+
+    `stride` is the number of iterations from one sample to the next.
+    """
     found = {}
     for key, values in series.items():
         if records := _records(values):
-            wait = QUIET if len(records) == 1 else max(QUIET, WAIT * (records[-1] + warm_up))
+            wait = max(QUIET * stride, WAIT * (records[-1] + warm_up) if len(records) > 1 else 0)
             if values.times[-1] - records[-1] < wait:
                 found[key] = len(records)
     return found
@@ -47,7 +50,7 @@ def doubtful(unsettled: Mapping[Key, int], causes: list[Cause]) -> bool:
         if unsettled.get(cause.head.key, 0) > 1
         and (
             cause.head.evidence == "lost"
-            or (cause.head.shape and cause.head.site.resource not in ("heap", "arena"))
+            or (cause.head.shape and cause.head.site.resource not in MEASURED_IN_BYTES)
         )
     ]
     explained = {key for cause in certain for key in (cause.head.key, *cause.parts)}
@@ -55,14 +58,8 @@ def doubtful(unsettled: Mapping[Key, int], causes: list[Cause]) -> bool:
     return any(key not in explained and (rises > 1 or not certain) for key, rises in unsettled.items())
 
 
-def slowing(series: Series) -> bool:
-    """Whether it rises less often than it did, as a cache does that is filled at random."""
-    records = _records(series)
-    return 2 * sum(2 * time > series.times[-1] for time in records) < len(records) - 1
-
-
 def too_short(series: Mapping[Key, Series], iterations: int) -> bool:
     """Whether something grew in every iteration, and there were too few to judge it."""
-    return iterations < growth.RISES - 1 and any(
+    return iterations < rising.RISES - 1 and any(
         len(_records(values)) == iterations for values in series.values()
     )

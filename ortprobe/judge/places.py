@@ -13,11 +13,10 @@ from itertools import takewhile
 
 import numpy as np
 
-from ortprobe.judge import growth
-from ortprobe.judge.arrays import distinct
-from ortprobe.judge.snapshot import Key, Namer, Series
-from ortprobe.judge.stacks import Stacks
-from ortprobe.judge.verdict import Observation, Shape, shape_of
+from ortprobe.judge import rising
+from ortprobe.judge.evidence import Ages, Group, Items, Key, Series, distinct
+from ortprobe.judge.rising import Shape
+from ortprobe.judge.verdict import Observation
 
 
 def _sum(keys: Collection[Key], seen: Observation) -> Series:
@@ -27,8 +26,38 @@ def _sum(keys: Collection[Key], seen: Observation) -> Series:
     return Series(parts[0].times[:length], numbers, sizes)
 
 
+def _ages(keys: Collection[Key], length: int, seen: Observation) -> Ages:
+    """The ages of several groups as those of one, for a series of this length."""
+    parts = [seen.ages[key] for key in keys]
+    items = Items(*map(np.concatenate, zip(*(part.items for part in parts), strict=True)))
+    return Ages(items, np.max([part.lives[:length] for part in parts], axis=0))
+
+
+def _goes_only_with_sessions(group: Group, seen: Observation) -> bool:
+    """Whether this memory is allocated in Run and freed only by ReleaseSession, of several sessions."""
+    in_runs = group.site.in_run and group.freed_by == "ReleaseSession"
+    return bool(in_runs and group.freed_with and seen.groups.exact_calls(group.freed_with) > 1)
+
+
 def _together(keys: list[Key], seen: Observation) -> Shape | None:
-    return shape_of(_sum(keys, seen), [seen.groups.group(key) for key in keys], seen)
+    """How these groups rise, taken as one."""
+    groups, series = [seen.groups.group(key) for key in keys], _sum(keys, seen)
+    before, is_handle = rising.before_teardown(series), groups[0].site.is_handle
+    counted = before
+    if any(_goes_only_with_sessions(group, seen) for group in groups):
+        # Its earlier drops were those of other sessions, and do not show a bound.
+        counted = before._replace(numbers=rising.floor(before.numbers))
+    if seen.mode == "watch":
+        ages, threads = _ages(keys, len(series.times), seen), max(group.threads for group in groups)
+        whole = series._replace(numbers=np.append(counted.numbers, series.numbers[len(counted.numbers) :]))
+        if shape := rising.piles_up(whole, ages, start=seen.first_run, threads=threads, is_handle=is_handle):
+            return shape
+    elif rising.level_climbs(counted.times, counted.numbers):
+        return "more"
+    # A handle that is replaced by a larger one is no buffer, and nor is its memory.
+    handles = [seen.groups.group(group.freed_with).site for group in groups if group.freed_with]
+    replaced = is_handle or any(not site.is_session for site in handles)
+    return "larger" if not replaced and rising.larger_and_larger(before) else None
 
 
 def _paths(key: Key, seen: Observation) -> list[tuple[Hashable, ...]]:
@@ -54,12 +83,12 @@ class _Places:
         return {path: frozenset(keys) for path, keys in found.items() if len(keys) > 1}
 
     def _sharers(self, keys: list[Key]) -> frozenset[Key] | None:
-        """The place with the callers that lose what it gains, as when they all fill one cache."""
+        """These groups and the other callers of their code, if those lose what these gain."""
         own = _sum(keys, self._seen)
         threads = sum(self._seen.groups.group(key).threads for key in keys)
         for path in (path for key in keys for path in reversed(_paths(key, self._seen))):
             whole = self._by_path.get(path, frozenset()).union(keys)
-            if len(whole) > len(keys) and growth.moves_within(own, self._sum(whole), in_flight=threads):
+            if len(whole) > len(keys) and rising.moves_within(own, self._sum(whole), in_flight=threads):
                 return whole
         return None
 
@@ -68,11 +97,12 @@ class _Places:
         sharers = shape and self._sharers(keys)
         return _together(list(sharers), self._seen) if sharers else shape
 
-    def rising(self, places: Iterable[list[Key]]) -> dict[Key, Shape]:
+    def shapes(self, places: Iterable[list[Key]]) -> dict[Key, Shape]:
         return {key: shape for keys in places if (shape := self._shape(keys)) for key in keys}
 
 
-def rising_handles(keys: list[Key], seen: Observation, namer: Namer) -> dict[Key, Shape]:
+def rising_handles(keys: list[Key], seen: Observation) -> dict[Key, Shape]:
+    """The groups of handles that rise. Those from one line of source are added up."""
     by_function: dict[Hashable, list[Key]] = defaultdict(list)
     for key in keys:
         site = seen.groups.group(key).site
@@ -85,16 +115,16 @@ def rising_handles(keys: list[Key], seen: Observation, namer: Namer) -> dict[Key
         if any(seen.series[key].numbers.max() > 1 for key in same)
         for key in same
     }
-    stacks = Stacks(sites.values(), namer)
+    seen.stacks.prepare(sites.values())
     by_line: dict[Hashable, list[Key]] = defaultdict(list)
     for function, same in by_function.items():
         for key in same:
-            by_line[(function, stacks.identity(sites[key])) if key in sites else key].append(key)
-    return _Places(keys, seen).rising(by_line.values())
+            by_line[(function, seen.stacks.source_place(sites[key])) if key in sites else key].append(key)
+    return _Places(keys, seen).shapes(by_line.values())
 
 
 def _may_rise(keys: list[Key], seen: Observation) -> list[Key]:
-    """Most of ORT's own groups only come and go, and are ruled out without reading their stacks.
+    """Leaves out those of ORT's own groups that only come and go, without reading their stacks.
 
     Any other is kept: it may be one step of a buffer that several callers regrow.
     """
@@ -109,15 +139,18 @@ def _may_rise(keys: list[Key], seen: Observation) -> list[Key]:
 
 
 def rising_memory(keys: list[Key], seen: Observation) -> dict[Key, Shape]:
-    """A plug-in's cache is one, whichever calls fill it. But all callers share ORT's own code, so its
-    groups are added up only where none of them rises alone."""
+    """The groups of memory that rise.
+
+    A plug-in's cache is one, whichever calls fill it. But all callers share ORT's own code, so its groups are
+    added up only where none of them rises alone.
+    """
     keys = _may_rise(keys, seen)
     places = _Places(keys, seen)
     sites = {key: seen.groups.group(key).site for key in keys}
-    alone = places.rising([key] for key in keys if sites[key].by_runtime)
+    alone = places.shapes([key] for key in keys if sites[key].by_runtime)
     by_place: dict[Hashable, list[Key]] = defaultdict(list)
     for key, site in sites.items():
         own_code = tuple(takewhile(lambda frame: not frame[0].runtime, site.native))
         by_place[site.resource, site.native if site.by_runtime else own_code or key].append(key)
     unjudged = (same for same in by_place.values() if len(same) > 1 or not sites[same[0]].by_runtime)
-    return alone | places.rising(same for same in unjudged if alone.keys().isdisjoint(same))
+    return alone | places.shapes(same for same in unjudged if alone.keys().isdisjoint(same))

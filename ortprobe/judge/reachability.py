@@ -4,21 +4,60 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ortprobe.contract.c_api import ALLOCATOR_BLOCK
-from ortprobe.judge.arrays import distinct
-from ortprobe.judge.graph import Graph, Ids, Mask
-from ortprobe.judge.snapshot import Call, Groups, Key
+from ortprobe.judge.evidence import Call, Groups, Ids, Key, Mask, distinct
 
 _STATIC = -1
 
 
+@dataclass(frozen=True)
+class Nodes:
+    """The heap blocks, arena buffers and mappings, an element each.
+
+    `keys` are their groups, and `handles` the group of the handle that lives in each, or 0.
+    `ticks` say which repetition of its call made each.
+    """
+
+    keys: Ids
+    handles: Ids
+    ticks: Ids
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Node `sources[i]` points to node `targets[i]`; `exact[i]` if at its first byte.
+
+    `roots` are the nodes that something else points to: a stack, a register, a global variable or memory that
+    is not recorded. `exact_roots` are pointed to at their first byte, and `globals` by a global variable.
+    """
+
+    nodes: Nodes
+    sources: Ids
+    targets: Ids
+    exact: Mask
+    roots: Mask
+    exact_roots: Mask
+    globals: Mask
+
+    def with_handles_held_in(self, earlier: Graph) -> Graph:
+        """Adds as roots the handles that were held in an earlier state of the same memory."""
+        handles = self.nodes.handles != 0
+        return replace(
+            self,
+            roots=self.roots | (earlier.roots & handles),
+            exact_roots=self.exact_roots | (earlier.exact_roots & handles),
+        )
+
+
 class Loss(NamedTuple):
-    """Of a group's `live` members, nothing points to `lost`, and something to the first byte of `held`.
+    """What the scan found of one group.
+
+    Of its `live` members, nothing points to `lost`, and something to the first byte of `held`.
 
     The rest are hit in the middle, most often by stale pointers. `repeated`: more than one call lost some.
     """
@@ -31,8 +70,11 @@ class Loss(NamedTuple):
 
 @dataclass(frozen=True)
 class Reach:
-    """`owners` gives the group that keeps most of a group alive. `holders` are pairs of a group of blocks and
-    the handles that those point to. `searched` has the groups that are in the graph at all."""
+    """What a scan proves.
+
+    `owners` gives the group that keeps most of a group alive. `holders` are pairs of a group of blocks and
+    the handles that those point to. `searched` has the groups that are in the graph at all.
+    """
 
     losses: dict[Key, Loss] = field(default_factory=dict)
     owners: dict[Key, Key] = field(default_factory=dict)
@@ -41,6 +83,8 @@ class Reach:
 
 
 class _Flood:
+    """Flood fill over the graph's edges."""
+
     def __init__(self, graph: Graph) -> None:
         degrees = np.bincount(graph.sources, minlength=len(graph.roots))
         self._points = degrees > 0
@@ -80,8 +124,9 @@ def made_with(groups: Groups, keys: Ids, handles: Iterable[Key]) -> Ids:
 
 
 def _label_by_handle(graph: Graph, flood: _Flood, groups: Groups, statics: Mask) -> Ids:
-    """Statics come first and sessions next, so that what a handle only shares with them is not charged to it.
+    """Labels each node with the group of the handle that keeps it alive, or as a static.
 
+    Statics come first and sessions next, so that what a handle only shares with them is not charged to it.
     Memory is full of stale pointers, and one would do to hand over a whole session. So neither takes what was
     made with a handle of another kind, until that handle has had its turn.
     """
@@ -100,7 +145,7 @@ def _label_by_handle(graph: Graph, flood: _Flood, groups: Groups, statics: Mask)
 
 
 def _label_lost(graph: Graph, flood: _Flood, is_mapping: Mask, labels: Ids, reachable: Mask) -> None:
-    """What nothing at all points to is lost directly, and takes with it what only it points to."""
+    """Labels each unreachable node with the group of the lost block that leads to it, which may be itself."""
     keys = graph.nodes.keys
     labels[~reachable & (labels == _STATIC)] = 0
     left = ~reachable & (labels == 0)
@@ -126,7 +171,7 @@ def _counts(keys: Ids) -> dict[Key, int]:
 
 
 def _owners(keys: Ids, labels: Ids) -> dict[Key, Key]:
-    """By a vote of each group's members, which the few that stale pointers mislead do not decide."""
+    """The group that keeps each group alive. Its members vote, since stale pointers mislead a few."""
     owned = (labels > 0) & (labels != keys)
     live, voters = _counts(keys), _counts(keys[owned])
     groups, owners, votes = _pairs(keys[owned], labels[owned])
@@ -136,6 +181,7 @@ def _owners(keys: Ids, labels: Ids) -> dict[Key, Key]:
 
 
 def analyse(graph: Graph, groups: Groups) -> Reach:
+    """Finds the groups that are lost, and the handle that keeps each of the others alive."""
     nodes, flood = graph.nodes, _Flood(graph)
     marks = graph.roots.astype(np.int64)
     flood.spread(marks, graph.roots, np.zeros_like(graph.roots))

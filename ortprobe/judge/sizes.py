@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ortprobe.judge import growth
-from ortprobe.judge.arrays import distinct
+from ortprobe.judge import rising
 from ortprobe.judge.causes import Cause
-from ortprobe.judge.snapshot import Key, Traits
+from ortprobe.judge.evidence import Ids, Key, Traits, distinct
 from ortprobe.judge.verdict import Observation
 from ortprobe.report.data import Rate
 
@@ -21,8 +19,8 @@ _REPEATED = 3
 Size = TypeVar("Size", int, float)
 
 
-def _counted(cause: Cause, seen: Observation) -> NDArray[np.int64]:
-    """Its parts, with an arena's bytes counted once: as the regions, or as the buffers in them.
+def _counted(cause: Cause, seen: Observation) -> Ids:
+    """The parts whose bytes count. An arena counts once: as its regions, or as the buffers in them.
 
     A value keeps its arena alive once the session has gone. Counting that one arena would make the size
     depend on how the process ended, so arenas count for sessions, for allocators, and where they pile up.
@@ -47,13 +45,14 @@ def _outlives_sessions(parts: Traits, seen: Observation) -> bool:
 
 
 def _with_parts(cause: Cause, own: Size, parts: Size) -> Size:
-    """A block's own size and the heap behind it are the same bytes. An arena's are its buffers alone."""
+    """Adds a head's bytes to its parts'. A handle's own are among those, and arena buffers count alone."""
     if cause.head.site.resource == "arena":
         return own
     return max(own, parts) if cause.head.site.is_handle else own + parts
 
 
 def size(cause: Cause, seen: Observation) -> int:
+    """The bytes that releasing a cause would give back, or did."""
     head, keys = cause.head, _counted(cause, seen)
     live = seen.live.amounts(keys)[:, 1]
     if head.given_back:
@@ -69,7 +68,7 @@ def size(cause: Cause, seen: Observation) -> int:
 
 def _per_iteration(cause: Cause, seen: Observation) -> Rate | None:
     def rate_of(key: Key) -> Rate | None:
-        return growth.rate(seen.series[key]) if key in seen.series else None
+        return rising.rate(seen.series[key]) if key in seen.series else None
 
     own = rate_of(cause.head.key)
     if own is None:
@@ -79,10 +78,10 @@ def _per_iteration(cause: Cause, seen: Observation) -> Rate | None:
 
 
 def rate(causes: Sequence[Cause], total: int, seen: Observation) -> Rate | None:
-    """For one iteration of a probe, or for one call in a watched program. `total` is their size."""
+    """What one iteration of a probe adds, or one call in a watched program. `total` is the causes' size."""
     heads = [cause.head for cause in causes]
     number = sum(head.amount.number for head in heads)
-    if not seen.watched:
+    if seen.mode != "watch":
         rates = [
             found
             for cause in causes

@@ -1,17 +1,17 @@
-"""A site's stack in words, starting at the user's own code."""
+"""A site's stack with names, starting at the user's own code; and what that stack says about the caller."""
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from itertools import takewhile
 
 from ortprobe.contract.c_api import ALLOCATOR_BLOCK
-from ortprobe.judge.snapshot import Call, Module, Namer, Site
-from ortprobe.report import languages, messages
-from ortprobe.report.data import Frame
+from ortprobe.judge.evidence import Address, Call, Module, Namer, Site
+from ortprobe.report import languages
+from ortprobe.report.frames import Frame, bare_function, is_javascript
+from ortprobe.report.languages import Binding, Language
 
 # ORT's C++ wrappers and the standard library's templates are compiled into the user's module.
 _WRAPPER = re.compile(
@@ -20,27 +20,41 @@ _WRAPPER = re.compile(
 _WRAPPER_FILE = re.compile(r"/onnxruntime_(?:cxx_api|cxx_inline|lite_custom_op)\.h$|/include/c\+\+/|^/rustc/")
 # What cgo generates, and Go's runtime, lie between a Go function and the C function that it calls.
 _GO_GLUE = re.compile(r"_cgo_\w+_C2?func_|runtime\.\w|[^ ]*\._C2?func_")
+# The functions in which GCC and Clang initialise the statics of a file.
+_FILE_INITIALISER = re.compile(
+    r"_GLOBAL__sub_I_|__static_initialization_and_destruction|__cxx_global_var_init"
+)
 
 
 class Stacks:
-    """Names the addresses of all the given sites in one go. The system's libraries can be left out."""
+    """Names the stacks of sites as they are asked for. `modules` gives the process's libraries."""
 
-    def __init__(self, sites: Iterable[Site], namer: Namer, *, name_system: bool = True) -> None:
+    def __init__(self, namer: Namer, modules: Callable[[], Iterable[Module]] = tuple) -> None:
+        self._namer, self._modules = namer, modules
+        self._names: dict[Address, tuple[Frame, ...]] = {}
+        self._system: set[str] = set()
+        self._scripts: set[tuple[Frame, ...]] = set()
+
+    def prepare(self, sites: Iterable[Site], *, name_system: bool = True) -> None:
+        """Names the addresses of many sites in one go, which is far quicker than one by one."""
         sites = list(sites)
-        natives = [native for site in sites for native in (site.native, *(c.native for c in _chain(site)))]
-        frames = {frame for native in natives for frame in native}
-        self._names = {(m.path, offset): (Frame(m.name, offset=offset),) for m, offset in frames} | dict(
-            namer({(m.path, offset) for m, offset in frames if name_system or not m.system})
-        )
-        self._system = {module.name for native in natives for module, _ in native if module.system}
-        self._scripts = {c.python for site in sites for c in _chain(site) if _is_javascript(c.python)}
+        natives = [native for site in sites for native in (site.native, *(c.native for c in site.chain))]
+        frames = {(module, offset) for native in natives for module, offset in native}
+        new = [(module, offset) for module, offset in frames if (module.path, offset) not in self._names]
+        self._names |= {(m.path, offset): (Frame(m.name, offset=offset),) for m, offset in new}
+        self._names |= self._namer({(m.path, offset) for m, offset in new if name_system or not m.system})
+        self._system |= {module.name for module, _ in frames if module.system}
+        self._scripts |= {c.python for site in sites for c in site.chain if _is_javascript(c.python)}
 
     def _frames(self, native: Iterable[tuple[Module, int]]) -> list[Frame]:
         frames = [frame for module, offset in native for frame in self._names[module.path, offset]]
         return [frame for frame in frames if not _GO_GLUE.match(frame.function or "")] or frames
 
     def _script(self, frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
-        """An async function loses its callers at its first `await`, and is still the same place."""
+        """Cuts a JavaScript stack to its shortest known form.
+
+        An async function loses its callers at `await`.
+        """
         if not _is_javascript(frames):
             return frames
         return next((frames[:n] for n in range(1, len(frames)) if frames[:n] in self._scripts), frames)
@@ -61,6 +75,7 @@ class Stacks:
 
     def raw(self, site: Site) -> list[Frame]:
         """The code that made the resource, up to the nearest API call."""
+        self.prepare([site])
         return self._caller(site.call) if site.is_handle and site.call else self._frames(site.native)
 
     def header_at_fault(self, site: Site) -> Frame | None:
@@ -68,22 +83,24 @@ class Stacks:
         if site.resource != ALLOCATOR_BLOCK:
             return None
         header = list(takewhile(languages.CXX.has_frame, self.raw(site)))
-        names = [messages.bare_function(frame.function or "") for frame in header]
+        names = [bare_function(frame.function or "") for frame in header]
         kept = header and all(name and not languages.CXX_HANDS_OUT_BLOCK.search(name) for name in names)
         return header[0] if kept else None
 
     def inner(self, site: Site) -> list[Frame]:
+        """As `raw`, without the wrappers and the standard library on top."""
         frames = self.raw(site)
         start = next((i for i, frame in enumerate(frames) if not self._is_plumbing(frame)), 0)
         return frames if self.header_at_fault(site) else frames[start:]
 
-    def identity(self, site: Site) -> tuple[Frame, ...]:
-        """Equal for sites that differ only in how the compiler copied the code, or in what called ORT."""
+    def source_place(self, site: Site) -> tuple[Frame, ...]:
+        """The place in the source. It is the same where the compiler has copied the code."""
         return tuple(replace(frame, offset=None) if frame.line else frame for frame in self.inner(site))
 
     def whole(self, site: Site) -> tuple[Frame, ...]:
+        """The stack to show: from the code that made the resource, out through each API call."""
         frames = self.inner(site)
-        for call in _chain(site)[site.is_handle :]:
+        for call in site.chain[site.is_handle :]:
             # The table says which function was entered, however stripped the library is.
             if call.runtime and not (frames and (frames[-1].function or "").endswith(f"::{call.function}")):
                 frames.append(Frame(call.runtime.name, call.function))
@@ -94,24 +111,46 @@ class Stacks:
             frames.pop()
         return tuple(frames)
 
+    def binding(self, site: Site) -> Binding | None:
+        """The binding through which a handle's call was made."""
+        call = site.call
+        if not call or site.is_python_object:
+            return None
+        if binding := languages.binding_of(self.raw(site)):
+            return binding
+        # Generated code lies in no module, and libffi's says nothing of who called it.
+        if call.python or not all(module.calls_for_python for module, _ in call.native):
+            return None
+        return languages.binding_by_interpreter(module.name for module in self._modules())
+
+    def language(self, site: Site) -> Language | None:
+        """The language of the code that asked for a handle. For memory, that of the outermost caller."""
+        if site.outermost and not site.is_handle:
+            site = Site("handle", None, call=site.outermost)
+        elif not (site.call or site.is_clients_own):
+            return None
+        binding = self.binding(site)
+        return binding.language if binding else languages.language_of(self.raw(site))
+
+    def is_in_static_initialiser(self, site: Site) -> bool:
+        """Whether a handle was made as a static was initialised, which happens once."""
+        if site.call and site.call.once:
+            return True
+        return any(_FILE_INITIALISER.search(frame.function or "") for frame in self.whole(site))
+
 
 def whole_stacks(sites: Collection[Site], namer: Namer) -> dict[Site, tuple[Frame, ...]]:
-    """The C library's debug information is slow to read, and its frames are usually cut off anyway."""
-    stacks = Stacks(sites, namer, name_system=False)
+    """The stacks of sites, without naming the C library's frames where those are cut off anyway.
+
+    Its debug information is slow to read.
+    """
+    stacks = Stacks(namer)
+    stacks.prepare(sites, name_system=False)
     if any(frame.module in stacks._system for site in sites for frame in stacks.whole(site)):
-        stacks = Stacks(sites, namer)
+        stacks = Stacks(namer)
+        stacks.prepare(sites)
     return {site: stacks.whole(site) for site in sites}
 
 
 def _is_javascript(frames: tuple[Frame, ...]) -> bool:
-    return bool(frames) and messages.is_javascript(frames[0])
-
-
-def _chain(site: Site) -> list[Call]:
-    return site.call.chain if site.call else []
-
-
-def place(frame: Frame) -> str:
-    if frame.file:
-        return f"{os.path.basename(frame.file)}:{frame.line}"
-    return frame.function or f"{frame.module}+{frame.offset or 0:#x}"
+    return bool(frames) and is_javascript(frames[0])

@@ -88,6 +88,7 @@ STATUS_STOPPED = 0x40
 STATUS_UNFOLLOWED = 0x20
 STATUS_UNHOOKED = 0x2
 SYSTEM_KIND_SHIFT = 0x38
+TICK_BITS = 0x16
 TRAIT_ARENA = 0x400
 TRAIT_DEFERRED = 0x40
 TRAIT_HARMLESS = 0x10
@@ -125,7 +126,7 @@ SITE_KEY = _struct(
 )
 
 SITE = _struct(
-    112,
+    128,
     ("entry", 0, LOG_ENTRY),
     ("ticks", 8, "<u4"),
     ("clock", 12, "<u4"),
@@ -141,14 +142,18 @@ SITE = _struct(
     ("live_count", 72, "<u4"),
     ("peak_count", 76, "<u4"),
     ("sampled_count", 80, "<u4"),
-    ("next_changed", 84, "<u4"),
-    ("eager_until", 88, "<u4"),
-    ("freed_by", 92, "<u4"),
-    ("freed_with", 96, "<u4"),
-    ("votes", 100, "<u4"),
-    ("nodes", 104, "<u4"),
-    ("node_count", 108, "<u2"),
-    ("outside_nodes", 110, "<u2"),
+    ("longest_life", 84, "<u4"),
+    ("sampled_life", 88, "<u4"),
+    ("freed", 92, "<u4"),
+    ("collected", 96, "<u4"),
+    ("next_changed", 100, "<u4"),
+    ("eager_until", 104, "<u4"),
+    ("freed_by", 108, "<u4"),
+    ("freed_with", 112, "<u4"),
+    ("votes", 116, "<u4"),
+    ("nodes", 120, "<u4"),
+    ("node_count", 124, "<u2"),
+    ("outside_nodes", 126, "<u2"),
 )
 
 NODE_USE = _struct(
@@ -174,13 +179,15 @@ SAMPLE_HEAD = _struct(
     16,
     ("calls", 0, "<u8"),
     ("previous", 8, "<u4"),
+    ("epoch", 12, "<u4"),
 )
 
 SAMPLE_ROW = _struct(
-    16,
+    24,
     ("site", 0, "<u4"),
     ("count", 4, "<u4"),
     ("bytes", 8, "<u8"),
+    ("longest_life", 16, "<u4"),
 )
 
 BLOCK_RECORD = _struct(
@@ -205,6 +212,8 @@ HANDLE_RECORD = _struct(
     ("state", 39, "<u1"),
     ("flags", 40, "<u1"),
     ("needs", 41, "<u1"),
+    ("model", 42, "<u2"),
+    ("at_shutdown", 44, "<u1"),
 )
 
 SYSTEM_RECORD = _struct(
@@ -255,9 +264,10 @@ THREAD_SLOT = _struct(
     192,
     ("taken", 0, "<u4"),
     ("function", 4, "<u4"),
-    ("call", 8, "<u4"),
-    ("tick", 12, "<u4"),
-    ("pending", 16, (PENDING_TICKS, (16,))),
+    ("clock", 8, "<u4"),
+    ("making", 12, "<u4"),
+    ("batch", 16, "<u4"),
+    ("pending", 20, (PENDING_TICKS, (16,))),
 )
 
 HANDLE_TYPE = _struct(
@@ -316,6 +326,7 @@ LEDGER_HEADER = _struct(
     ("crash_node", 640, "<u4"),
     ("last_stopped", 644, "<u4"),
     ("copy_keeper", 648, "<u4"),
+    ("first_run", 652, "<u4"),
     ("runtimes", 656, (RUNTIME_ENTRY, (32,))),
     ("types", 1168, (HANDLE_TYPE, (256,))),
     ("called", 3216, ("<u1", (1024,))),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ortprobe.judge.snapshot import Site
+from ortprobe.judge.evidence import Site
 from ortprobe.ledger import layout
 from ortprobe.ledger.reader import Ledger
 from ortprobe.ledger.sites import DamagedError, Log

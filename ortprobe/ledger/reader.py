@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortprobe.contract import functions
-from ortprobe.judge.snapshot import Amount, Call, Group, Key, Misuse, Module, SessionUse, Site, Traits
+from ortprobe.judge.evidence import Amount, Call, Group, Key, Misuse, Module, SessionUse, Site, Traits
 from ortprobe.ledger import layout
 from ortprobe.ledger.sites import Log
 from ortprobe.ledger.tables import EXCUSED, RETURNED, SITE_MASK, Tables
@@ -147,6 +147,7 @@ class Ledger:
             freed_by="exit" if freed_by == layout.FREED_AT_EXIT else self.log.text(freed_by),
             freed_with=int(state["freed_with"]) or None,
             frees=bool(freed_by) or live < max(peak.number, int(state["ticks"])),
+            collected=int(state["collected"]) / max(int(state["freed"]), 1),
         )
 
     def exact_calls(self, key: Key) -> int:

@@ -14,8 +14,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from ortprobe.judge.arrays import among, distinct
-from ortprobe.judge.graph import Graph, Ids, Mask, Nodes
+from ortprobe.judge.evidence import Ids, Mask, among, distinct
+from ortprobe.judge.reachability import Graph, Nodes
 from ortprobe.ledger import layout
 from ortprobe.ledger.reader import Ledger
 from ortprobe.ledger.tables import Live
@@ -75,7 +75,7 @@ def _ranges(spans: Sequence[Range] | Ids) -> _Ranges:
 
 
 def _joined(parts: Iterable[Live]) -> Live:
-    empty = Live(*(np.zeros(0, kind) for kind in (np.int64, np.int64, np.uint32, np.uint64)))  # type: ignore[arg-type]
+    empty = Live(*(np.zeros(0, kind) for kind in (np.int64, np.int64, np.uint32, np.uint64, np.uint32)))  # type: ignore[arg-type]
     return Live(*map(np.concatenate, zip(empty, *parts, strict=True)))
 
 
@@ -195,13 +195,22 @@ def _globals(mappings: list[Mapping]) -> Iterator[Range]:
 
 def _in_flight(ledger: Ledger, blocks: _Blocks) -> Mask:
     """What each thread made last may have been only in its registers, or in the kernel."""
-    header = ledger.header
-    threads = header["threads"][(header["threads"]["taken"] != 0) & (header["threads"]["call"] != 0)]
-    latest = threads["call"].astype(np.int64) << 32 | threads["tick"]
-    if not header["exit_stack"]:
-        outside = int(header["any_call"])
-        latest = np.append(latest, outside << 32 | int(ledger.log.state(outside)["ticks"]))
-    return among(ledger.column("clock", blocks.live.keys) << 32 | blocks.live.ticks, latest)
+    threads = ledger.header["threads"]
+    making = threads["making"][threads["taken"] != 0]
+    latest = among(blocks.live.ticks.astype(np.int64), making[making != 0].astype(np.int64))
+    in_calls = ledger.column("call", blocks.live.keys) != 0
+    return np.asarray((latest & in_calls) | _newest_outside(ledger, blocks))
+
+
+def _newest_outside(ledger: Ledger, blocks: _Blocks) -> Mask:
+    """What was made outside any call since its thread's latest one, unless the process has exited."""
+    threads = ledger.header["threads"]
+    clocks = threads["clock"][threads["taken"] != 0].astype(np.int64)
+    slotless = int(ledger.log.state(int(ledger.header["any_call"]))["ticks"]) % (1 << layout.TICK_BITS)
+    newest = among(blocks.live.ticks.astype(np.int64), np.append(clocks, slotless))
+    return np.asarray(
+        newest & (ledger.column("call", blocks.live.keys) == 0) & (not ledger.header["exit_stack"])
+    )
 
 
 class Scan:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ortprobe.judge.snapshot import Call, Misuse, Module, Site
+from ortprobe.judge.evidence import Call, Misuse, Module, Site
 from ortprobe.ledger import layout
 from ortprobe.report.data import Frame, Kind
 
@@ -188,6 +188,7 @@ class Log:
                 mem_pattern=not key.traits & layout.TRAIT_NO_MEM_PATTERN,
                 profiled=bool(key.traits & layout.TRAIT_PROFILED),
                 is_method=bool(key.traits & layout.TRAIT_PYTHON),
+                once=bool(key.traits & layout.TRAIT_ONCE),
             )
         return self._calls.get(id_)
 
@@ -236,13 +237,13 @@ class Log:
             kind, resource, count, offender, other, created_by, release_with, harmless, borrowed, key.call
         )
 
-    def samples(self, newest: int) -> Iterator[tuple[int, NDArray[Any]]]:
-        """Each part of a sample, newest first: the number of calls, and its rows."""
+    def samples(self, newest: int) -> Iterator[tuple[int, int, NDArray[Any]]]:
+        """Each part of a sample, newest first: the number of calls, the epoch that it began, and its rows."""
         while newest:
             _, start, end = self._entry(newest, layout.ENTRY_SAMPLE)
             data = bytes(self._memory[start:end])
-            calls, previous = np.frombuffer(data, layout.SAMPLE_HEAD, 1)[0].item()
-            yield calls, np.frombuffer(data, layout.SAMPLE_ROW, offset=layout.SAMPLE_HEAD.itemsize)
+            calls, previous, epoch = np.frombuffer(data, layout.SAMPLE_HEAD, 1)[0].item()
+            yield calls, epoch, np.frombuffer(data, layout.SAMPLE_ROW, offset=layout.SAMPLE_HEAD.itemsize)
             if previous >= newest:
                 raise DamagedError(f"sample {newest} refers to a later one")
             newest = previous

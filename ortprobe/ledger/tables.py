@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ortprobe.judge.arrays import distinct
-from ortprobe.judge.snapshot import Key, Site, Snapshot
+from ortprobe.judge.evidence import Key, Site, Snapshot, distinct
 from ortprobe.ledger import layout
 from ortprobe.ledger.sites import Log
 
@@ -39,10 +38,11 @@ class Live(NamedTuple):
     sizes: NDArray[np.int64]
     ticks: NDArray[np.uint32]
     inverted: NDArray[np.uint64]
+    epochs: NDArray[np.uint32]
 
 
 class Tables:
-    """`records` gives the records of the table that it is asked for, in one or more parts."""
+    """Reads the tables. `records` gives the records of the table that it is asked for, in one or more parts."""
 
     def __init__(self, log: Log, records: Records) -> None:
         self._log = log
@@ -50,44 +50,63 @@ class Tables:
         self._details: dict[Key, str] = {}
 
     def blocks(self, table: str, epoch: int = 0) -> Iterator[Live]:
-        """`table` is "blocks" for the heap, or "buffers" for what arenas have handed out."""
+        """The live blocks. `table` is "blocks" for the heap, or "buffers" for what arenas have handed out."""
         for part in self._records(table):
             part = part[part["epoch"] >= epoch] if epoch else part
             sites = (part["packed"] >> layout.BLOCK_SITE_SHIFT).astype(np.int64)
-            yield Live(
-                sites, part["packed"].astype(np.int64) & layout.BLOCK_LARGEST, part["tick"], part["key"]
-            )
+            sizes = part["packed"].astype(np.int64) & layout.BLOCK_LARGEST
+            yield Live(sites, sizes, part["tick"], part["key"], part["epoch"])
 
-    def handles(self, epoch: int = 0) -> Iterator[Live]:
+    def handle_records(
+        self, epoch: int = 0, *, with_shutdown: bool = False
+    ) -> Iterator[tuple[Live, NDArray[Any]]]:
+        """The live handles with their records. `with_shutdown` adds those that the shutdown released."""
         for part in self._records("handles"):
-            live = part["state"] == layout.HANDLE_LIVE
+            live = (part["state"] == layout.HANDLE_LIVE) | ((part["at_shutdown"] != 0) & with_shutdown)
             # ORT may free a returned status off the table, which is seen only if its block is.
             unseen = part["flags"] & (layout.HANDLE_RETURNED | layout.HANDLE_BACKED) == layout.HANDLE_RETURNED
             part = part[live & ~unseen & (part["epoch"] >= epoch)]
             returned = np.where(part["flags"] & layout.HANDLE_RETURNED, RETURNED, 0)
             excused = np.where(part["flags"] & layout.HANDLE_EXCUSED, EXCUSED, 0)
             sizes = np.where(part["traits"] & layout.TRAIT_DEFERRED, 0, part["size"].astype(np.int64))
-            yield Live(part["site"].astype(np.int64) | returned | excused, sizes, part["tick"], part["key"])
+            keys = part["site"].astype(np.int64) | returned | excused
+            yield Live(keys, sizes, part["tick"], part["key"], part["epoch"]), part
+
+    def handles(self, epoch: int = 0) -> Iterator[Live]:
+        return (live for live, _ in self.handle_records(epoch))
 
     def ranges(self, kind: int) -> Iterator[Live]:
         """The mappings, or with SITE_ARENA the regions of arenas."""
         for part in self._records("system"):
             part = part[_kinds(part) == kind]
             inverted = part["key"] | np.uint64(0xFF << layout.SYSTEM_KIND_SHIFT)
-            yield Live(part["site"].astype(np.int64), part["size"].astype(np.int64), part["tick"], inverted)
+            yield Live(
+                part["site"].astype(np.int64),
+                part["size"].astype(np.int64),
+                part["tick"],
+                inverted,
+                part["epoch"],
+            )
 
-    def _system(self, epoch: int) -> Iterator[Live]:
+    def system(self, epoch: int = 0) -> Iterator[Live]:
+        """The mappings, descriptors, threads and libraries."""
         for part in self._records("system"):
             part = part[(part["epoch"] >= epoch) & (_kinds(part) != layout.SITE_ARENA)]
             paths = [path.partition(b"\0")[0] for path in part["path"].tolist()]
-            named = list(zip(part["site"].tolist(), paths, strict=True))
+            offsets = np.where(_kinds(part) == layout.SITE_MAPPING, part["extra"], 0).tolist()
+            named = list(zip(part["site"].tolist(), zip(paths, offsets, strict=True), strict=True))
             commonest = dict(entry for entry, _ in reversed(Counter(named).most_common()))
-            self._details.update({key: os.fsdecode(path) for key, path in commonest.items() if path})
-            # The application opens all sorts of files from one place; only the same one again counts.
+            self._details.update({key: os.fsdecode(path) for key, (path, _) in commonest.items() if path})
+            # The application opens all sorts of files from one place, and maps them piece by piece. Only the
+            # same one again counts.
             own = {key for key in commonest if is_applications(self._log.site(key))}
-            part = part[np.array([key not in own or commonest[key] == path for key, path in named], bool)]
+            part = part[np.array([key not in own or commonest[key] == piece for key, piece in named], bool)]
             yield Live(
-                part["site"].astype(np.int64), part["size"].astype(np.int64), part["tick"], part["key"]
+                part["site"].astype(np.int64),
+                part["size"].astype(np.int64),
+                part["tick"],
+                part["key"],
+                part["epoch"],
             )
 
     def made_repeatedly(self) -> bool:
@@ -105,7 +124,7 @@ class Tables:
         handles = [_grouped(live) for live in self.handles(epoch)]
         blocks = [] if handles_only else [_binned(live) for live in self.blocks("blocks", epoch)]
         buffers = [] if handles_only else [_grouped(live) for live in self.blocks("buffers", epoch)]
-        system = [] if handles_only else [_grouped(live) for live in self._system(epoch)]
+        system = [] if handles_only else [_grouped(live) for live in self.system(epoch)]
         whole = _joined([*handles, *blocks, *buffers, *system])
         details = {key: self._details[key] for part in system for key in part if key in self._details}
         heap = sum(int(part.sizes.sum()) for part in blocks)
@@ -131,7 +150,7 @@ def _grouped(live: Live) -> Snapshot:
 
 
 def _binned(live: Live) -> Snapshot:
-    """The same without sorting, for keys that are bare sites. Sums below 2**53 are exact as floats."""
+    """Adds up by key without sorting, for keys that are bare sites. Sums below 2**53 are exact as floats."""
     numbers = np.bincount(live.keys)
     keys = np.flatnonzero(numbers != 0)
     return Snapshot(keys, numbers[keys], np.bincount(live.keys, live.sizes)[keys].astype(np.int64))

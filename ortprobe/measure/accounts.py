@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ortprobe import contract
-from ortprobe.judge.arrays import among
-from ortprobe.judge.reading import Reading, SessionBytes
-from ortprobe.judge.snapshot import Snapshot
+from ortprobe.judge.evidence import Snapshot, among
 from ortprobe.ledger import Ledger, layout
 from ortprobe.ledger.history import amounts_at
+from ortprobe.measure.reading import Reading, SessionBytes
 from ortprobe.report.memory import PARTS, Usage
 from ortprobe.system.glibc_heap import GlibcHeap, other_malloc
 from ortprobe.system.process import PAGE, ProcessMemory

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ortprobe.judge.reading import Reading, Readings
+from ortprobe.measure.reading import Reading, Readings
 from ortprobe.report.data import Result
 from ortprobe.report.memory import Usage
 

@@ -4,35 +4,65 @@ from __future__ import annotations
 
 import signal
 from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Literal
 
+from ortprobe.judge.evidence import Snapshot
 from ortprobe.judge.findings import crash_finding, explains_crash
-from ortprobe.judge.reading import Readings
-from ortprobe.judge.rss_notes import process_notes
-from ortprobe.judge.snapshot import Recording, Snapshot
 from ortprobe.judge.verdict import Observation
-from ortprobe.ledger import LedgerFile, layout
-from ortprobe.ledger.history import read_series
+from ortprobe.ledger import Ledger, LedgerFile, layout
+from ortprobe.ledger.history import read_history
 from ortprobe.ledger.keeper import Keeper
 from ortprobe.ledger.nodes import crashed_node
-from ortprobe.measure.ending import STOP_SIGNALS, Ending
-from ortprobe.measure.method_names import MethodNames
-from ortprobe.measure.own_crash import own_crash
-from ortprobe.measure.probing import too_few_iterations
+from ortprobe.measure.probing import Recording
+from ortprobe.measure.process_totals import process_notes
+from ortprobe.measure.reading import Readings
 from ortprobe.measure.scanning import Scanned, scan_ended, scan_running
-from ortprobe.measure.scope import Scope, name_addresses
+from ortprobe.measure.scope import MethodNames, Scope, name_addresses
 from ortprobe.measure.threads import threads_at_time_out
 from ortprobe.report.data import Finding, Point, Result
 from ortprobe.text import signal_name
 
+# How servers are stopped.
+STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP}
 
 
+@dataclass(frozen=True)
+class Ending:
+    """How a process ended.
+
+    `error` is the runner's own reason why the result is inconclusive, such as a time-out.
+    `asked_to_stop`: it had been sent one of the `STOP_SIGNALS`, which it may have handled.
+    """
+
+    exit_code: int | None = None
+    signal: int | None = None
+    error: str | None = None
+    asked_to_stop: bool = False
+
+
+def own_crash(ledger: Ledger) -> str | None:
+    """Says so if the tracer's own code crashed. Its tables may then be half changed, and get no verdict."""
+    if not ledger.has(layout.STATUS_OWN_CRASH):
+        return None
+    where = ""
+    for module, offset in ledger.crash_site().native:
+        function = name_addresses([(module.path, offset)])[module.path, offset][0].function
+        where = f" at {module.name}+{offset:#x}" + (f" ({function})" if function else "")
+    return (
+        f"ortprobe's own tracer crashed with {signal_name(int(ledger.header['crash_signal']))}{where}\n"
+        "this is a bug in ortprobe; please report it, unless the program also crashes without ortprobe"
+    )
+
+
 def _crash(scope: Scope, ledger: LedgerFile, ending: Ending) -> list[Finding]:
+    """The finding for a crash, unless a misuse explains it."""
     during = ledger.call_in_progress()
     if ending.signal not in _FAULTS or explains_crash(scope.misuses(), during):
         return []
     site, node = ledger.crash_site(), crashed_node(ledger)
-    finding = crash_finding(site, during, node, signal_name(ending.signal or 0), name_addresses)
+    finding = crash_finding(site, during, node, signal_name(ending.signal or 0), scope.stacks)
     return [MethodNames([site]).finding(finding)]
 
 
@@ -52,38 +82,26 @@ def _exited(ledger: LedgerFile, ending: Ending) -> bool:
     return ledger.finished and not ending.signal and not ledger.has(layout.STATUS_STOPPED)
 
 
-def _python_survived(ledger: LedgerFile, left: Snapshot) -> bool:
-    handles = left.keys[ledger.traits(left.keys).is_handle].tolist()
-    return any(ledger.group(key).site.is_python_object for key in handles)
-
-
 def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, ending: Ending) -> Result:
-    """For a probe's process, once it has ended. Without a `recording` the probe did not get to its end."""
+    """Judges a probe's process that has ended. Without a `recording` the probe did not get to its end."""
     with ledger.reading(), closing(Keeper(ledger)) as keeper:
         if problem := own_crash(ledger):
             return Result(name, error=problem, signal=ending.signal)
         scope, left = Scope(ledger, from_start=True), ledger.tables.snapshot()
         error, scanned = _why_inconclusive(ledger, ending), Scanned()
-        seen = Observation(ledger, Snapshot())
+        seen = Observation(ledger, scope.stacks, Snapshot(), "probe", "stopped")
+        if recording:
+            seen = replace(
+                seen, live=recording.last, series=recording.series, out_of_time=recording.out_of_time
+            )
         if recording and _exited(ledger, ending):
             scanned = scan_ended(ledger, keeper, left)
-            survived = _python_survived(ledger, left)
-            seen = Observation(
-                ledger,
-                left,
-                recording.series,
-                scanned.reach,
-                recording.last.details,
-                closed=True,
-                exited=True,
-                python_survived=survived,
-            )
+            seen = replace(seen, live=left, end="exited", reach=scanned.reach, paths=recording.last.details)
         elif recording:
             # Whatever the exit handlers would have released is no leak, but it has piled up all the same.
-            seen = Observation(ledger, recording.last, recording.series)
             error = error or (None if ledger.full else "the process ended without running its exit handlers")
         findings = _crash(scope, ledger, ending) + scope.findings(
-            seen, retained=recording.torn_down if recording and seen.exited else None
+            seen, retained=recording.torn_down if recording and seen.end == "exited" else None
         )
         outcome = {
             "exit_code": ending.exit_code,
@@ -94,7 +112,7 @@ def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, endi
             error = error or "the probe did not run to its end"
             return scope.result(name, findings, scope.outstanding(left), error=error, **outcome)
         growing = {finding.resource or "" for finding in findings if finding.kind != "retained"}
-        notes = [*scanned.notes, *process_notes(recording, growing)]
+        notes = [*scanned.notes, *process_notes(recording.totals, growing)]
         if not ledger.used:
             notes.append("the probe never called ONNX Runtime")
         last = Point(recording.timeline[-1].at + 1, "exit", left.handles, left.bytes)
@@ -102,7 +120,7 @@ def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, endi
             name,
             findings,
             scope.outstanding(left),
-            error=error or too_few_iterations(recording),
+            error=error or recording.doubt,
             iterations=recording.iterations,
             notes=notes,
             timeline=[*recording.timeline, last],
@@ -111,18 +129,27 @@ def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, endi
         )
 
 
-def _observe(ledger: LedgerFile, left: Snapshot, scanned: Scanned, *, exited: bool) -> Observation:
-    survived = exited and _python_survived(ledger, left)
-    series = read_series(ledger, left)
+def _observe(
+    scope: Scope,
+    live: Snapshot,
+    scanned: Scanned,
+    end: Literal["running", "stopped", "exited"],
+    ending: Ending,
+) -> Observation:
+    """The evidence on a watched process."""
+    series, ages, first_run = read_history(scope.ledger, live)
     return Observation(
-        ledger,
-        left,
+        scope.ledger,
+        scope.stacks,
+        live,
+        "watch",
+        end,
         series,
+        ages,
         scanned.reach,
-        watched=True,
-        closed=exited,
-        exited=exited,
-        python_survived=survived,
+        first_run=first_run,
+        asked_to_stop=ending.asked_to_stop,
+        collected_last=scope.ledger.has(layout.STATUS_EXITING),
     )
 
 
@@ -138,13 +165,13 @@ def judge_watched(
         scope, left = Scope(ledger, from_start=True), ledger.tables.snapshot()
         # A crash may have left the memory in any state.
         scanned = Scanned() if ending.signal in _FAULTS else scan_ended(ledger, keeper, left)
-        seen = _observe(ledger, left, scanned, exited=_exited(ledger, ending))
+        seen = _observe(scope, left, scanned, "exited" if _exited(ledger, ending) else "stopped", ending)
         findings = _crash(scope, ledger, ending) + scope.findings(
             seen, retained=None if ending.signal in _FAULTS else left
         )
         stopped = ending.signal in STOP_SIGNALS and not scanned.refusal
         error = None if stopped else _why_inconclusive(ledger, ending)
-        if scanned.refusal and (seen.python_survived or not seen.exited) and not ledger.full:
+        if scanned.refusal and (seen.python_survived or seen.end != "exited") and not ledger.full:
             error = (
                 error or "the process ended without releasing everything, and its memory could not be scanned"
             )
@@ -166,7 +193,7 @@ def judge_running(ledger: LedgerFile, readings: Readings | None = None) -> Resul
     with ledger.reading():
         scanned, ledger = scan_running(ledger)
         scope, live = Scope(ledger, from_start=True), ledger.tables.snapshot()
-        seen = _observe(ledger, live, scanned, exited=False)
+        seen = _observe(scope, live, scanned, "running", Ending())
         findings = scope.findings(seen)
         error = "its memory could not be scanned" if scanned.refusal else None
         return scope.result(

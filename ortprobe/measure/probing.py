@@ -2,50 +2,120 @@
 
 from __future__ import annotations
 
+import functools
 import gc
+import inspect
+import math
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import psutil
 
-from ortprobe.errors import UsageError
+from ortprobe.errors import InconclusiveError, UsageError
 from ortprobe.judge import patience
 from ortprobe.judge.causes import find_causes
+from ortprobe.judge.evidence import Key, Series, Snapshot
 from ortprobe.judge.patience import QUIET
-from ortprobe.judge.rss_notes import process_notes
-from ortprobe.judge.snapshot import Key, Recording, Series, Snapshot, Totals
 from ortprobe.judge.verdict import Observation
-from ortprobe.ledger import Ledger, attach
+from ortprobe.ledger import attach
 from ortprobe.measure.memory_log import MemoryLog
+from ortprobe.measure.process_totals import Totals, process_notes
+from ortprobe.measure.reading import Readings
 from ortprobe.measure.scanning import Scanned, scan_self
-from ortprobe.measure.scope import Policy, Scope, name_addresses
-from ortprobe.measure.steps import Step, checked
+from ortprobe.measure.scope import Policy, Scope
 from ortprobe.report.data import Phase, Point, Report
 from ortprobe.system.process import ProcessMemory
+from ortprobe.text import size
+
+Step = Callable[[], object]
 
 # The first run of a session plans its memory, and the second allocates by that plan.
 _WARMUP = 2
-_MOST_SAMPLES = 256
-# At these iterations a doubtful run stops, if it has taken this many seconds. By 80, a cache of up to 60
-# entries has shown that it is bounded; the earlier stops are for steps that take most of a second.
-_CHECKPOINTS = {QUIET: 60.0, 12: 60.0, 16: 40.0, 32: 25.0, 80: 1.0, 160: 1.0, _MOST_SAMPLES: 0.0}
-# What is slowing down may yet stop, and is worth this many times the wait.
-_FOR_SLOWING = 10
+# What still rises after this many samples is growth. A cache of up to 230 entries has shown its bound by
+# then.
+MOST_SAMPLES = 256
+# After these many samples the probe looks whether it has its answer. Looking costs a scan.
+_CHECKPOINTS = (QUIET, 12, 16, 32, 80, 160)
+# A probe that is still in doubt after this long is inconclusive.
+PATIENCE_SECONDS = 60.0
+# A step that takes less than this is cheap. It is repeated this many times more, which meets a loss of 1 in
+# 100 with a chance of over 99%. If anything was left, it goes on, with a sample after this many iterations
+# each.
+CHEAP_SECONDS, RARE_ITERATIONS, RARE_STRIDE = 0.002, 500, 20
 # Running longer must not take the machine down.
 _MOST_GROWTH = 2 << 30
 
 
+@dataclass(frozen=True)
+class Recording:
+    """A step, repeated.
+
+    `series` holds each group that changed after warm-up. Resources made since then have an epoch of at least
+    `epoch`. `out_of_time`: the clock ended it while more iterations could have changed the answer.
+    """
+
+    iterations: int
+    epoch: int
+    series: dict[Key, Series]
+    first: Snapshot
+    last: Snapshot
+    torn_down: Snapshot
+    totals: list[Totals]
+    timeline: list[Point]
+    memory: Readings | None = None
+    out_of_time: bool = False
+
+    @property
+    def doubt(self) -> str | None:
+        """Why there were too few iterations for a verdict."""
+        if self.out_of_time:
+            grown = size(max(self.last.bytes - self.first.bytes, 0))
+            return (
+                f"memory had grown by {grown} after {self.iterations} iterations, when the "
+                f"{PATIENCE_SECONDS:g} s "
+                f"for a probe ran out; it may be a cache that will fill, so ask for {MOST_SAMPLES} "
+                "iterations or more"
+            )
+        if patience.too_short(self.series, self.iterations):
+            return "something grew in every iteration, but there were too few to judge it; use 3 or more"
+        return None
+
+
+def checked(step: Step, name: str) -> Step:
+    """Wraps a step so that it raises if it only hands back its work. It would otherwise look clean."""
+
+    def call() -> None:
+        __tracebackhide__ = True
+        made = step()
+        if inspect.iscoroutine(made) or inspect.isasyncgen(made):
+            if inspect.iscoroutine(made):
+                made.close()
+            raise InconclusiveError(f"{name} is async; call asyncio.run() from a plain function instead")
+        if inspect.isgenerator(made):
+            raise InconclusiveError(f"{name} returned a generator without running it; use `yield from`")
+        if inspect.isroutine(made) or isinstance(made, functools.partial):
+            raise InconclusiveError(
+                f"{name} returned a function, which nothing calls; make that the step, "
+                "which in a probe script means to `yield` it"
+            )
+
+    return call
+
+
 class _Sampler:
+    """Runs a probe's steps and reads the ledger between them."""
+
     def __init__(self, memory: ProcessMemory | None) -> None:
         self.tracer = attach()
         self.memory = MemoryLog(self.tracer, memory) if memory else None
         self.steps = 0
+        self.quickest = math.inf
         self.timeline: list[Point] = []
         self.totals: list[Totals] = []
         self._amounts: dict[Key, list[tuple[int, int]]] = {}
@@ -53,24 +123,32 @@ class _Sampler:
         self._latest = Snapshot()
         self._process = psutil.Process()
 
-    def _totals(self) -> Totals:
-        memory = self._process.memory_info()
+    def run(self, step: Step, times: int = 1) -> None:
+        for _ in range(times):
+            began = time.monotonic()
+            step()
+            self.steps, self.quickest = self.steps + 1, min(self.quickest, time.monotonic() - began)
+
+    def _totals(self, recorded: int = 0) -> Totals:
+        process, memory = self._process, self._process.memory_info()
         return Totals(
-            memory.rss, memory.rss - memory.shared, self._process.num_fds(), self._process.num_threads()
+            memory.rss, memory.rss - memory.shared, process.num_fds(), process.num_threads(), recorded
         )
 
     def mark(self, phase: Phase) -> None:
-        """A point for the plot alone."""
+        """Adds a point for the plot alone."""
         totals = self._totals()
         self.totals = self.totals or [totals]
         self.timeline.append(Point(self.steps, phase, *self.tracer.totals(), totals.rss))
 
     def look(self, phase: Phase) -> Snapshot:
+        """Reads what is live, and starts a new epoch."""
         # Python's reference cycles can hold ORT's memory.
         gc.collect()
         self.tracer.scan()
         self.tracer.refresh()
-        snapshot, totals = self.tracer.tables.snapshot(), self._totals()
+        snapshot = self.tracer.tables.snapshot()
+        totals = self._totals(snapshot.bytes)
         self.totals.append(totals)
         self.timeline.append(Point(self.steps, phase, snapshot.handles, snapshot.bytes, totals.rss))
         self.tracer.next_epoch()
@@ -87,6 +165,7 @@ class _Sampler:
         self._latest, self._times = snapshot, [self.steps]
 
     def sample(self) -> Snapshot:
+        """Looks, and adds the amounts to the series."""
         now, before = self.look("run"), self._latest
         for key in now.changed_since(before):
             self._amounts.setdefault(key, [before.amount(key)] * len(self._times))
@@ -100,50 +179,76 @@ class _Sampler:
         times = np.array(self._times) - self._times[0]
         return {key: Series(times, *np.array(values).T) for key, values in self._amounts.items()}
 
-
-def _observe(ledger: Ledger, added: Snapshot, series: dict[Key, Series]) -> tuple[Observation, Scanned]:
-    """What the iterations added, where the process goes on and nothing is known of its end."""
-    scanned = scan_self(ledger) if len(added.keys) else Scanned()
-    # Older losses are not the step's. And another thread may hide a pointer from this scan, but hardly two.
-    losses = {
-        key: loss
-        for key, loss in scanned.reach.losses.items()
-        if loss.repeated and added.amount(key).number > 1
-    }
-    return Observation(ledger, added, series, replace(scanned.reach, losses=losses), closed=True), scanned
-
-
-def _until_exact(sampler: _Sampler, step: Step, first: Snapshot) -> Snapshot:
-    started, warm_up = time.monotonic(), sampler.steps
-    while True:
-        step()
-        sampler.steps += 1
-        now, done = sampler.sample(), sampler.steps - warm_up
-        if done < QUIET:
-            continue
-        series = sampler.series()
-        # An arena's own memory only follows the buffers in it.
+    def unsettled(self, warm_up: int, stride: int) -> dict[Key, int]:
+        """As `patience.unsettled`, without an arena's own memory, which only follows the buffers in it."""
+        series = self.series()
         keys = np.array(list(series), np.int64)
-        own = keys[~sampler.tracer.traits(keys).of_arena].tolist()
-        unsettled = patience.unsettled({key: series[key] for key in own}, warm_up)
-        if not unsettled or now.bytes - first.bytes > _MOST_GROWTH or sampler.tracer.full:
-            return now
-        if done not in _CHECKPOINTS:
+        own = keys[~self.tracer.traits(keys).of_arena].tolist()
+        return patience.unsettled({key: series[key] for key in own}, warm_up, stride)
+
+
+def _observe(
+    scope: Scope, added: Snapshot, series: dict[Key, Series], *, out_of_time: bool = False
+) -> tuple[Observation, Scanned]:
+    """The evidence on what the iterations added, in a process that goes on."""
+    scanned = scan_self(scope.ledger) if len(added.keys) else Scanned()
+    seen = Observation(
+        scope.ledger,
+        scope.stacks,
+        added,
+        "probe",
+        series=series,
+        reach=scanned.reach,
+        out_of_time=out_of_time,
+    )
+    return seen, scanned
+
+
+def _until_settled(
+    sampler: _Sampler, step: Step, first: Snapshot, warm_up: int, stride: int
+) -> tuple[Snapshot, Literal["flat", "decided", "out-of-time"]]:
+    """Repeats the step, with a sample after every `stride`, until nothing rises or the answer is certain."""
+    deadline, scope = time.monotonic() + PATIENCE_SECONDS, Scope(sampler.tracer)
+    for samples in range(1, MOST_SAMPLES + 1):
+        sampler.run(step, stride)
+        now = sampler.sample()
+        if samples < QUIET:
             continue
-        slowing = any(patience.slowing(series[key]) for key, rises in unsettled.items() if rises > QUIET)
-        if time.monotonic() - started >= _CHECKPOINTS[done] * (_FOR_SLOWING if slowing else 1):
-            return now
-        if max(unsettled.values()) > 1:
-            seen, _ = _observe(sampler.tracer, now.since(first), series)
-            if not patience.doubtful(unsettled, find_causes(seen, name_addresses)):
-                return now
+        if now.bytes - first.bytes > _MOST_GROWTH or sampler.tracer.full:
+            break
+        if not (unsettled := sampler.unsettled(warm_up, stride)):
+            return now, "flat"
+        overdue = time.monotonic() > deadline
+        if (samples in _CHECKPOINTS or overdue) and max(unsettled.values()) > 1:
+            seen, _ = _observe(scope, now.since(first), sampler.series())
+            if not patience.doubtful(unsettled, find_causes(seen)):
+                break
+        if overdue and samples < MOST_SAMPLES:
+            return now, "out-of-time"
+    return now, "decided"
+
+
+def _until_exact(sampler: _Sampler, step: Step, first: Snapshot) -> tuple[Snapshot, bool]:
+    """Repeats the step for as long as the answer needs. Also says whether time ran out first."""
+    warm_up = sampler.steps
+    flat, outcome = _until_settled(sampler, step, first, warm_up, 1)
+    if outcome != "flat" or sampler.quickest >= CHEAP_SECONDS:
+        return flat, outcome == "out-of-time"
+    # A step that is quick only now and then must not run on for minutes.
+    deadline, goal = time.monotonic() + PATIENCE_SECONDS / 10, sampler.steps + RARE_ITERATIONS
+    while sampler.steps < goal and time.monotonic() < deadline:
+        sampler.run(step, RARE_STRIDE)
+    now = sampler.sample()
+    if len(now.since(flat).keys):
+        now, outcome = _until_settled(sampler, step, first, warm_up, RARE_STRIDE)
+    return now, outcome == "out-of-time"
 
 
 def _exactly(sampler: _Sampler, step: Step, iterations: int) -> Snapshot:
-    stride = -(-iterations // _MOST_SAMPLES)
+    """Repeats the step that many times, with evenly spaced samples and one at the end."""
+    stride = -(-iterations // MOST_SAMPLES)
     for remaining in range(iterations - 1, -1, -1):
-        step()
-        sampler.steps += 1
+        sampler.run(step)
         if remaining % stride == 0:
             now = sampler.sample()
     return now
@@ -175,7 +280,10 @@ def record(
     warmup: int | None = None,
     memory: ProcessMemory | None = None,
 ) -> Recording:
-    """Entering `probe` sets up and gives the step; leaving it tears down. `memory` is this process's."""
+    """Repeats a step and records it. Entering `probe` sets up and gives the step; leaving it tears down.
+
+    With this process's `memory`, it also records where that is.
+    """
     _check_number("iterations", iterations, 1)
     _check_number("warmup", warmup, 0)
     sampler = _Sampler(memory)
@@ -187,15 +295,15 @@ def record(
         for _ in range(_WARMUP if warmup is None else warmup):
             if sampler.steps:
                 sampler.mark("warm-up")
-            step()
-            sampler.steps += 1
+            sampler.run(step)
         first, warmed = sampler.look("warm-up"), sampler.steps
         sampler.begin_series(first)
         sampler.read_memory(is_start=not session_is_ready)
         epoch = sampler.tracer.next_epoch()
-        last = (
-            _until_exact(sampler, step, first) if iterations is None else _exactly(sampler, step, iterations)
-        )
+        if iterations is None:
+            last, out_of_time = _until_exact(sampler, step, first)
+        else:
+            last, out_of_time = _exactly(sampler, step, iterations), False
         done = sampler.steps - warmed
         sampler.read_memory()
         del step
@@ -211,37 +319,33 @@ def record(
         sampler.totals,
         sampler.timeline,
         sampler.memory.readings() if sampler.memory else None,
+        out_of_time,
     )
-
-
-def too_few_iterations(recording: Recording) -> str | None:
-    if not patience.too_short(recording.series, recording.iterations):
-        return None
-    return "something grew in every iteration, but there were too few to judge it; use 3 or more"
 
 
 def measure_step(
     step: Step, iterations: int | None, warmup: int | None, policy: Policy, runtime: Path | None
 ) -> Report:
+    """Probes a step in this process. `runtime` leaves out the calls of the others."""
     if not callable(step):
         raise UsageError(
             f"the step is a {type(step).__name__}, which cannot be called", "pass a function: lambda: ..."
         )
     scope, started = Scope(attach(), runtime), time.monotonic()
     recording = record(nullcontext(checked(step, "the step")), iterations, warmup)
-    seen, scanned = _observe(scope.ledger, recording.last.since(recording.first), recording.series)
+    added = recording.last.since(recording.first)
+    seen, scanned = _observe(scope, added, recording.series, out_of_time=recording.out_of_time)
     findings = scope.findings(seen)
     result = scope.result(
         getattr(step, "__name__", "probe").replace("<lambda>", "probe"),
         findings,
         scope.outstanding(scope.ledger.tables.snapshot(recording.epoch, handles_only=True)),
         iterations=recording.iterations,
-        error=too_few_iterations(recording)
-        or (scanned.notes[0] if scanned.refusal and policy.needs_evidence else None),
+        error=recording.doubt or (scanned.notes[0] if scanned.refusal and policy.needs_evidence else None),
         notes=[
             *scope.left_out(),
             *scanned.notes,
-            *process_notes(recording, {f.resource or "" for f in findings}),
+            *process_notes(recording.totals, {f.resource or "" for f in findings}),
         ],
         seconds=time.monotonic() - started,
         timeline=recording.timeline[:-1],

@@ -16,15 +16,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ortprobe.judge.snapshot import Misuse
+from ortprobe.judge.evidence import Misuse
 from ortprobe.judge.verdict import Observation
 from ortprobe.ledger import LedgerFile, ledger_files
 from ortprobe.ledger.tables import Tables
 from ortprobe.measure.scope import Scope
 from ortprobe.report import messages
 from ortprobe.report.data import Finding, Result
-from ortprobe.report.policy.fail_on import judge
-from ortprobe.report.policy.suppressions import load_suppressions, project_suppressions
+from ortprobe.report.policy import make_report
+from ortprobe.report.suppressions import load_suppressions, project_suppressions
 
 
 @dataclass
@@ -68,7 +68,8 @@ def _findings(ledger: LedgerFile, question: Question) -> list[Finding]:
             yield part[np.isin(part["key"], np.array(leaked, np.uint64))] if table == "handles" else part
 
     made = Tables(ledger.log, records).snapshot(question.epoch)
-    return _Region(ledger, question.misused).findings(Observation(ledger, made, closed=True))
+    scope = _Region(ledger, question.misused)
+    return scope.findings(Observation(ledger, scope.stacks, made, "window"))
 
 
 def answer(directory: Path, project: Path, suppress: list[str], question: Question) -> str:
@@ -78,7 +79,7 @@ def answer(directory: Path, project: Path, suppress: list[str], question: Questi
         [path for path in ledger_files(directory) if path.stem.endswith(f"-{question.pid}")][-1]
     )
     suppressions = [*load_suppressions(suppress), *project_suppressions(project)]
-    report = judge([Result(ledger.command, _findings(ledger, question))], suppressions=suppressions)
+    report = make_report([Result(ledger.command, _findings(ledger, question))], suppressions=suppressions)
     failing = [messages.finding_text(finding) for finding in report.findings if finding.fails]
     return "1" + "\n".join(failing) if failing else "0"
 

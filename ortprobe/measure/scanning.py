@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ortprobe.judge.graph import Graph
-from ortprobe.judge.reachability import Reach, analyse
-from ortprobe.judge.snapshot import Snapshot
+from ortprobe.judge.evidence import Snapshot
+from ortprobe.judge.reachability import Graph, Reach, analyse
+from ortprobe.judge.verdict import is_worth_a_scan
 from ortprobe.ledger import Ledger, LedgerFile, layout
 from ortprobe.ledger.frozen import FrozenLedger
 from ortprobe.ledger.keeper import Keeper
@@ -43,14 +43,6 @@ class Scanned:
         )
 
 
-def _could_find_something(ledger: Ledger, live: Snapshot) -> bool:
-    """False if all that is left is heap that ORT took once, which is never a finding."""
-    traits = ledger.traits(live.keys)
-    owners = [ledger.log.module(owner) for owner in set(traits.owners.tolist()) if owner]
-    others = traits.is_handle.any() or traits.is_mapping.any() or not all(owner.runtime for owner in owners)
-    return bool(others) or ledger.tables.made_repeatedly()
-
-
 def _obstacle(ledger: Ledger) -> str | None:
     if ledger.has(layout.STATUS_SANITIZER):
         return "that is left to its sanitizer"
@@ -58,7 +50,7 @@ def _obstacle(ledger: Ledger) -> str | None:
 
 
 def scan_ended(ledger: Ledger, keeper: Keeper, live: Snapshot) -> Scanned:
-    if not _could_find_something(ledger, live):
+    if not is_worth_a_scan(ledger, live, made_repeatedly=ledger.tables.made_repeatedly):
         return Scanned()
     if obstacle := _obstacle(ledger):
         return Scanned(refusal=obstacle)

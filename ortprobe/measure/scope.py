@@ -4,30 +4,31 @@ from __future__ import annotations
 
 import errno
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ortprobe.judge.callers_words import in_callers_words
 from ortprobe.judge.causes import Cause, find_causes
+from ortprobe.judge.evidence import Address, Key, Misuse, Module, Site, Snapshot
 from ortprobe.judge.findings import misuse_findings, resource_findings, retained_findings
-from ortprobe.judge.memory_cause import explain
-from ortprobe.judge.reading import Readings
-from ortprobe.judge.snapshot import Address, Key, Misuse, Site, Snapshot
+from ortprobe.judge.stacks import Stacks
 from ortprobe.judge.verdict import Observation
 from ortprobe.ledger import Ledger, layout
 from ortprobe.ledger.nodes import nodes_of
 from ortprobe.ledger.tables import SITE_MASK
-from ortprobe.measure.method_names import MethodNames
-from ortprobe.report.data import Counts, Finding, Frame, Node, Report, Result
-from ortprobe.report.policy.fail_on import check_fail_on, judge
-from ortprobe.report.policy.suppressions import load_suppressions, project_suppressions
+from ortprobe.measure.memory_cause import explain
+from ortprobe.measure.reading import Readings
+from ortprobe.report.data import NOT_HANDLES, Counts, Finding, Frame, Node, Report, Result
+from ortprobe.report.hints import with_hint
+from ortprobe.report.policy import check_fail_on, make_report
+from ortprobe.report.suppressions import load_suppressions, project_suppressions
 from ortprobe.system.temporary import remedy
 
 
 def name_addresses(addresses: Iterable[Address]) -> dict[Address, tuple[Frame, ...]]:
+    """The frames at each address, innermost inlined call first."""
     wanted = list(addresses)
     if not wanted:
         return {}
@@ -35,6 +36,14 @@ def name_addresses(addresses: Iterable[Address]) -> dict[Address, tuple[Frame, .
     from ortprobe.system.symbols import symbolize
 
     return {at: tuple(Frame(*each) for each in found) for at, found in symbolize(wanted).items()}
+
+
+def _has_text(module: Module, text: str) -> bool:
+    """Whether a library's file holds a string. One that cannot be read gets the benefit of the doubt."""
+    try:
+        return f"{text}\0".encode() in Path(module.path).read_bytes()
+    except OSError:
+        return True
 
 
 def _why_stopped(error: int) -> str:
@@ -51,13 +60,15 @@ def _why_stopped(error: int) -> str:
 
 
 class Scope:
-    """From now on, or with `from_start` the ledger's whole life. `runtime` leaves out the others.
+    """What a ledger records from now on, or with `from_start` in its whole life.
 
+    `runtime` leaves out the others.
     Python's objects are never outstanding, so a window does not count them.
     """
 
     def __init__(self, ledger: Ledger, runtime: Path | None = None, *, from_start: bool = False) -> None:
         self.ledger = ledger
+        self.stacks = Stacks(name_addresses, ledger.modules)
         self._runtime = runtime
         self._counts_objects = from_start
         self._counters = {} if from_start else ledger.counters()
@@ -117,19 +128,17 @@ class Scope:
     def misuse_findings(self) -> list[Finding]:
         misuses = self.misuses()
         names = MethodNames(site for m in misuses for site in (m.offender, m.other) if site)
-        return [names.finding(finding) for finding in misuse_findings(misuses, name_addresses, self._nodes)]
+        return [with_hint(names.finding(each)) for each in misuse_findings(misuses, self.stacks, self._nodes)]
 
     def findings(self, seen: Observation, *, retained: Snapshot | None = None) -> list[Finding]:
         """Misuse, then leaks and growth; then a summary of the rest of `retained`."""
-        causes = find_causes(seen, name_addresses)
+        causes = find_causes(seen)
         self.causes = [cause for cause in causes if self.covers(cause.head.site)]
         self._left_out = any(cause.head.kind != "retained" for cause in set(causes) - set(self.causes))
-        found = self.misuse_findings() + resource_findings(self.causes, seen, name_addresses, self._nodes)
-        found = in_callers_words(found, self.causes, seen, self.ledger.modules, name_addresses)
         names = MethodNames(cause.head.site for cause in self.causes if cause.head.evidence)
-        return [names.finding(finding) for finding in found] + (
-            retained_findings(causes, replace(seen, live=retained), name_addresses) if retained else []
-        )
+        found = [names.finding(each) for each in resource_findings(self.causes, seen, self._nodes, _has_text)]
+        found += retained_findings(causes, replace(seen, live=retained)) if retained else []
+        return [*self.misuse_findings(), *map(with_hint, found)]
 
     def memory(self, readings: Readings | None, seen: Observation) -> dict[str, Any]:
         """A result's fields on its memory and its model. Call `findings` first."""
@@ -172,7 +181,7 @@ class Scope:
     def result(
         self, name: str, findings: list[Finding], outstanding: dict[str, int], **fields: Any
     ) -> Result:
-        """`fields` are the Result's; their `error` and `notes` come before the ledger's own."""
+        """Makes the result. `fields` are its own, and their `error` and `notes` come before the ledger's."""
         doubts = self.doubts()
         errors = [error for error in (fields.pop("error", None), *doubts) if error]
         notes = [*fields.pop("notes", []), *doubts]
@@ -196,12 +205,44 @@ class Policy:
     """The caller's `suppress` and `fail_on`, checked before anything is measured."""
 
     def __init__(self, suppress: Any, fail_on: Any) -> None:
-        check_fail_on(fail_on)
         self._fail_on = fail_on
-        self.needs_evidence = fail_on not in ("growth", "leak")
+        self.needs_evidence = isinstance(check_fail_on(fail_on), frozenset)
         self._suppressions = load_suppressions(suppress)
 
     def report(self, result: Result) -> Report:
         # The project's own are read only when there is something to suppress: every test comes here.
         project = project_suppressions(Path.cwd()) if result.findings else []
-        return judge([result], suppressions=[*self._suppressions, *project], fail_on=self._fail_on)
+        return make_report([result], suppressions=[*self._suppressions, *project], fail_on=self._fail_on)
+
+
+class MethodNames:
+    """Names the frames of a stripped ORT, in stacks that were made from `sites`.
+
+    It comes last, so that the names change no grouping, and so that a clean result reads no library for them.
+    """
+
+    def __init__(self, sites: Iterable[Site]) -> None:
+        self._paths: dict[tuple[str | None, int | None], set[str]] = defaultdict(set)
+        for site in sites:
+            for native in (site.native, *(call.native for call in site.chain)):
+                for module, offset in native:
+                    if module.runtime or (module.owned and not module.vendor):
+                        self._paths[module.name, offset].add(module.path)
+
+    def _frame(self, frame: Frame) -> Frame:
+        paths = self._paths.get((frame.module, frame.offset), ())
+        if frame.function or frame.offset is None or len(paths) != 1:
+            return frame
+        # Imported late, as the other names are.
+        from ortprobe.system.symbols import method_name
+
+        return replace(frame, function=method_name(next(iter(paths)), frame.offset))
+
+    def stack(self, stack: tuple[Frame, ...]) -> tuple[Frame, ...]:
+        return tuple(map(self._frame, stack))
+
+    def finding(self, finding: Finding) -> Finding:
+        """Names the frames of a finding. One-time memory is in every result, and is left as it is."""
+        if finding.kind == "retained" and finding.resource in NOT_HANDLES:
+            return finding
+        return replace(finding, stack=self.stack(finding.stack), other_stack=self.stack(finding.other_stack))

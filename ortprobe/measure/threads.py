@@ -14,8 +14,7 @@ from ortprobe.judge.stacks import Stacks
 from ortprobe.ledger import LedgerFile
 from ortprobe.ledger.nodes import StoppedThread, stopped_threads
 from ortprobe.ledger.python_frames import is_users
-from ortprobe.measure.method_names import MethodNames
-from ortprobe.measure.scope import name_addresses
+from ortprobe.measure.scope import MethodNames, name_addresses
 from ortprobe.report.data import Frame, Threads
 
 _PYTHON_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -48,7 +47,8 @@ def threads_at_time_out(ledger: LedgerFile) -> list[Threads]:
     """Those in a node or a call come first. Threads that stand in the same place are one entry."""
     stopped = stopped_threads(ledger)
     sites = [thread.site for thread in stopped]
-    stacks, names = Stacks(sites, name_addresses), MethodNames(sites)
+    stacks, names = Stacks(name_addresses), MethodNames(sites)
+    stacks.prepare(sites)
     places = Counter(
         Threads(
             during=thread.site.outermost.function if thread.site.outermost else None,

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ortprobe.errors import UsageError
-from ortprobe.judge.snapshot import Snapshot
+from ortprobe.judge.evidence import Snapshot
 from ortprobe.judge.verdict import Observation
 from ortprobe.ledger import attach
 from ortprobe.measure.scanning import Scanned, scan_self
@@ -70,16 +69,8 @@ class Tracker:
         made = scope.ledger.tables.snapshot(epoch) if outstanding else Snapshot()
         # A handle that is left fails either way, so the scan is worth its time only if the evidence decides.
         scanned = scan_self(scope.ledger) if outstanding and self._policy.needs_evidence else Scanned()
-        # One pass cannot tell leaked memory from a cache.
-        handles = set(made.keys[scope.ledger.traits(made.keys).is_handle].tolist()) if outstanding else set()
-        losses = {key: loss for key, loss in scanned.reach.losses.items() if key in handles}
-        findings = (
-            scope.findings(
-                Observation(scope.ledger, made, reach=replace(scanned.reach, losses=losses), closed=True)
-            )
-            if outstanding
-            else scope.misuse_findings()
-        )
+        seen = Observation(scope.ledger, scope.stacks, made, "window", reach=scanned.reach)
+        findings = scope.findings(seen) if outstanding else scope.misuse_findings()
         return self._policy.report(
             scope.result("track", findings, outstanding, error=next(iter(scanned.notes), None))
         )

@@ -20,7 +20,6 @@
 #include "library_watch.h"
 #include "linker/elf_image.h"
 #include "node/addon.h"
-#include "ort/allocators.h"
 #include "ort/dispatch.h"
 #include "ort/handles.h"
 #include "ort/refcounts.h"
@@ -72,7 +71,6 @@ static bool begin(void) {
     valgrind_start();
     calls_start(preloaded);
     api_start();
-    allocators_start();
     heap_start();
     mappings_start();
     descriptors_start();

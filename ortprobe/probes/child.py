@@ -22,8 +22,7 @@ from ortprobe.api.search import find_library
 from ortprobe.contract.pairs import Pair
 from ortprobe.errors import InconclusiveError, UnsupportedError, UsageError
 from ortprobe.ledger import attach
-from ortprobe.measure import Recording, record
-from ortprobe.measure.steps import Step, checked
+from ortprobe.measure.probing import Recording, Step, checked, record
 from ortprobe.probes.catalog import PREFIX, Probe
 from ortprobe.probes.fixture import InputsError
 from ortprobe.report.data import RuntimeInfo

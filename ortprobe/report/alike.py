@@ -4,20 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ortprobe.report.data import Finding, Result
+from ortprobe.report.data import Result
+from ortprobe.report.identity import identity, location
 
 # More alike processes than this are kept as one result, and more than that are shown as one.
 MOST_KEPT, MOST_SHOWN = 100, 16
 
 
-def _places(finding: Finding) -> tuple[object, ...]:
-    return finding.stack, finding.other_stack, finding.node, finding.nodes
-
-
 def _likeness(result: Result) -> object:
     """All that decides a verdict, apart from amounts."""
     findings = frozenset(
-        (f.kind, f.evidence, f.resource, f.created_by, f.during, f.owner, f.detail, *_places(f))
+        (identity(f), location(f), f.kind, f.evidence, f.detail, f.node, f.nodes)
         for f in result.findings
         if f.kind != "retained" or f.evidence
     )
@@ -31,12 +28,14 @@ def _weight(result: Result) -> tuple[int, int]:
 
 
 class AlikeResults:
+    """Results in order, in which more than `most` alike ones become one."""
+
     def __init__(self, most: int = MOST_KEPT) -> None:
         self._most = most
         self._alike: dict[object, list[tuple[int, Result]]] = {}
 
     def add(self, order: int, result: Result, *, alone: bool = False) -> None:
-        """Where several become one, it has the figures of the one with the largest findings."""
+        """Adds a result. Where several become one, that has the figures of the one with the largest findings."""
         members = self._alike.setdefault(order if alone else _likeness(result), [])
         members.append((order, result))
         total = sum(member.processes for _, member in members)
@@ -49,7 +48,7 @@ class AlikeResults:
 
 
 def for_showing(results: list[Result]) -> list[Result]:
-    """Probes and running processes always stay apart."""
+    """The results with many alike ones folded. Probes and running processes always stay apart."""
     alike = AlikeResults(MOST_SHOWN)
     for order, result in enumerate(results):
         alike.add(order, result, alone=result.pid is None or result.running)

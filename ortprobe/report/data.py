@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
-from ortprobe.errors import LeakError
-from ortprobe.report import messages, outcome, report_json
-from ortprobe.report.frame import Frame as Frame
+from ortprobe.report import saving
+from ortprobe.report.frames import Frame as Frame
+from ortprobe.report.frames import Node as Node
+from ortprobe.report.languages import Language
 from ortprobe.report.memory import Memory
 from ortprobe.system.files import write_file
 
@@ -25,11 +27,23 @@ Kind = Literal[
     "memory-error",
     "crash",
 ]
-Evidence = Literal["lost", "rising", "outstanding"]
+Evidence = Literal["lost", "rising", "finalized", "outstanding"]
 Verdict = Literal["failed", "inconclusive", "clean", "skipped"]
 Phase = Literal["set-up", "warm-up", "run", "teardown", "exit"]
-FailOn = Literal["growth", "leak"] | frozenset[Evidence]
+Party = Literal["caller", "binding", "plugin", "runtime"]
 Standing = Literal["new", "worse", "known"]
+
+# The kinds of finding that count something which is left. The others count how often a mistake happened.
+OUTSTANDING_KINDS = frozenset({"leak", "growth", "retained"})
+# Every other resource is a handle, or an object of a binding.
+NOT_HANDLES = frozenset({"heap", "arena", "mapping", "fd", "thread", "library"})
+MEASURED_IN_BYTES = frozenset({"heap", "arena"})
+
+
+@functools.singledispatch
+def as_text(value: object) -> str:
+    """Words a finding or a report. The words depend on this module, so their modules register with it."""
+    raise TypeError(f"no words are registered for {type(value).__name__}")
 
 
 @dataclass(frozen=True)
@@ -41,14 +55,6 @@ class Rate:
 
 
 @dataclass(frozen=True)
-class Node:
-    """A node of the model's graph, as it is after ONNX Runtime has optimised the graph."""
-
-    name: str
-    op_type: str
-
-
-@dataclass(frozen=True)
 class Finding:
     """One cause.
 
@@ -56,6 +62,10 @@ class Finding:
     resource was `other_action` ("created", "first released", "borrowed", "allocated", "still needed").
     `baseline` is set where a baseline decided whether the finding fails.
     `node` is set where one graph node ran the code at `stack`, and `nodes` where several did.
+
+    `hint` is made last, from the other fields: see hints.py. It rests on `diagnosis`, which names what the
+    evidence shows beyond the kind, on `distinct_shapes` for a cache of shapes, and on `also_at`, the other
+    places that took an interchangeable reference.
     """
 
     kind: Kind
@@ -81,14 +91,26 @@ class Finding:
     evidence: Evidence | None = None
     node: Node | None = None
     nodes: tuple[Node, ...] = ()
+    language: Language | None = None
+    at_fault: Party | None = None
+    diagnosis: str | None = None
+    distinct_shapes: int | None = None
+    also_at: tuple[Frame, ...] = ()
 
     _CHECKED: ClassVar = {"fails": bool}
+
+    @property
+    def is_pile(self) -> bool:
+        """Whether these are handles or objects that the program piles up, and does not give back itself."""
+        kept = self.held_until in (None, "exit") and self.at_fault in ("caller", "plugin")
+        piled = self.kind == "growth" and self.resource not in NOT_HANDLES and kept
+        return piled or self.evidence == "finalized"
 
     def _loaded(self, saved: dict[str, Any]) -> Finding:
         return self if saved else replace(self, fails=self.kind != "retained" and not self.suppressed)
 
     def __str__(self) -> str:
-        return messages.finding_text(self)
+        return as_text(self)
 
 
 @dataclass(frozen=True)
@@ -235,14 +257,14 @@ class Report:
             raise LeakError(self)
 
     def __str__(self) -> str:
-        return outcome.report_text(self)
+        return as_text(self)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as the JSON format's objects and lists."""
-        return report_json.encode(self)
+        return saving.encode(self)
 
     def to_json(self) -> str:
-        return report_json.dumps(self)
+        return saving.dumps(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as JSON. An earlier file stays whole until the new one is complete."""
@@ -251,12 +273,23 @@ class Report:
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Report:
         """Read a saved report. Raises `UsageError` for anything else."""
-        report: Report = report_json.load(path, Report)
+        report: Report = saving.load(path, Report)
         return report
 
 
+class LeakError(AssertionError):
+    """A report that is not clean."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return str(self.report)
+
+
 def _error_for(record: Result | Report, saved: dict[str, Any]) -> str | None:
-    """A file that says less than its verdict needs is never read as better than it says."""
+    """The error that keeps a record from reading better than the verdict that was saved with it."""
     verdict = saved.get("verdict", "clean")
     if verdict in ("clean", record.verdict) or record.verdict in ("failed", "inconclusive"):
         return record.error

@@ -1,22 +1,36 @@
-"""Each language's binding of ONNX Runtime: how to recognise it, and how its users release each type.
+"""Recognises the caller's language and binding, and says how that binding's users release each type.
 
-Each row was checked against the source that it names. A type that a row leaves out gets no advice.
+Each binding was checked against the source that it names. A type that it leaves out gets no advice.
 """
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Literal, NamedTuple, cast
 
-if TYPE_CHECKING:
-    from ortprobe.report.frame import Frame
+from ortprobe.report.frames import Frame, is_javascript, is_python
+
+Language = Literal["python", "c", "c++", "javascript", "go", "java", "c#", "rust", "ruby"]
+
+_BY_EXTENSION: dict[str, Language] = {
+    ".c": "c",
+    **dict.fromkeys((".cc", ".cpp", ".cxx", ".hpp", ".cu"), "c++"),
+    ".go": "go",
+    ".rs": "rust",
+    ".java": "java",
+    ".cs": "c#",
+}
 
 
 class Release(NamedTuple):
-    """`method` is one that the binding's library must have, or else `advice` has no effect."""
+    """How a binding's users release a type.
+
+    `method` is one that the binding's library must have, or else `advice` has no effect.
+    """
 
     advice: str
     method: str | None = None
@@ -24,14 +38,17 @@ class Release(NamedTuple):
 
 @dataclass(frozen=True)
 class Binding:
-    """`frames` matches the module, function or file of the binding's own code.
+    """One language's binding. `title` is the name of the language as people write it.
+
+    `frames` matches the module, function or file of the binding's own code.
 
     `interpreter` matches a library of the process, for a binding that calls ORT from code that has no frames.
     `releases` has the types that its users hold. `internal` has those that it never hands to them.
     `open_at_exit`: it leaves what is still in use unreleased when the process exits, on purpose.
+    `collected`: it releases the internal handles of its objects when the garbage collector takes those.
     """
 
-    language: str
+    title: str
     name: str
     source: str
     frames: str | None = None
@@ -39,6 +56,11 @@ class Binding:
     releases: Mapping[str, Release] = field(default_factory=dict)
     internal: frozenset[str] = frozenset()
     open_at_exit: bool = False
+    collected: bool = False
+
+    @property
+    def language(self) -> Language:
+        return cast(Language, self.title.lower())
 
     def has_frame(self, frame: Frame) -> bool:
         parts = (frame.module, frame.function, frame.file)
@@ -51,18 +73,6 @@ def _each(advice: str, **classes: str) -> dict[str, Release]:
 
 _QUERIES = frozenset({"OrtStatus", "OrtTypeInfo", "OrtTensorTypeAndShapeInfo", "allocator-block"})
 
-# Its objects are followed as objects, and not through the C API.
-PYTHON = Binding(
-    "Python",
-    "onnxruntime",
-    "the onnxruntime wheel, capi/onnxruntime_inference_collection.py",
-    releases=_each(
-        "drop every reference to the {}",
-        InferenceSession="InferenceSession",
-        IOBinding="IOBinding",
-        OrtValue="OrtValue",
-    ),
-)
 CXX = Binding(
     "C++",
     "ORT's C++ header",
@@ -104,6 +114,7 @@ NODE = Binding(
     releases={"OrtSession": Release("call `await session.release()`", method="dispose")},
     internal=_QUERIES | {"OrtEnv", "OrtIoBinding", "OrtMemoryInfo", "OrtRunOptions", "OrtSessionOptions"},
     open_at_exit=True,
+    collected=True,
 )
 GO = Binding(
     "Go",
@@ -186,26 +197,8 @@ RUBY = Binding(
 )
 
 # The C++ header comes last, since other bindings are built on it.
-BINDINGS = (PYTHON, NODE, GO, JAVA, CSHARP, RUST, RUBY, CXX)
-
-_THEIR_FAULT = "the fault is in "
-
-
-def users_hint(binding: Binding, release: Release) -> str:
-    return f"in {binding.language}, {release.advice}"
-
-
-def bindings_hint(binding: Binding, problem: str) -> str:
-    return f"{_THEIR_FAULT}{binding.name}, {problem}"
-
-
-def is_users_hint(hint: str | None) -> bool:
-    """Whether it takes the place of the C function. Users of the C++ header can call that too."""
-    return any((hint or "").startswith(f"in {b.language}, ") for b in BINDINGS if b is not CXX)
-
-
-def is_bindings_hint(hint: str | None) -> bool:
-    return (hint or "").startswith(_THEIR_FAULT)
+BINDINGS = (NODE, GO, JAVA, CSHARP, RUST, RUBY, CXX)
+BY_LANGUAGE: dict[Language | None, Binding] = {binding.language: binding for binding in BINDINGS}
 
 
 def _binding_at(frame: Frame) -> Binding | None:
@@ -222,6 +215,32 @@ def _from_binding(stack: Sequence[Frame]) -> Sequence[Frame]:
 def binding_of(stack: Sequence[Frame]) -> Binding | None:
     """The binding that the stack starts in."""
     return _binding_at(_from_binding(stack)[0]) if stack else None
+
+
+def binding_by_interpreter(libraries: Iterable[str]) -> Binding | None:
+    """The binding of the interpreter among these file names, for a call from code that has no frames."""
+    names = list(libraries)
+    return next(
+        (b for b in BINDINGS if b.interpreter and any(re.search(b.interpreter, n) for n in names)), None
+    )
+
+
+def language_of(stack: Sequence[Frame]) -> Language | None:
+    """The language of a caller, from its frames alone. An interpreter's frames count before native ones."""
+    if any(map(is_python, stack)):
+        return "python"
+    if any(map(is_javascript, stack)):
+        return "javascript"
+    if binding := binding_of(stack):
+        return binding.language
+    by_file = [_BY_EXTENSION.get(os.path.splitext(frame.file or "")[1]) for frame in stack]
+    # Go and Rust reach the API through a few lines of C.
+    if found := next((each for each in by_file if each not in (None, "c")), None):
+        return found
+    names = [frame.function for frame in stack if frame.function]
+    if any("(" in name for name in names):
+        return "c++"
+    return "c" if names else None
 
 
 def beyond_binding(stack: Sequence[Frame]) -> tuple[Frame, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ortprobe.report.frame import Frame
+from ortprobe.report.frames import Frame
 
 PARTS = ("weights", "arena-used", "arena-free", "ort-heap", "allocator-free", "application", "files", "other")
 
@@ -20,6 +20,7 @@ Cause = Literal[
     "application",
     "unknown",
 ]
+# The languages in which advice has lines to paste.
 Language = Literal["python", "c", "c++", "javascript"]
 
 

@@ -7,30 +7,32 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
 from itertools import takewhile
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from ortprobe.report import languages, nodes
+from ortprobe.report import languages
+from ortprobe.report.data import (
+    MEASURED_IN_BYTES,
+    OUTSTANDING_KINDS,
+    Finding,
+    Report,
+    Result,
+    Threads,
+    as_text,
+)
+from ortprobe.report.frames import Frame, Node, is_javascript, is_python, place
 from ortprobe.text import number, paragraph, plural, printable, signal_name, size
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from ortprobe.report.data import Finding, Frame, Report, Result, Threads
-
-OUTSTANDING_KINDS = frozenset({"leak", "growth", "retained"})
-MEMORY_RESOURCES = frozenset({"heap", "arena"})
-# The Python package's. No call releases them, so a finding's hint is its fix.
-_PYTHON_OBJECTS = frozenset({"InferenceSession", "IOBinding", "OrtValue", "output-array"})
 
 # A line of a built-in probe is nothing that the reader can change.
 _OWN_PROBES = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 # A handle's own few bytes say nothing. From here on it is keeping something alive.
 _NOTABLE_BYTES = 1024
-# C++ names can run to thousands of characters. Full stacks keep them whole.
-_LONGEST_FUNCTION = 90
 # Threads that spin are each in a place of their own. Full stacks have them all.
 _MOST_THREAD_PLACES = 5
+# The tracer lists no more nodes for one site. A test checks that the two numbers agree.
+MOST_NODES = 16
+_MOST_NODES_NAMED = 3
 
 _NOUNS = {
     "fd": ("fd", "fds"),
@@ -63,6 +65,7 @@ _FIXES = {
 _EVIDENCE = {
     "lost": "nothing points to it any more",
     "rising": "still rising as the work repeats",
+    "finalized": "a garbage collector released it, because the program had not",
     "outstanding": "never released, and neither lost nor rising",
 }
 _STANDINGS = {"new": "new", "worse": "worse than in the baseline", "known": "in the baseline"}
@@ -76,72 +79,20 @@ class Line(NamedTuple):
     frame: Frame | None = None
 
 
-def is_python(frame: Frame) -> bool:
-    return frame.file is not None and (frame.file.endswith(".py") or frame.file.startswith("<"))
-
-
-def is_javascript(frame: Frame) -> bool:
-    return frame.offset is None and re.search(r"\.[cm]?[jt]sx?$", frame.file or "") is not None
-
-
 def is_one_time(finding: Finding) -> bool:
-    """Memory made once, such as caches and statics."""
+    """Whether it is memory that was made once, such as caches and statics."""
     return finding.kind == "retained" and finding.evidence != "outstanding" and not finding.fails
 
 
 def is_left_open(finding: Finding) -> bool:
-    """A handle that was open when the process was stopped, and that neither fails nor is excused."""
+    """Whether it is a handle that was still open at the end, and neither fails nor is excused."""
     judged = finding.fails or finding.suppressed or finding.baseline
     return finding.kind == "retained" and finding.evidence == "outstanding" and not judged
 
 
-def bare_function(name: str) -> str:
-    """A demangled name without its parameter list."""
-    end = name.rfind(")")
-    if end < 0 or name[end + 1 :].strip() not in ("", "const", "const &", "&", "&&"):
-        return name
-    depth = 0
-    for index in range(end, 0, -1):
-        depth += (name[index] == ")") - (name[index] == "(")
-        if depth == 0:
-            return name if re.search(r"\boperator$", name[:index]) else name[:index]
-    return name
-
-
-def _near(path: str) -> str:
-    """A path below the working directory, as one would type it."""
-    try:
-        return path.removeprefix(os.getcwd() + os.sep)
-    except OSError:
-        return path
-
-
-def _address(frame: Frame) -> str | None:
-    if frame.offset is None:
-        return frame.module
-    return f"{frame.module}+{frame.offset:#x}" if frame.module else f"{frame.offset:#x}"
-
-
-def frame_text(frame: Frame) -> str:
-    """All that is known of a frame, for full stacks."""
-    source = frame.file and (f"{frame.file}:{frame.line}" if frame.line else frame.file)
-    named = " at ".join(part for part in (frame.function, source) if part)
-    address = None if is_python(frame) or is_javascript(frame) else _address(frame)
-    return printable(f"{named} ({address})" if named and address else named or address or "unknown")
-
-
-def place(frame: Frame) -> str:
-    """A frame in short: the Python line; or the file, line and function; or the module and offset."""
-    where = f"{_near(frame.file)}:{frame.line}" if frame.file and frame.line else _address(frame)
-    function = None if is_python(frame) and where else frame.function and bare_function(frame.function)
-    if function and len(function) > _LONGEST_FUNCTION:
-        function = function[: _LONGEST_FUNCTION - 3] + "..."
-    return printable(" in ".join(part for part in (where, function) if part) or "an unknown place")
-
-
 def amount(resource: str | None, count: float, total: float | None) -> str:
     """How much of what, such as "2 OrtValue, 96 B" or "8,192 B of heap in 1 block"."""
-    if resource in MEMORY_RESOURCES:
+    if resource in MEASURED_IN_BYTES:
         blocks = plural(count, "buffer" if resource == "arena" else "block")
         if total is None:
             return f"{blocks} of {resource}"
@@ -155,7 +106,7 @@ def _rate(finding: Finding) -> str | None:
     rate = finding.per_iteration
     if rate is None:
         return None
-    if finding.resource in MEMORY_RESOURCES and rate.bytes:
+    if finding.resource in MEASURED_IN_BYTES and rate.bytes:
         return f"{size(rate.bytes)} per iteration"
     return f"{number(rate.count)} per iteration" + (f", {size(rate.bytes)}" if rate.bytes else "")
 
@@ -164,7 +115,7 @@ def headline(finding: Finding, signal: int | None = None) -> str:
     """The first line, less the kind. `signal` is the result's, which a crash is named by."""
     if finding.kind in OUTSTANDING_KINDS:
         rate = _rate(finding)
-        notable = rate or finding.resource in MEMORY_RESOURCES or (finding.bytes or 0) >= _NOTABLE_BYTES
+        notable = rate or finding.resource in MEASURED_IN_BYTES or (finding.bytes or 0) >= _NOTABLE_BYTES
         text = amount(finding.resource, finding.count, finding.bytes if notable else None)
         return f"{text} ({rate})" if rate else text
     if finding.kind == "crash":
@@ -186,8 +137,24 @@ def standing(finding: Finding) -> str | None:
 
 
 def title(finding: Finding, signal: int | None = None) -> str:
+    """A finding's first line."""
     remark = standing(finding)
     return f"{finding.kind}: {headline(finding, signal)}" + (f" [{remark}]" if remark else "")
+
+
+def in_node(node: Node) -> str:
+    """Such as "in node layer7/Gemm (QGemm)"."""
+    return printable(
+        f"in node {node.name} ({node.op_type})" if node.name else f"in an unnamed {node.op_type} node"
+    )
+
+
+def _in_any_of(nodes: tuple[Node, ...]) -> str:
+    """Names the nodes that ran the code. The ledger does not know which of them left something behind."""
+    count = f"{len(nodes)}{' or more' if len(nodes) >= MOST_NODES else ''}"
+    names = [f"{node.name or 'unnamed'} ({node.op_type})" for node in nodes[:_MOST_NODES_NAMED]]
+    names += ["..."] * (len(nodes) > _MOST_NODES_NAMED)
+    return printable(f"in code that {count} nodes share: {', '.join(names)}")
 
 
 def _is_kernel(frame: Frame) -> bool:
@@ -224,23 +191,33 @@ def _owner_is_plain(finding: Finding) -> bool:
 
 
 def _context(finding: Finding) -> str:
+    """Such as "during Run, held until exit, owned by libops.so"."""
     named = finding.misused_by if finding.kind in _MISUSED else finding.created_by
     parts = []
     if finding.during not in (None, named) and finding.kind != "crash":
         parts.append(f"during {finding.during}")
     if finding.held_until:
         parts.append(f"held until {finding.held_until}")
-    if finding.owner and not _owner_is_plain(finding) and not languages.is_users_hint(finding.hint):
+    if finding.owner and not _owner_is_plain(finding) and not _is_bindings_user(finding):
         parts.append(f"owned by {finding.owner}")
     return printable(", ".join(parts))
 
 
+def _is_bindings_user(finding: Finding) -> bool:
+    """Whether the reader mends it through a binding, and so cannot call the C function.
+
+    Users of the C++ header can call that too.
+    """
+    return finding.diagnosis == "not-released-in-binding" and finding.language != "c++"
+
+
 def _has_bindings_advice(finding: Finding) -> bool:
-    """Whether the hint takes the place of the C function, which the reader cannot call."""
-    return languages.is_users_hint(finding.hint) or languages.is_bindings_hint(finding.hint)
+    """Whether the hint takes the place of the C function."""
+    return _is_bindings_user(finding) or finding.at_fault == "binding"
 
 
 def _fix(finding: Finding) -> str | None:
+    """The call to add or to remove, in terms of the C API."""
     if finding.kind in _FIXES:
         return _FIXES[finding.kind]
     if finding.release_with is None or is_one_time(finding) or _has_bindings_advice(finding):
@@ -278,13 +255,11 @@ def body(finding: Finding) -> list[Line]:
     """The lines below the title."""
     verb, other_verb = _verbs(finding)
     outstanding = finding.kind in OUTSTANDING_KINDS
-    users = languages.beyond_binding(finding.stack) if languages.is_users_hint(finding.hint) else ()
+    users = languages.beyond_binding(finding.stack) if _is_bindings_user(finding) else ()
     by = finding.created_by if outstanding else finding.misused_by
     lines = list(_event(verb, by, users or finding.stack))
     if finding.node or finding.nodes:
-        lines.append(
-            Line("fact", nodes.in_node(finding.node) if finding.node else nodes.in_any_of(finding.nodes))
-        )
+        lines.append(Line("fact", in_node(finding.node) if finding.node else _in_any_of(finding.nodes)))
     creator = None if outstanding else finding.created_by
     if other_verb in ("created", "allocated", "borrowed"):
         lines += _event(other_verb, creator, finding.other_stack)
@@ -302,8 +277,7 @@ def body(finding: Finding) -> list[Line]:
     if fix := _fix(finding):
         lines.append(Line("fix", printable(fix)))
     if finding.hint and finding.hint != fix:
-        is_fix = outstanding and finding.release_with is None and finding.resource in _PYTHON_OBJECTS
-        is_fix = is_fix or _has_bindings_advice(finding)
+        is_fix = finding.diagnosis == "python-object" or _has_bindings_advice(finding)
         lines += [Line("fix" if is_fix else "hint", text) for text in paragraph(finding.hint)]
     return lines
 
@@ -321,7 +295,9 @@ def brief(finding: Finding) -> str:
     return amount(finding.resource, finding.count, None) + (f" at {place(frame)}" if frame else "")
 
 
+@as_text.register(Finding)
 def finding_text(finding: Finding, signal: int | None = None) -> str:
+    """The title and the lines below it."""
     return "\n  ".join([title(finding, signal), *(line.text for line in body(finding))])
 
 
@@ -339,7 +315,7 @@ def importance(finding: Finding) -> tuple[bool, bool, bool, int, int]:
 def threads_title(threads: Threads) -> str:
     """Such as "1 thread during Run, in node layer7/Gemm (QGemm)"."""
     where = [f"during {threads.during}"] if threads.during else []
-    where += [nodes.in_node(threads.node)] if threads.node else []
+    where += [in_node(threads.node)] if threads.node else []
     return printable(f"{plural(threads.count, 'thread')} {', '.join(where)}".strip())
 
 

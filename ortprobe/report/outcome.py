@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ortprobe.report import messages
+from ortprobe.report.data import MEASURED_IN_BYTES, Finding, Report, Result, Verdict, as_text
+from ortprobe.report.memory import Memory
 from ortprobe.text import number, paragraph, plural, printable
-
-if TYPE_CHECKING:
-    from ortprobe.report.data import Finding, Report, Result, Verdict
-    from ortprobe.report.memory import Memory
 
 NO_LEAK = "no leak"
 # An assertion message is read in a test log; the report object holds the rest.
@@ -26,7 +23,7 @@ def round_size(value: float) -> str:
 
 
 def _rises(finding: Finding) -> bool:
-    """A finding gives only its first evidence, or none in an old report, so its kind and rate count too."""
+    """Whether it grows with the work. A `lost` leak does if it has a rate."""
     repeats = finding.kind == "growth" or (finding.kind == "leak" and finding.per_iteration is not None)
     return not finding.suppressed and (finding.evidence == "rising" or repeats)
 
@@ -44,10 +41,15 @@ def _has_leak(results: Sequence[Result]) -> bool:
 
 
 def label(verdict: Verdict, results: Sequence[Result]) -> str:
-    """The verdict, but never "clean" while something grows, nor "no leak" beside a leak that is excused."""
-    if verdict != "clean" or not (_rising(results) or _grown(results)):
+    """The word for a verdict.
+
+    It is never "clean" while something grows, nor "no leak" over a leak or a pile of handles that is excused.
+    """
+    findings = [finding for result in results for finding in result.findings]
+    piles = [finding for finding in findings if finding.is_pile]
+    if verdict != "clean" or not (piles or _rising(results) or _grown(results)):
         return verdict
-    return "passed" if _has_leak(results) else NO_LEAK
+    return "passed" if piles or _has_leak(results) else NO_LEAK
 
 
 def what_grew(results: Sequence[Result]) -> str:
@@ -67,7 +69,7 @@ def what_grew(results: Sequence[Result]) -> str:
 
 def _finding_grew(finding: Finding) -> str:
     name = printable(finding.resource or "something")
-    if finding.resource in messages.MEMORY_RESOURCES and finding.bytes:
+    if finding.resource in MEASURED_IN_BYTES and finding.bytes:
         return f"{name} grew to {round_size(finding.bytes)}"
     return f"{name} grew to {finding.count:,}" + (f" ({round_size(finding.bytes)})" if finding.bytes else "")
 
@@ -75,7 +77,8 @@ def _finding_grew(finding: Finding) -> str:
 def sentence(report: Report) -> str:
     """The verdict alone, or such as "no leak, but memory grew by 478 MB"."""
     word = label(report.verdict, report.results)
-    return word if word == report.verdict else f"{word}, but {what_grew(report.results)}"
+    grew = what_grew(report.results)
+    return f"{word}, but {grew}" if grew and word != report.verdict else word
 
 
 def memory_change(memory: Memory) -> str:
@@ -93,7 +96,7 @@ def memory_change(memory: Memory) -> str:
 
 
 def memory_headline(memory: Memory, result: Result, report: Report) -> str:
-    """It says "no leak" only if the whole report does."""
+    """The first line of the answer about memory. It says "no leak" only if the whole report does."""
     change = memory_change(memory)
     if memory.cause == "leak" and _has_leak([result]):
         return f"{change}; the main cause is a leak"
@@ -104,6 +107,7 @@ def memory_headline(memory: Memory, result: Result, report: Report) -> str:
     return change
 
 
+@as_text.register(Report)
 def report_text(report: Report) -> str:
     """What makes a report fail or leaves it in doubt; else its outcome."""
     several = len(report.results) > 1

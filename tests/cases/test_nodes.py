@@ -13,7 +13,7 @@ from support import build, cli, downloads, models
 
 import ortprobe
 from ortprobe.ledger.layout import MOST_NODES
-from ortprobe.report.nodes import MOST_LISTED
+from ortprobe.report import messages
 
 pytestmark = pytest.mark.slow
 
@@ -106,7 +106,7 @@ def test_a_kernel_that_nodes_share_is_one_finding_that_lists_them(probes):
 
 def test_a_long_list_of_nodes_says_that_it_is_cut(probes):
     finding = expect.one_finding(probes.result("many"), per_iteration=expect.rate(40, 4000), node=None)
-    assert len(finding["nodes"]) == MOST_NODES == MOST_LISTED
+    assert len(finding["nodes"]) == MOST_NODES == messages.MOST_NODES
     assert f"in code that {MOST_NODES} or more nodes share" in probes.stdout
 
 

@@ -12,7 +12,7 @@ from support.cli import run_ortprobe
 from support.reports import domain_leak, heap_leak, result
 
 from ortprobe.report.data import Report
-from ortprobe.report.policy.fail_on import judge
+from ortprobe.report.policy import make_report
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def saved(tmp_path):
 @pytest.mark.parametrize(
     ("report", "status", "word"),
     [
-        (judge([result("p", domain_leak(kind="growth"))], fail_on="leak"), 0, "no leak"),
+        (make_report([result("p", domain_leak(kind="growth"))], fail_on="leak"), 0, "no leak"),
         (reports.explained(), 0, "no leak"),
         (reports.mixed(), 1, "failed"),
         (Report([result("p", error="timed out")]), 3, "inconclusive"),
@@ -46,7 +46,7 @@ def test_every_format_keeps_the_saved_judgement(report, status, word, saved, tmp
 
 
 def test_fail_on_judges_again(saved):
-    report = judge([result("p", domain_leak(kind="growth"))], fail_on="leak")
+    report = make_report([result("p", domain_leak(kind="growth"))], fail_on="leak")
     assert saved("--fail-on", "growth", report=report).returncode == 1
 
 

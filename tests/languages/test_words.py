@@ -8,15 +8,15 @@ from support.watching import assert_clean, installed_runtime, link_flags, only_f
 from ortprobe.contract.c_api import ALLOCATOR_BLOCK
 from ortprobe.report import languages, messages
 from ortprobe.report.data import Finding, Frame
+from ortprobe.report.hints import with_hint
 
 
 def test_the_table_names_only_types_that_exist_and_gives_each_one_role():
     header = (build.CDEFS / "ort_api.h").read_text()
     for binding in languages.BINDINGS:
         assert binding.internal.isdisjoint(binding.releases), binding.language
-        if binding is not languages.PYTHON:
-            names = {*binding.releases, *binding.internal} - {ALLOCATOR_BLOCK}
-            assert [name for name in names if f"struct {name} " not in header] == [], binding.language
+        names = {*binding.releases, *binding.internal} - {ALLOCATOR_BLOCK}
+        assert [name for name in names if f"struct {name} " not in header] == [], binding.language
 
 
 @pytest.mark.parametrize(
@@ -40,18 +40,42 @@ def test_the_users_line_leads_unless_the_fault_is_the_bindings():
         Frame("app", "app::serve", "/app/main.rs", 12),
     )
 
-    def lines(hint):
-        finding = Finding("leak", "OrtValue", release_with="ReleaseValue", hint=hint, stack=stack)
+    def lines(at_fault, diagnosis, resource):
+        facts = {"language": "rust", "at_fault": at_fault, "diagnosis": diagnosis}
+        finding = with_hint(Finding("leak", resource, release_with="ReleaseIt", stack=stack, **facts))
         return [(line.role, line.text) for line in messages.body(finding)]
 
-    users = languages.users_hint(languages.RUST, languages.RUST.releases["OrtValue"])
-    assert lines(users) == [("fact", "created at /app/main.rs:12 in app::serve"), ("fix", users)]
-    theirs = languages.bindings_hint(languages.RUST, "which forgets it")
-    assert lines(theirs) == [
+    assert lines("caller", "not-released-in-binding", "OrtValue") == [
+        ("fact", "created at /app/main.rs:12 in app::serve"),
+        ("fix", "in Rust, " + languages.RUST.releases["OrtValue"].advice),
+    ]
+    assert lines("binding", "binding-never-releases", "OrtStatus") == [
         ("fact", "created at /ort-2.0.0/src/value.rs:7 in ort::value::Value::new"),
         ("fact", "called from /app/main.rs:12 in app::serve"),
-        ("fix", theirs),
+        (
+            "fix",
+            "the fault is in the ort crate, which should call ReleaseIt; try another version, or report it "
+            "upstream",
+        ),
     ]
+
+
+@pytest.mark.parametrize(
+    ("stack", "language"),
+    [
+        ([Frame("app", "make", "/src/a.c", 3)], "c"),
+        ([Frame("app", "make", "/src/a.cc", 3)], "c++"),
+        ([Frame("app", "Server::make(int)", offset=3)], "c++"),
+        ([Frame("app", "create", "/src/glue.c", 3), Frame("app", "main.serve", "/src/main.go", 9)], "go"),
+        ([Frame("app", "app::serve", "/app/main.rs", 12)], "rust"),
+        ([Frame("libffi.so", offset=3), Frame("a.py", "serve", "/src/a.py", 3)], "python"),
+        ([Frame("onnxruntime_binding.node", offset=3)], "javascript"),
+        ([Frame("libonnxruntime4j_jni.so", offset=3)], "java"),
+        ([Frame("app", offset=3)], None),
+    ],
+)
+def test_the_callers_language(stack, language):
+    assert languages.language_of(stack) == language
 
 
 def interpreter(library):

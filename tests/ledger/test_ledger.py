@@ -12,7 +12,7 @@ from support import build, watching
 from ortprobe import UsageError
 from ortprobe.ledger import LedgerFile, layout, ledger_files, preload_environment
 from ortprobe.ledger.keeper import Keeper
-from ortprobe.measure import Ending, judge_watched
+from ortprobe.measure.other_process import Ending, judge_watched
 
 
 def test_the_generated_layout_is_up_to_date():

@@ -1,6 +1,6 @@
 from itertools import pairwise
 
-from ortprobe.measure.timeline import Timeline
+from ortprobe.measure.memory_log import Timeline
 from ortprobe.report.data import Point
 
 

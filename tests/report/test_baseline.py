@@ -4,12 +4,12 @@ import pytest
 from support.reports import domain_leak, double_release, heap_leak, result
 
 from ortprobe.report.data import Frame, Rate, Report
-from ortprobe.report.policy.fail_on import judge
-from ortprobe.report.policy.fingerprint import stable_module
+from ortprobe.report.identity import stable_module
+from ortprobe.report.policy import make_report
 
 
 def standings(before, now):
-    report = judge(now, baseline=Report(before))
+    report = make_report(now, baseline=Report(before))
     assert all(finding.fails == (finding.baseline != "known") for finding in report.findings)
     return [finding.baseline for finding in report.findings]
 
@@ -61,7 +61,7 @@ CASES = {
     "an older baseline": ([at(41)], [at(41, evidence="lost")], ["known"]),
     "older growth proves lost": ([at(41, kind="growth")], [at(41, evidence="lost")], ["known"]),
     "older growth was given back": (
-        [at(41, kind="growth", held_until="exit")],
+        [at(41, kind="growth", held_until="exit", evidence="rising")],
         [at(41, evidence="lost")],
         ["worse"],
     ),

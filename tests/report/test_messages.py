@@ -5,7 +5,7 @@ import pickle
 import pytest
 from support import reports
 
-from ortprobe.errors import LeakError
+from ortprobe import LeakError
 from ortprobe.report import messages
 from ortprobe.report.data import Finding, Frame, Rate, Report, Result
 

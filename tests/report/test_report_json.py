@@ -12,7 +12,7 @@ from ortprobe.errors import UsageError
 from ortprobe.report.data import Frame, Rate, Report
 from ortprobe.report.formats import html, junit, terminal, toml
 from ortprobe.report.formats.source import Sources
-from ortprobe.report.policy.fail_on import rejudge
+from ortprobe.report.policy import apply_policy
 
 SCHEMA_1 = Path(__file__).with_name("schema-1.json")
 RESULTS = [*reports.mixed().results, *reports.compared().results[:2], *reports.explained().results]
@@ -156,7 +156,7 @@ def refused_or_usable(folder, contents):
         assert "saved.json" in error.problem
         return
     assert load(folder, report.to_json().encode()) == report
-    assert rejudge(report, baseline=report).verdict != "failed" or any(
+    assert apply_policy(report, baseline=report).verdict != "failed" or any(
         finding.kind == "retained" and finding.fails for finding in report.findings
     )
     lines = terminal.render(report, verbose=True, width=30, sources=Sources())

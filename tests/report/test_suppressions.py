@@ -7,8 +7,8 @@ from support import reports
 
 from ortprobe.errors import UsageError
 from ortprobe.report.data import Frame
-from ortprobe.report.policy.fail_on import judge
-from ortprobe.report.policy.suppressions import load_suppressions, project_suppressions
+from ortprobe.report.policy import make_report
+from ortprobe.report.suppressions import load_suppressions, project_suppressions
 
 FILE = '[[suppress]]\nresource = "OrtCustom*"\nowner = "libmyops.so"\nreason = "déjà vu"\n'
 PROJECT = FILE.replace("suppress", "tool.ortprobe.suppress")
@@ -57,7 +57,7 @@ def test_only_the_nearest_project_counts_and_a_foreign_one_is_not_parsed(tmp_pat
         ('[[suppress]]\nowner = ["a", "b"]', "owner should be one string"),
         ('[[suppress]]\nkind = "leaks"', 'no kind "leaks"\n  did you mean "leak"'),
         ('[[suppress]]\nevidence = "raising"', 'no evidence "raising"\n  did you mean "rising"'),
-        ('[[suppress]]\nevidence = "x"', "use one of lost, rising, outstanding"),
+        ('[[suppress]]\nevidence = "x"', "use one of lost, rising, finalized, outstanding"),
         ('suppress = ["OrtValue"]', "entry 1 is not a table"),
         ("[[suppress]]\nowner = lib*", "not valid TOML"),
     ],
@@ -115,21 +115,10 @@ def test_a_file_from_the_first_release_still_matches():
         reports.domain_leak(kind="growth", evidence="rising", **tensors),
     ]
     suppressions = load_suppressions(Path(__file__).with_name("suppressions-0.1.toml"))
-    report = judge([reports.result("p", *findings)], suppressions=suppressions)
+    report = make_report([reports.result("p", *findings)], suppressions=suppressions)
     assert (report.verdict, report.notes) == ("clean", [])
 
 
-@pytest.mark.parametrize(
-    ("result", "covered"),
-    [
-        (reports.server(reports.domain_leak(evidence="lost")), True),
-        (reports.result("probe", reports.heap_leak(evidence="lost"), exit_code=None), True),
-        (reports.server(reports.domain_leak(evidence="lost", per_iteration=None)), False),
-        (reports.result("probe", reports.domain_leak(evidence="lost"), exit_code=None), False),
-        (reports.result("inference", reports.heap_leak(evidence="lost")), False),
-    ],
-    ids=["stopped", "heap in process", "once", "handle in process", "exited"],
-)
-def test_an_entry_for_growth_covers_only_the_leaks_that_used_to_be_called_so(result, covered):
-    report = judge([result], suppressions=load_suppressions({"kind": "growth"}))
-    assert report.findings[0].suppressed is covered
+def test_an_entry_for_growth_never_covers_a_leak():
+    stopped = reports.server(reports.domain_leak(evidence="lost"))
+    assert make_report([stopped], suppressions=load_suppressions({"kind": "growth"})).verdict == "failed"

@@ -6,8 +6,8 @@ from support.reports import domain_leak, heap_leak, result
 
 from ortprobe.report.data import Frame, Report
 from ortprobe.report.formats import toml
-from ortprobe.report.policy.fail_on import judge
-from ortprobe.report.policy.suppressions import load_suppressions
+from ortprobe.report.policy import make_report
+from ortprobe.report.suppressions import load_suppressions
 
 
 def printed(results, folder):
@@ -49,7 +49,7 @@ def test_an_entry_outlives_an_edit_and_covers_every_probe(tmp_path):
 @pytest.mark.parametrize("name", reports.AWKWARD_NAMES.values(), ids=reports.AWKWARD_NAMES)
 def test_names_stay_text(name, tmp_path):
     results = reports.named(name).results[:-1]  # the last has nothing that fails
-    report = judge(results, suppressions=printed(results, tmp_path))
+    report = make_report(results, suppressions=printed(results, tmp_path))
     assert all(finding.suppressed for finding in report.findings)
     assert report.notes == []
 
@@ -67,5 +67,5 @@ def test_one_line_that_several_calls_lead_to_needs_one_entry(tmp_path):
 def test_an_open_handle_gets_an_entry_only_if_it_fails(tmp_path):
     results = [result("p", reports.open_session())]
     assert printed(results, tmp_path) == []
-    suppressions = printed(judge(results, fail_on="outstanding").results, tmp_path)
-    assert judge(results, fail_on="outstanding", suppressions=suppressions).verdict == "clean"
+    suppressions = printed(make_report(results, fail_on="outstanding").results, tmp_path)
+    assert make_report(results, fail_on="outstanding", suppressions=suppressions).verdict == "clean"

@@ -166,6 +166,7 @@ def kept_outputs(**changes):
         "per_iteration": Rate(1, 1_048_576),
         "created_by": "InferenceSession.run",
         "owner": "service.py",
+        "diagnosis": "python-object",
         "hint": "drop the arrays that run returns, or keep a copy of the part that you need",
         "stack": (Frame(None, "predict", "service.py", 31),),
     }

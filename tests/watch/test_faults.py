@@ -85,12 +85,13 @@ def test_what_leaked_sessions_share_with_their_released_options_is_not_blamed_on
     only_fault(watch(linked("faults.c"), "sessions", "faulty"), kind="leak", resource="OrtSession", count=10)
 
 
-def test_handles_that_pile_up_until_exit_are_growth_and_fail_only_on_request(program):
+def test_handles_that_pile_up_until_exit_are_growth_and_fail_unless_only_leaks_should(program):
     done = program.watch("pile-until-exit")
-    finding = only_fault(done, kind="growth", resource="OrtValue", held_until="exit", fails=False)
+    finding = only_fault(done, kind="growth", resource="OrtValue", held_until="exit", fails=True)
     assert place(finding["stack"]) == program.line("pile")
-    assert done.returncode == 0
-    assert program.watch("pile-until-exit", options=["--fail-on", "growth"]).returncode == 1
+    assert (done.returncode, finding["at_fault"]) == (1, "caller")
+    lenient = program.watch("pile-until-exit", options=["--fail-on", "leak"])
+    assert lenient.returncode == 0 and "passed, but OrtValue grew" in lenient.stderr
 
 
 @pytest.mark.parametrize("scenario", MISUSES)

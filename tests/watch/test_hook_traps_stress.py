@@ -41,7 +41,11 @@ def test_children_killed_in_the_middle_of_an_update_are_read_and_not_accused():
     done = stress("killed-mid-update", "faulty")
     parent, *children = done.results
     assert parent["pid"] == int(done.stdout.split()[0])
-    assert [(finding["resource"], finding["count"]) for finding in done.failing] == [("OrtRunOptions", 1)]
+    assert [(finding["resource"], finding["count"]) for finding in faults(parent)] == [("OrtRunOptions", 1)]
+    # A child that lived long enough has piled its values up, but it has lost and misused none.
+    assert {(f["kind"], f["resource"]) for child in children for f in faults(child)} <= {
+        ("growth", "OrtValue")
+    }
     # Only from Linux 6.15 can ortprobe learn that another process's child died of SIGKILL.
     told = tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (6, 15)
-    assert [child["verdict"] for child in children] == ["inconclusive" if told else "clean"] * 12
+    assert [child["error"] is not None for child in children] == [told] * 12

@@ -23,7 +23,7 @@ from support.serving import native, serving
 
 from ortprobe.commands.watch.fork_brake import ForkBrake
 from ortprobe.commands.watch.process_table import ProcessTable
-from ortprobe.measure.pair_sightings import PairSightings
+from ortprobe.ledger.vendor_pairs import PairSightings
 from ortprobe.report.alike import MOST_KEPT, AlikeResults
 from ortprobe.report.data import Finding, Result
 from ortprobe.report.memory import PARTS

@@ -66,7 +66,7 @@ def memory_of(done):
 
 def serve(folder, case):
     done = run_ortprobe("watch", "--", sys.executable, SERVICE, case, cwd=folder)
-    assert done.returncode == 0, done.output
+    assert done.returncode == case.endswith("-kept"), done.output
     return done, memory_of(done)
 
 
@@ -169,7 +169,7 @@ def test_each_cause_in_c(folder, cause):
         run_ortprobe("watch", "--", linked("growing.c"), cause, twin, cwd=folder)
         for twin in ("faulty", "fixed")
     )
-    assert (memory_of(faulty)["cause"], faulty.returncode) == (cause, 0), faulty.output
+    assert (memory_of(faulty)["cause"], faulty.returncode) == (cause, cause.endswith("-kept")), faulty.output
     assert bool(memory_of(faulty)["advice"]) == (cause != "application")
     assert not any(
         "ctypes" in sentence or "run_options." in sentence for sentence in memory_of(faulty)["advice"]

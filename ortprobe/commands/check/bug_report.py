@@ -28,7 +28,7 @@ from ortprobe.probes.catalog import Probe
 from ortprobe.probes.pool import pool
 from ortprobe.probes.runner import RunOptions
 from ortprobe.report import messages
-from ortprobe.report.data import Report, RuntimeInfo
+from ortprobe.report.data import OUTSTANDING_KINDS, Report, RuntimeInfo
 from ortprobe.text import paragraph, printable
 
 # A part of a model can loop without end on other values. It gets this many times what the whole took.
@@ -79,7 +79,7 @@ def _better_probe(children: Children, probe: Probe, sighting: Sighting) -> tuple
     A fault of creating a session needs no run. And what a session loses once grows only with sessions.
     """
     finding = sighting.finding
-    needs_rate = finding.kind in messages.OUTSTANDING_KINDS
+    needs_rate = finding.kind in OUTSTANDING_KINDS
     in_creation = finding.during in session_makers()
     if not WORK[kind_of(probe)].runs or not (in_creation or (needs_rate and not finding.per_iteration)):
         return probe, sighting

@@ -16,6 +16,7 @@ from ortprobe.commands.check.sample import Sample
 from ortprobe.probes.runner import version_order
 from ortprobe.report import messages
 from ortprobe.report.data import Finding, RuntimeInfo
+from ortprobe.report.frames import is_python
 from ortprobe.text import plural, printable
 
 _MOST_OPERATORS = 8
@@ -127,9 +128,9 @@ def _table(answers: Mapping[RuntimeInfo, str], verified: Verified) -> str:
 
 def _stack(finding: Finding) -> Iterator[str]:
     for frame in finding.stack:
-        if not messages.is_python(frame):
+        if not is_python(frame):
             file, module = (name and os.path.basename(name) for name in (frame.file, frame.module))
-            yield messages.frame_text(replace(frame, file=file, module=module))
+            yield str(replace(frame, file=file, module=module))
 
 
 def _fence(content: str, shortest: int) -> str:

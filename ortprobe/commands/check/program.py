@@ -30,8 +30,7 @@ from ortprobe.contract import device_resources, functions
 from ortprobe.contract.c_api import ALLOCATOR_BLOCK
 from ortprobe.inputs.types import KINDS, STRING, RawArray, element_type
 from ortprobe.probes.settings import Settings
-from ortprobe.report.data import Finding, Result, RuntimeInfo
-from ortprobe.report.messages import OUTSTANDING_KINDS
+from ortprobe.report.data import OUTSTANDING_KINDS, Finding, Result, RuntimeInfo
 from ortprobe.system.child import Child
 from ortprobe.system.elf import Elf
 from ortprobe.system.library_check import exports

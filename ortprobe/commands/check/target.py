@@ -9,7 +9,7 @@ from itertools import takewhile
 from ortprobe.probes.catalog import Probe
 from ortprobe.report.data import Finding, Report, Result, RuntimeInfo
 from ortprobe.report.formats.summary import groups
-from ortprobe.report.policy.fingerprint import identity, stable_function
+from ortprobe.report.identity import identity, stable_function
 
 # Enough to get out of an allocator and into the code that called it. Further out, the stack changes with
 # the graph around the node.

@@ -7,7 +7,7 @@ import sys
 
 from ortprobe.commands.output_flags import Outputs, add_output_arguments
 from ortprobe.report.data import Report
-from ortprobe.report.policy.fail_on import rejudge
+from ortprobe.report.policy import apply_policy
 
 
 def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -36,5 +36,7 @@ def run(args: argparse.Namespace) -> int:
         report = since(report, Report.load(args.since), args.file, args.since)
     outputs = Outputs(args, sys.stdout, saved=path)
     return outputs.publish(
-        rejudge(report, suppressions=outputs.suppressions, fail_on=args.fail_on, baseline=outputs.baseline)
+        apply_policy(
+            report, suppressions=outputs.suppressions, fail_on=args.fail_on, baseline=outputs.baseline
+        )
     )

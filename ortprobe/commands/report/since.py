@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from ortprobe.errors import UsageError
-from ortprobe.judge.memory_cause import NOTABLE_BYTES, NOTABLE_SHARE
+from ortprobe.measure.memory_cause import NOTABLE_BYTES, NOTABLE_SHARE
 from ortprobe.report.data import Counts, Finding, Report, Result
+from ortprobe.report.identity import match
 from ortprobe.report.memory import Cause, Memory
-from ortprobe.report.messages import OUTSTANDING_KINDS
 from ortprobe.report.outcome import round_size
-from ortprobe.report.policy.fingerprint import without_method_names
 from ortprobe.text import plural
 
 _REMEDY = (
@@ -59,8 +57,7 @@ def _ids(report: Report) -> str:
 def _result(new: Result, old: Result) -> Result:
     began, ended = old.seconds or 0, new.seconds or 0
     notes = [f"amounts are what was added between {began:,.1f} s and {ended:,.1f} s of the watch"]
-    # One-time memory has no names of methods, and may be a leak in the next report.
-    before = _partners(without_method_names(new.findings), without_method_names(old.findings))
+    before = {index: old.findings[then] for index, then in match(new.findings, old.findings).items()}
     if any(f.kind in ("leak", "growth") and index not in before for index, f in enumerate(new.findings)):
         notes.append("a finding that the older report does not have is shown with its whole amount")
     increases = (_increase(finding, before.get(index)) for index, finding in enumerate(new.findings))
@@ -77,36 +74,6 @@ def _result(new: Result, old: Result) -> Result:
         timeline=[point for point in new.timeline if point.at >= old.timeline[-1].at] if old.timeline else [],
         memory=_memory(new.memory, old.memory) if new.memory and old.memory else None,
     )
-
-
-def _what(finding: Finding) -> object:
-    """One site may be retained in one report, and growth or a leak in the next."""
-    kind = None if finding.kind in OUTSTANDING_KINDS else finding.kind
-    return kind, finding.resource, finding.created_by, finding.misused_by, finding.during, finding.owner
-
-
-def _shares_stack(new: Finding, old: Finding) -> bool:
-    """A finding that has gained a second caller shows only the frames that both have."""
-    return bool(new.stack and old.stack) and all(a == b for a, b in zip(new.stack, old.stack, strict=False))
-
-
-def _partners(new: list[Finding], old: list[Finding]) -> dict[int, Finding]:
-    """The older finding of each new one that has any, by index. The closest matches are made first."""
-    tests: list[Callable[[Finding, Finding], bool]] = [
-        lambda a, b: (a.stack, a.other_stack, a.held_until) == (b.stack, b.other_stack, b.held_until),
-        _shares_stack,
-    ]
-    found: dict[int, Finding] = {}
-    left: dict[object, list[Finding]] = {}
-    for finding in old:
-        left.setdefault(_what(finding), []).append(finding)
-    for matches in tests:
-        for index, finding in enumerate(new):
-            candidates = [] if index in found else left.get(_what(finding), [])
-            if partner := next((each for each in candidates if matches(finding, each)), None):
-                found[index] = partner
-                candidates.remove(partner)
-    return found
 
 
 def _increase(new: Finding, old: Finding | None) -> Finding | None:

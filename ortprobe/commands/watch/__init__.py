@@ -61,7 +61,7 @@ def add_parser(subparsers: Any) -> None:
         help="time that the program gets to stop after Ctrl-C, before it is killed (default: 10)",
     )
     argument_types.add_pairs_argument(parser)
-    add_output_arguments(parser, "leak")
+    add_output_arguments(parser, "piles")
     parser.set_defaults(run=run)
 
 
@@ -92,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
     with Signals() as signals, outputs:
         # Only now: importing numpy can start threads.
         with importing():
-            from ortprobe.measure.pair_sightings import PairSightings
+            from ortprobe.ledger.vendor_pairs import PairSightings
 
         sightings = PairSightings(pairs)
         if args.pid is None:

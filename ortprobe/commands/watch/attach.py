@@ -24,10 +24,9 @@ from ortprobe.contract.pairs import Pair
 from ortprobe.errors import UsageError
 from ortprobe.ledger.library import library_path
 from ortprobe.ledger.requests import Requests
-from ortprobe.ledger.vendor_pairs import encode
+from ortprobe.ledger.vendor_pairs import PairSightings, encode
 from ortprobe.measure.attached import NOT_SEEN
-from ortprobe.measure.ending import STOP_SIGNALS
-from ortprobe.measure.pair_sightings import PairSightings
+from ortprobe.measure.other_process import STOP_SIGNALS
 from ortprobe.report.data import Result
 from ortprobe.system.temporary import needing_room, workspace
 

@@ -15,6 +15,7 @@ from ortprobe.report.formats import memory as memory_words
 from ortprobe.report.formats.comparison import Builds
 from ortprobe.report.formats.lines import aligned
 from ortprobe.report.formats.terminal import is_shown
+from ortprobe.report.frames import place
 from ortprobe.text import printable, size
 
 Held = Mapping[tuple[int | None, str], int]
@@ -59,8 +60,8 @@ def lines(report: Report, before: Held, seconds: float) -> list[Text]:
 def _details(result: Result) -> Iterator[Text]:
     for finding in _findings(result):
         frame = messages.own_frame(finding.stack)
-        place = f", at {messages.place(frame)}" if frame else ""
-        yield Text(_headline(finding, result) + place, "red" if finding.fails else "yellow")
+        where = f", at {place(frame)}" if frame else ""
+        yield Text(_headline(finding, result) + where, "red" if finding.fails else "yellow")
     if result.memory and result.memory.cause:
         yield Text(f"{outcome.memory_change(result.memory)} ({result.memory.cause})", "yellow")
     if result.error:

@@ -22,8 +22,8 @@ from ortprobe.contract.pairs import Pair
 from ortprobe.errors import UsageError
 from ortprobe.ledger import preload_environment
 from ortprobe.ledger.requests import Requests
-from ortprobe.measure.ending import STOP_SIGNALS
-from ortprobe.measure.pair_sightings import PairSightings
+from ortprobe.ledger.vendor_pairs import PairSightings
+from ortprobe.measure.other_process import STOP_SIGNALS
 from ortprobe.report.data import Result
 from ortprobe.system import executables, linux
 from ortprobe.system.executables import Executable

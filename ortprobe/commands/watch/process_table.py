@@ -12,18 +12,16 @@ from pathlib import Path
 
 import psutil
 
-from ortprobe import measure
 from ortprobe.commands.watch.fork_brake import ForkBrake
 from ortprobe.errors import UsageError
 from ortprobe.ledger import LedgerFile, ledger_files
 from ortprobe.ledger.keeper import Keeper
 from ortprobe.ledger.scan import ScanError
+from ortprobe.ledger.vendor_pairs import PairSightings
 from ortprobe.ledger.watches import ledger_of
-from ortprobe.measure import Ending
 from ortprobe.measure.attached import after_attach, without_application
-from ortprobe.measure.memory_log import MemoryLog
-from ortprobe.measure.pair_sightings import PairSightings
-from ortprobe.measure.timeline import Timeline
+from ortprobe.measure.memory_log import MemoryLog, Timeline
+from ortprobe.measure.other_process import Ending, judge_running, judge_watched
 from ortprobe.report.alike import AlikeResults
 from ortprobe.report.data import Phase, Point, Result
 from ortprobe.system import linux
@@ -196,9 +194,9 @@ class ProcessTable:
             readings = image.memory.readings() if image.memory else None
             readings = without_application(readings) if readings and self._attached else readings
             result = (
-                measure.judge_running(image.ledger, readings)
+                judge_running(image.ledger, readings)
                 if running
-                else measure.judge_watched(image.ledger, image.keeper, ending, readings)
+                else judge_watched(image.ledger, image.keeper, ending, readings)
             )
         except Exception as error:  # a ledger that the program has scribbled on must not end the program
             problem = (

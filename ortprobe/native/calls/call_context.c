@@ -39,6 +39,7 @@ u32 calls_flush_count(u32 id, u32 batch) {
     pending->ticks = 0;
     if (unflushed) ADD(site_at(pending->site)->ticks, unflushed);
     pending->site = id;
+    if (now / EXACT_TICKS > self.slot->batch && self.slot->batch < LARGEST_BATCH) self.slot->batch++;
     return now;
 }
 
@@ -69,14 +70,14 @@ void calls_prepare(call *c, bool from_python) {
         thread_enrol();
         keeper_start();
     }
+    if (self.in_statics) c->traits |= TRAIT_ONCE;
     if (self.loaded) calls_update_libraries();
     if (valgrind_listens && !self.call) valgrind_enter(c->function);
 }
 
 creation calls_outside(void) {
     u64 shared = self.pooled ? OBSERVE(shared_call) : 0;
-    return shared ? (creation){(u32)(shared >> 32), (u32)shared}
-                  : (creation){0, LOAD(site_at(ledger->any_call)->ticks)};
+    return shared ? (creation){(u32)(shared >> 32), (u32)shared} : (creation){0, thread_tick()};
 }
 
 u32 calls_learn_site(u8 kind, u32 function, u16 traits, u32 in_call, const caller *from, u64 tag) {
@@ -115,11 +116,12 @@ u32 call_make_site(call *c) {
 }
 
 void call_date(call *c) {
-    if (call_site(c) && !c->dated) c->tick = calls_tick(c->site);
+    if (call_site(c) && !c->dated) {
+        calls_tick(c->site);
+        c->tick = thread_tick();
+    }
     c->dated = true;
-    if (c->outer || !self.slot) return;
-    self.slot->call = c->site;
-    self.slot->tick = c->tick;
+    if (!c->outer && self.slot) self.slot->making = c->tick;
 }
 
 void call_share(call *c) {

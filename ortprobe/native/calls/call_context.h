@@ -1,6 +1,6 @@
 /* The API calls in progress, and the clocks that date what they make.
  *
- * Each outermost call site has a clock that counts its calls. A resource's tick says which repetition made it. */
+ * Each outermost call site counts its calls, and so does each thread. A resource's tick says which call made it. */
 #pragma once
 
 #include "calls/sampler.h"
@@ -42,8 +42,9 @@ INLINE void call_leave(call *c);
 /* Lets ORT's threads book their work to this call. */
 void call_share(call *c);
 
-/* Beyond this many ticks a thread adds its own in batches, so that threads do not fight over a counter. */
-enum { EXACT_TICKS = 1 << 14, TICK_BATCH = 128 };
+/* A thread adds its ticks in batches, so that threads do not fight over a counter. A batch is at most one for every
+ * EXACT_TICKS calls so far, or the clock of the samples would stand still while many threads fill theirs. */
+enum { EXACT_TICKS = 1 << 13, LARGEST_BATCH = 128 };
 
 /* A thread's batches. The two clocks that every call moves have one each, and other sites share the rest. */
 enum { BATCH_ANY_CALL, BATCH_ANY_RELEASE, FIRST_SHARED_BATCH };
@@ -53,7 +54,7 @@ u32 calls_flush_count(u32 id, u32 batch);
 INLINE u32 calls_tick_in(u32 id, u32 batch) {
     if (UNLIKELY(!self.slot)) return calls_flush_count(id, batch);
     pending_ticks *pending = &self.slot->pending[batch];
-    if (UNLIKELY(pending->site != id || pending->ticks == TICK_BATCH)) return calls_flush_count(id, batch);
+    if (UNLIKELY(pending->site != id || pending->ticks >= self.slot->batch)) return calls_flush_count(id, batch);
     pending->ticks++;
     return LOAD(site_at(id)->ticks);
 }
@@ -119,12 +120,16 @@ extern bool watching;
 void calls_prepare(call *c, bool from_python);
 
 INLINE void call_enter(call *c, bool from_python) {
-    if (UNLIKELY(LOAD(find_python_stack) || !self.enrolled || self.loaded || valgrind_listens))
+    if (UNLIKELY(LOAD(find_python_stack) || !self.enrolled || self.loaded || self.in_statics || valgrind_listens))
         calls_prepare(c, from_python);
     c->outer = self.call;
     self.call = c;
     if (UNLIKELY(c->outer)) return;
-    if (LIKELY(self.slot)) STORE(self.slot->function, c->function);
+    thread_slot *slot = self.slot;
+    if (LIKELY(slot)) {
+        STORE(slot->function, c->function);
+        if (!c->releases) STORE(slot->clock, (slot->clock & ~(u32)TICK_MASK) | ((slot->clock + 1) & TICK_MASK));
+    }
     self.releasing = 0;
     if (c->releases) calls_tick_in(ledger->any_release, BATCH_ANY_RELEASE);
     else sampler_check(calls_tick_in(ledger->any_call, BATCH_ANY_CALL));

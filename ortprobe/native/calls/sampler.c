@@ -16,18 +16,18 @@ u32 sampler_due;
 static bool enabled;
 /* One thread takes a sample, and the others go on. */
 static pthread_mutex_t mutex;
-static u64 calls_so_far;
+static u64 calls_so_far, next_sample;
 
 void sampler_start(bool sampled) {
     mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     enabled = sampled;
-    calls_so_far = sampler_due = 0;
+    calls_so_far = next_sample = sampler_due = 0;
 }
 
 void sampler_hold(void) { pthread_mutex_lock(&mutex); }
 
 void sampler_rewind(void) {
-    calls_so_far = sampler_due = 0;
+    calls_so_far = next_sample = sampler_due = 0;
     pthread_mutex_unlock(&mutex);
 }
 
@@ -36,11 +36,16 @@ void sampler_count_all(void) {
     handles_count_all();
 }
 
-static void sample(u32 calls) {
+/* Starts a new epoch, with a sample if one is due or `wanted`. */
+static void advance(u32 calls, bool wanted) {
     if ((int32_t)(calls - (u32)calls_so_far) > 0) calls_so_far += calls - (u32)calls_so_far;
-    u64 step = enabled ? calls_so_far / STEP_DIVISOR + 1 : LONGEST_STEP;
-    STORE(sampler_due, (u32)(calls_so_far + (step < LONGEST_STEP ? step : LONGEST_STEP)));
+    wanted |= calls_so_far >= next_sample;
+    if (wanted) next_sample = calls_so_far + calls_so_far / STEP_DIVISOR + 1;
+    u64 step = calls_so_far / (STEP_DIVISOR * EPOCHS_PER_SAMPLE) + 1;
+    if (step > next_sample - calls_so_far) step = next_sample - calls_so_far;
+    STORE(sampler_due, (u32)(calls_so_far + (enabled && step < LONGEST_STEP ? step : LONGEST_STEP)));
     if (!enabled || storage_is_full()) return;
+    if (!wanted) return (void)ADD(ledger->epoch, 1);
     sampler_count_all();
     series_sample(calls_so_far);
 }
@@ -48,7 +53,7 @@ static void sample(u32 calls) {
 COLD void sampler_sample(u32 calls) {
     INSIDE_TRACER;
     if (pthread_mutex_trylock(&mutex)) return;
-    sample(calls);
+    advance(calls, false);
     pthread_mutex_unlock(&mutex);
 }
 
@@ -81,7 +86,7 @@ void sampler_note_ready(void) {
     KEEP_ERRNO_AND_DEFER_CANCEL;
     pthread_mutex_lock(&mutex);
     if (!ledger->ready.calls) {
-        sample(LOAD(site_at(ledger->any_call)->ticks));
+        advance(LOAD(site_at(ledger->any_call)->ticks), true);
         STORE(ledger->ready.calls, calls_so_far);
         ledger->ready.malloc_free = freed_and_kept();
         read_resident(&ledger->ready);

@@ -26,7 +26,7 @@ INLINE void note_last_thread(void) {
     __builtin_unwind_init(); /* puts the registers on the stack */
     ledger->exit_stack = (word)__builtin_alloca(1);
     arch_forget_registers();
-    if (self.slot && !self.call) self.slot->call = 0;
+    if (self.slot && !self.call) self.slot->making = 0;
 }
 
 static word on_immediate_exit(frame *f, const binding *b) {

@@ -44,18 +44,15 @@ static word on_mmap(frame *f, const binding *b) {
     int flags = (int)f->registers[3];
     bool is_file = !(flags & MAP_ANONYMOUS);
     u16 traits;
-    bool wanted = system_wanted(b->data, is_file, &traits);
-    if ((!wanted && !(flags & MAP_FIXED)) || !system_recording()) return pass_through(f, b);
+    /* A mapping at a fixed address fills a part of a range that its caller holds already, and goes with that. */
+    if (flags & MAP_FIXED || !system_wanted(b->data, is_file, &traits) || !system_recording())
+        return pass_through(f, b);
     word address = call_original(f, b);
     if (address == (word)MAP_FAILED) return address;
     int saved = errno;
-    system_record record;
-    if (flags & MAP_FIXED) cut(address, length, &record);
-    if (wanted) {
-        record = (system_record){.size = length};
-        if (is_file) system_read_path((int)f->registers[4], &record);
-        system_add(SITE_MAPPING, address, &record, creation_here(SITE_MAPPING, mmap_text, traits, &f->from));
-    }
+    system_record record = {.size = length, .extra = f->registers[5]};
+    if (is_file) system_read_path((int)f->registers[4], &record);
+    system_add(SITE_MAPPING, address, &record, creation_here(SITE_MAPPING, mmap_text, traits, &f->from));
     errno = saved;
     return address;
 }

@@ -22,6 +22,11 @@ enum {
     OFFSET_BITS = 40,  /* a frame is a module's id above an offset of this many bits */
 };
 
+/* A resource has two dates. Its `epoch` is the time of the whole process. Its `tick` is the time of the thread that
+ * made it: the number of its slot, counted from 1, above the number of calls that it had made. A thread with no slot
+ * has the number 0, and the calls of all threads for its time. */
+enum { TICK_BITS = 22 };
+
 /* ENTRY_HOOKED is the name of a pair's function that some library has imported or looked up. */
 enum { ENTRY_TEXT = 1, ENTRY_MODULE, ENTRY_SITE, ENTRY_SAMPLE, ENTRY_NODE, ENTRY_STOPPED, ENTRY_HOOKED };
 
@@ -71,7 +76,7 @@ enum {
     TRAIT_UNLESS_PYTHONS = 32, /* of a resource: not recorded if Python asked for it */
     TRAIT_DEFERRED = 64,       /* of compile options: `size` is where the output buffer will be written */
     TRAIT_PROFILED = 128,      /* of a session: its profiling was ended */
-    TRAIT_ONCE = 256,          /* of a resource: made while a static was being initialised */
+    TRAIT_ONCE = 256,          /* of a call or a resource: made while a static was being initialised */
     TRAIT_LENT = 512,          /* of a misuse: the handle was borrowed */
     TRAIT_ARENA = 1024,        /* of a heap block: an arena took it, as a region or for its own tables */
     TRAIT_REGION = 2048,       /* of a heap block: an arena hands out buffers from it */
@@ -104,6 +109,8 @@ typedef struct {
     u64 lock;     /* guards the rest, which is what series.h counts */
     u64 live_bytes, peak_bytes, sampled_bytes, highest_sample;
     u32 live_count, peak_count, sampled_count;
+    u32 longest_life, sampled_life; /* of a resource that has ended, in calls of the thread that made it */
+    u32 freed, collected;           /* how many have ended, and how many of those inside a garbage collector */
     u32 next_changed; /* links the sites that changed since the last sample; 0 if this one did not */
     u32 eager_until;  /* the epoch up to which new resources are counted at once */
     u32 freed_by;     /* a text: the API function in progress at the latest free; or FREED_AT_EXIT */
@@ -133,12 +140,13 @@ typedef struct {
 /* The live amounts of the sites that changed. A large sample takes several entries with the same `calls`. */
 typedef struct {
     u64 calls;
-    u32 previous, unused;
+    u32 previous, epoch;
 } sample_head; /* followed by rows */
 
 typedef struct {
     u32 site, count;
     u64 bytes;
+    u32 longest_life, unused;
 } sample_row;
 
 /* Tables hold keys inverted, so that no scan for pointers takes them for references. */
@@ -179,13 +187,15 @@ typedef struct {
     u32 serial;   /* names it in release_order.c and refcounts.c; 0 until needed */
     u16 traits;
     u8 type, state, flags, needs;
-    u8 unused[6];
+    u16 model;      /* of a session: a hash of its model's path or length */
+    u8 at_shutdown; /* it was released as the process shut down */
+    u8 unused[3];
 } handle_record;
 
 /* A mapping, descriptor, thread, library or arena region. The key is the site's kind above a number. */
 typedef struct {
     u64 key, size;
-    u64 extra; /* a descriptor's inode, a thread's flags */
+    u64 extra; /* a descriptor's inode, a mapping's offset in its file, a thread's flags */
     u32 site, epoch, tick, unused;
     char path[472];
 } system_record;
@@ -223,9 +233,11 @@ typedef struct {
 typedef struct {
     u32 taken;
     u32 function;   /* a text: the outermost call in progress */
-    u32 call, tick; /* the latest outermost call that made something */
+    u32 clock;      /* the tick of its latest outermost call that was no release */
+    u32 making;     /* the tick of its latest call that made something, or 0 */
+    u32 batch;      /* how many ticks it may have pending for one site */
     pending_ticks pending[16];
-    u8 padding[48];
+    u8 padding[44];
 } thread_slot;
 
 typedef struct {
@@ -252,7 +264,7 @@ enum {
     STATUS_FULL = 1, /* new resources may go unrecorded; frees are still followed */
     STATUS_UNHOOKED = 2,
     STATUS_SANITIZER = 4,
-    STATUS_EXITING = 8,
+    STATUS_EXITING = 8, /* its exit handlers have begun, or its interpreter has begun to shut down */
     STATUS_FINISHED = 16,
     STATUS_UNFOLLOWED = 32, /* an object's heap block was not found */
     STATUS_STOPPED = 64,    /* frees are no longer followed either */
@@ -284,7 +296,7 @@ typedef struct {
     char command[256];
     u32 crash_node, last_stopped;
     u32 copy_keeper; /* the process id of the keeper that has a copy of the memory from before the end */
-    u8 padding[4];
+    u32 first_run;   /* the epoch in which a session was first run, plus 1 */
     runtime_entry runtimes[MAX_RUNTIMES];
     handle_type types[MAX_TYPES];
     u8 called[MAX_FUNCTIONS]; /* whether each function of the C API has been called, in the order of cdefs/ */

@@ -42,6 +42,8 @@ INLINE_AT_LINK void handles_fill(shard *s, handle_record *slot, u64 key, handle_
     slot->state = record.state;
     slot->flags = record.flags & (u8)~HANDLE_COUNTED;
     slot->needs = record.needs;
+    slot->model = record.model;
+    slot->at_shutdown = false;
     table_commit(s, slot, key);
     if (record.state != HANDLE_LIVE) return;
     STORE(s->weight, s->weight + 1);

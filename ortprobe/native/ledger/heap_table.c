@@ -6,7 +6,7 @@ int (*heap_sanitizer_owns)(const volatile void *address);
 
 static void uncount(shard *s, const block_record *record) {
     STORE(s->weight, s->weight - block_size(record->packed));
-    series_remove(block_site(record->packed), block_size(record->packed));
+    series_remove(block_site(record->packed), block_size(record->packed), record->tick);
 }
 
 void blocks_insert_old(shard *s, word address, block_record record) {

@@ -5,6 +5,7 @@
 #include "ledger/hash_table.h"
 #include "ledger/intern.h"
 #include "ledger/series.h"
+#include "ledger/thread.h"
 
 /* The header has the shards of all tables in one row. */
 enum { ALL_SHARDS = (offsetof(ledger_header, threads) - offsetof(ledger_header, blocks)) / sizeof(shard) };
@@ -54,12 +55,14 @@ void reset_begin(void) {
     for (size_t i = 0; i < ALL_SHARDS; i++) empty(shard_at(i));
     for (size_t i = 0; i < LENGTH(ledger->young); i++)
         if (ledger->young[i].record.key) ledger->young[i].record.key = 0;
-    for (size_t i = 0; i < MAX_THREADS; i++) ledger->threads[i] = (thread_slot){.taken = ledger->threads[i].taken};
+    for (thread_slot *t = ledger->threads; t < ledger->threads + MAX_THREADS; t++)
+        *t = (thread_slot){.taken = t->taken, .clock = t->clock & ~(u32)TICK_MASK};
     for (size_t i = 0; i < MAX_RUNTIMES; i++) ledger->runtimes[i].used = 0;
     intern_visit_sites(forget_counts);
     series_restart();
     ledger->status &= STATUS_UNHOOKED | STATUS_SANITIZER | STATUS_NO_ARENA;
     ledger->unmodelled_calls = ledger->full_because = ledger->last_sample = ledger->out_of_descriptors_at = 0;
+    ledger->first_run = 0;
     /* Growth is measured from the attach, and not from a session that is made later. */
     ledger->ready = (ready_sample){.calls = 1};
 }

@@ -36,13 +36,19 @@ static void vote(site *s, u32 handle_site) {
     s->votes += s->freed_with == handle_site ? 1 : -1u;
 }
 
-void series_remove(u32 id, u64 bytes) {
+void series_remove(u32 id, u64 bytes, u32 tick) {
     site *s = site_at(id);
     u32 function = self.slot ? self.slot->function : 0;
+    u32 life = ((thread_clock(tick) - tick) & TICK_MASK) + 1;
+    bool exiting = LOAD(ledger->status) & STATUS_EXITING;
     spin_lock(&s->lock);
     s->live_count--;
     s->live_bytes -= bytes;
-    s->freed_by = LOAD(ledger->status) & STATUS_EXITING ? FREED_AT_EXIT : function;
+    s->freed++;
+    s->collected += self.collecting;
+    s->freed_by = exiting ? FREED_AT_EXIT : function;
+    /* A handle that ends with the process keeps its record, and is judged as a live one. */
+    if (life > s->longest_life && !(exiting && key_of(id)->kind == SITE_HANDLE)) s->longest_life = life;
     if (function && self.releasing) vote(s, self.releasing);
     list_as_changed(id, s);
     spin_unlock(&s->lock);
@@ -54,10 +60,12 @@ static u32 read_site(u32 id, u32 epoch, sample_row *row) {
     spin_lock(&s->lock);
     u32 next = s->next_changed;
     s->next_changed = 0;
-    bool differs = s->live_count != s->sampled_count || s->live_bytes != s->sampled_bytes;
-    *row = (sample_row){differs ? id : 0, s->sampled_count = s->live_count, s->sampled_bytes = s->live_bytes};
+    bool differs = s->live_count != s->sampled_count || s->live_bytes != s->sampled_bytes ||
+                   s->longest_life != s->sampled_life;
+    *row = (sample_row){differs ? id : 0, s->sampled_count = s->live_count, s->sampled_bytes = s->live_bytes,
+                        s->sampled_life = s->longest_life, 0};
     if (s->live_count + s->live_bytes > s->highest_sample) {
-        if (s->highest_sample) STORE(s->eager_until, epoch + EAGER_SAMPLES);
+        if (s->highest_sample) STORE(s->eager_until, epoch + EAGER_SAMPLES * EPOCHS_PER_SAMPLE);
         s->highest_sample = s->live_count + s->live_bytes;
     }
     spin_unlock(&s->lock);
@@ -76,7 +84,7 @@ void series_sample(u64 calls) {
             id = read_site(id, epoch, &part.rows[count]);
             count += part.rows[count].site != 0;
         }
-        part.head = (sample_head){calls, ledger->last_sample, 0};
+        part.head = (sample_head){calls, ledger->last_sample, epoch};
         u32 entry = intern_append(ENTRY_SAMPLE, &part, (u32)(sizeof part.head + count * sizeof(sample_row)));
         if (entry) PUBLISH(ledger->last_sample, entry);
     } while (id != LIST_END);

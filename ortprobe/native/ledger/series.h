@@ -7,11 +7,14 @@
 
 #include "ledger/intern.h"
 
+/* The epoch advances this many times from one sample to the next, to date resources more finely. */
+enum { EPOCHS_PER_SAMPLE = 8 };
+
 INLINE bool series_is_eager(u32 site, u32 epoch) { return LOAD(site_at(site)->eager_until) > epoch; }
 
 void series_add(u32 site, u64 bytes);
-/* For a resource that was added. Notes which call frees it. */
-void series_remove(u32 site, u64 bytes);
+/* For a resource that was added. Notes which call frees it, and how long it has lived since `tick`. */
+void series_remove(u32 site, u64 bytes, u32 tick);
 
 /* Logs the amounts that have changed. Callers take turns. */
 void series_sample(u64 calls);

@@ -222,7 +222,7 @@ bool storage_detach(void) {
     in_file = is_preparing = false;
     cursor = NULL;
     ledger->status &= STATUS_FULL | STATUS_STOPPED | STATUS_UNHOOKED | STATUS_SANITIZER | STATUS_NO_ARENA;
-    ledger->unmodelled_calls = ledger->crash_signal = 0;
+    ledger->unmodelled_calls = ledger->crash_signal = ledger->first_run = 0;
     ledger->exit_stack = ledger->last_sample = ledger->out_of_descriptors_at = 0;
     ledger->keeper = ledger->copy_keeper = ledger->keeper_error = 0;
     ledger->ready = (ready_sample){0};

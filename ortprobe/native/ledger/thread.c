@@ -31,7 +31,9 @@ void thread_enrol(void) {
         if (!scratches[i]) scratches[i] = storage_private(sizeof(thread_scratch));
         self.slot = &ledger->threads[i];
         self.scratch = scratches[i];
-        self.slot->call = 0;
+        self.slot->making = 0;
+        /* The clock runs on from that of the slot's last thread, so threads that follow each other count as one. */
+        self.slot->clock |= (u32)(i + 1) << TICK_BITS;
         pthread_setspecific(departure, &self);
         return;
     }

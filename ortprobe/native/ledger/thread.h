@@ -52,11 +52,13 @@ typedef struct {
     u64 arena_growth; /* bytes of regions that arenas have taken on this thread */
     u32 releasing;    /* the site of the handle that the outermost call is releasing */
     u8 busy;          /* inside the tracer: hooks pass through */
-    u8 initialising;  /* how many statics it is initialising */
+    u8 in_statics;    /* how many statics it is initialising */
+    u8 initialising;  /* which of those is the outermost of ORT's own, or 0 */
     bool in_arena;    /* inside an arena's Alloc or Free */
     bool allocating;  /* inside `operator new`, whose `malloc` is the same block */
     bool pooled;      /* started by ORT */
     bool in_vendor_call;
+    bool collecting; /* inside a garbage collector */
     bool loaded;  /* has called dlopen since its last scan */
     u8 unloading; /* how many calls of dlclose it is in */
     bool enrolled;
@@ -70,6 +72,18 @@ INLINE bool recording(void) { return LIKELY(LOAD(gate.open) && !self.busy); }
 
 INLINE void leave_tracer(UNUSED const u8 *mark) { self.busy--; }
 #define INSIDE_TRACER ON_LEAVING(leave_tracer) UNUSED const u8 inside_tracer = ++self.busy
+
+enum { TICK_MASK = (1 << TICK_BITS) - 1 };
+
+/* The time of the thread that made a resource with this tick. */
+INLINE u32 thread_clock(u32 tick) {
+    u32 number = tick >> TICK_BITS;
+    if (number) return LOAD(ledger->threads[number - 1].clock);
+    return LOAD(((site *)entry_at(ledger->any_call))->ticks) & TICK_MASK;
+}
+
+/* The tick of what this thread makes now. */
+INLINE u32 thread_tick(void) { return LIKELY(self.slot) ? self.slot->clock : thread_clock(0); }
 
 void threads_start(void);
 void thread_enrol(void);

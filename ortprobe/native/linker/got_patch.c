@@ -46,6 +46,7 @@ static bool applies(const hook *h, const module *m) {
     if (!h->how.handler) return false;
     bool is_python = m->flags & (MODULE_INTERPRETER | MODULE_FFI | MODULE_EXTENSION);
     if (h->flags & HOOK_NOT_IN_PYTHON && is_python && !(m->flags & MODULE_RUNTIME)) return false;
+    if (h->flags & HOOK_NOT_IN_SYSTEM && m->flags & MODULE_SYSTEM) return false;
     if (h->flags & HOOK_NOT_IN_ALLOCATORS && m->flags & MODULE_SYSTEM && image_defines(m, "malloc")) return false;
     if (h->flags & HOOK_NOT_IN_VENDORS && m->flags & MODULE_VENDOR && !(m->flags & MODULE_PROGRAM)) return false;
     /* The methods of another package that has an ORT linked in are no API calls. */

@@ -16,6 +16,7 @@ enum {
     HOOK_DEFINES_VENDOR = 32,
     HOOK_TELLS_OWNER = 64,      /* the stub's data gets IMPORTER_OWNED where that is so */
     HOOK_TELLS_OPERATORS = 128, /* the same for IMPORTER_SHARES_OPERATORS */
+    HOOK_NOT_IN_SYSTEM = 256,   /* the C and C++ runtimes' own calls are of no interest */
 };
 
 enum {

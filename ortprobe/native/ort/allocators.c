@@ -7,20 +7,16 @@
 #include "ort/handles.h"
 #include "ort/rules.h"
 
-typedef word (*allocator_function)(word allocator, word size_or_block);
+typedef word (*allocator_function)(word allocator, word size_or_block, word stream);
 
-static u32 alloc_text, free_text;
+/* A stub's data is the name of its function, above the module of its runtime. */
+enum { NAME_SHIFT = 32 };
 
-void allocators_start(void) {
-    alloc_text = intern_text("OrtAllocator::Alloc");
-    free_text = intern_text("OrtAllocator::Free");
-}
-
-static __attribute__((noinline)) word alloc_for_program(word allocator, word size, const binding *b,
+static __attribute__((noinline)) word alloc_for_program(word allocator, word size, word stream, const binding *b,
                                                         const caller *from) {
-    ON_LEAVING(call_leave) call c = {.from = from, .function = alloc_text, .runtime = (u32)b->data};
+    ON_LEAVING(call_leave) call c = {.from = from, .function = (u32)(b->data >> NAME_SHIFT), .runtime = (u32)b->data};
     call_enter(&c, false);
-    word block = ((allocator_function)b->original)(allocator, size);
+    word block = ((allocator_function)b->original)(allocator, size, stream);
     if (!block || !LOAD(gate.open)) return block;
     handles_create(call_creation(&c), TYPE_ALLOCATOR_BLOCK, block, size, false);
     for (call *outer = c.outer; outer; outer = outer->outer) outer->made_inside = true;
@@ -33,35 +29,37 @@ INLINE bool called_by_runtime(const caller *from) {
     return m && (m->is_tracer || LOAD(m->flags) & MODULE_RUNTIME);
 }
 
-static word on_alloc(word allocator, word size, UNUSED word unused, const binding *b) {
-    if (!recording() || called_by_runtime(CALLER())) return ((allocator_function)b->original)(allocator, size);
-    word block = alloc_for_program(allocator, size, b, CALLER());
+static word on_alloc(word allocator, word size, word stream, const binding *b) {
+    if (!recording() || called_by_runtime(CALLER())) return ((allocator_function)b->original)(allocator, size, stream);
+    word block = alloc_for_program(allocator, size, stream, b, CALLER());
     __asm__ volatile("" ::: "memory"); /* no tail call: the frame record must stay */
     return block;
 }
 
 static __attribute__((noinline)) void free_for_program(word allocator, word block, const binding *b,
                                                        const caller *from) {
-    ON_LEAVING(call_leave) call c = {.from = from, .function = free_text, .releases = true, .runtime = (u32)b->data};
+    ON_LEAVING(call_leave)
+    call c = {.from = from, .function = (u32)(b->data >> NAME_SHIFT), .releases = true, .runtime = (u32)b->data};
     call_enter(&c, false);
-    if (handles_release(&c, TYPE_ALLOCATOR_BLOCK, block, b->data)) ((allocator_function)b->original)(allocator, block);
+    if (handles_release(&c, TYPE_ALLOCATOR_BLOCK, block, c.runtime))
+        ((allocator_function)b->original)(allocator, block, 0);
 }
 
 static word on_free(word allocator, word block, UNUSED word unused, const binding *b) {
-    if (!block || !recording()) return ((allocator_function)b->original)(allocator, block);
+    if (!block || !recording()) return ((allocator_function)b->original)(allocator, block, 0);
     if (called_by_runtime(CALLER())) {
         if (LOAD(shard_for(ledger->handles, block)->weight)) handles_release(NULL, TYPE_ALLOCATOR_BLOCK, block, false);
-        return ((allocator_function)b->original)(allocator, block);
+        return ((allocator_function)b->original)(allocator, block, 0);
     }
     free_for_program(allocator, block, b, CALLER());
     __asm__ volatile("" ::: "memory");
     return 0;
 }
 
-static void replace(word *member, route how, u32 runtime) {
+static void replace(word *member, const char *name, route how, u32 runtime) {
     word function = LOAD(*member);
-    if (is_stub(function)) return;
-    binding *b = stub_shared(how, function, runtime);
+    if (!function || is_stub(function)) return;
+    binding *b = stub_shared(how, function, (word)intern_text(name) << NAME_SHIFT | runtime);
     if (!b || !image_write(member, stub_address(b))) storage_mark(STATUS_UNHOOKED);
 }
 
@@ -74,8 +72,12 @@ allocator_kind allocators_hook(word allocator) {
         INSIDE_TRACER;
         u32 runtime = home && home->flags & MODULE_RUNTIME ? home->id : 0;
         /* Another's allocator may have uses that are no concern of ORT's, so only its Free is followed. */
-        if (runtime) replace(&a->alloc, DIRECT(on_alloc), runtime);
-        replace(&a->free, DIRECT(on_free), runtime);
+        if (runtime) replace(&a->alloc, "OrtAllocator::Alloc", DIRECT(on_alloc), runtime);
+        if (runtime && a->version >= RESERVE_VERSION)
+            replace(&a->reserve, "OrtAllocator::Reserve", DIRECT(on_alloc), runtime);
+        if (runtime && a->version >= ALLOC_ON_STREAM_VERSION)
+            replace(&a->alloc_on_stream, "OrtAllocator::AllocOnStream", DIRECT(on_alloc), runtime);
+        replace(&a->free, "OrtAllocator::Free", DIRECT(on_free), runtime);
     }
     return home && !(home->flags & (MODULE_OWNED | MODULE_FFI)) ? ALLOCATOR_PROGRAMS : ALLOCATOR_FOLLOWED;
 }

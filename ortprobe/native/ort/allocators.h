@@ -1,9 +1,7 @@
-/* OrtAllocator's own Alloc and Free, which C and C++ callers use without going through the table. */
+/* OrtAllocator's own Alloc, Reserve, AllocOnStream and Free, which C and C++ callers use without going through the table. */
 #pragma once
 
 #include "base/base.h"
-
-void allocators_start(void);
 
 typedef enum {
     ALLOCATOR_FOLLOWED,

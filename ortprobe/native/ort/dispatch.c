@@ -18,6 +18,7 @@ typedef struct {
     frame *frame;
     int runtime;
     word result;
+    word made; /* the latest handle that it has made */
     session_run run;
     allocator_kind allocator;
     u32 may_be_needed; /* a bit for each argument */
@@ -45,6 +46,7 @@ static size_t count(const visit *v, const step *s) {
 INLINE void own(visit *v, u8 type, word address, u64 size) {
     if (!address || (type == TYPE_ALLOCATOR_BLOCK && !allocators_will_see_end(v->allocator, address))) return;
     handles_create(call_creation(&v->call), type, address, size, v->call.made_inside);
+    v->made = address;
     for (call *outer = v->call.outer; outer; outer = outer->outer) outer->made_inside = true;
 }
 
@@ -170,7 +172,9 @@ INLINE void after(visit *v, const step *s) {
     case STEP_DEFER_BLOCK: change_traits(arg(v, 0), TRAIT_DEFERRED, 0, value); break;
     case STEP_RAN: sessions_note_run(c, &v->run, s->other ? describe_inputs : describe_nothing, v); break;
     case STEP_MADE_SESSION:
-        sessions_note_model(c, s->other ? (const char *)arg(v, s->other) : NULL);
+        /* A model in memory is the second argument, and its length the third. */
+        if (s->other) sessions_note_model(c, v->made, (const char *)arg(v, s->other), 0);
+        else sessions_note_model(c, v->made, NULL, arg(v, 2));
         sampler_note_ready();
         break;
     case STEP_HOOK_NEW_ALLOCATOR:
@@ -203,7 +207,7 @@ word api_dispatch(frame *f, const binding *b) {
     v.call.releases = rule->releases;
     v.frame = f;
     v.runtime = b->data & 0xff;
-    v.result = v.may_be_needed = 0;
+    v.result = v.made = v.may_be_needed = 0;
     v.run.overlapping = NULL;
     v.allocator = ALLOCATOR_FOLLOWED;
     v.remembered = NULL;

@@ -18,11 +18,14 @@ INLINE bool mark(u8 type, word address, u64 largest, u64 *size) {
            (type == TYPE_ALLOCATOR && heap_mark(address - ALLOCATOR_OFFSET, largest, size));
 }
 
+INLINE bool is_shutting_down(void) { return LOAD(ledger->status) & STATUS_EXITING; }
+
 /* With the lock held: the caller no longer has to release it. */
 INLINE void retire(word address, handle_record *record, u8 state, u32 by) {
     handles_uncount(shard_for(ledger->handles, address), record);
     record->ended_by = by;
     record->state = state;
+    record->at_shutdown = is_shutting_down();
     record->needs = 0;
 }
 
@@ -200,6 +203,7 @@ INLINE_AT_LINK bool handles_release(call *c, u8 type, word address, bool may_acc
     STORE(s->weight, s->weight - 1);
     found->ended_by = by;
     found->state = HANDLE_RELEASED;
+    found->at_shutdown = is_shutting_down();
     found->flags = HANDLE_FREED;
     STORE(s->version, s->version + 1);
     spin_unlock(&s->lock);

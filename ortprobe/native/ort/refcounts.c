@@ -48,12 +48,13 @@ void references_add(call *c, u8 type, u64 key) {
     pthread_mutex_unlock(&mutex);
 }
 
-/* References are interchangeable, so which one a release ends is a choice. ortprobe's helpers end their own.
- * Otherwise a window must not be blamed for an older reference, and a function tends to release what it made. */
+/* References are interchangeable, so which one a release ends is a choice. ortprobe's helpers end their own, and a
+ * static's is the last to go. Otherwise a window must not be blamed for an older reference, and a function tends to release what it made. */
 static u64 likeness(const handle_record *reference, const site_key *release) {
     if (!reference->site) return 0;
     const site_key *creation = key_of(key_of(reference->site)->call);
-    return (u64) !((creation->traits ^ release->traits) & TRAIT_HELPER) << 40 |
+    u16 differences = creation->traits ^ release->traits;
+    return (u64) !(differences & TRAIT_HELPER) << 41 | (u64) !(differences & TRAIT_ONCE) << 40 |
            (u64)(watching ? 0 : reference->epoch) << 1 | (creation->depth == release->depth);
 }
 

@@ -2,7 +2,7 @@
 
 #include <stdio.h>
 
-#include "ledger/hash_table.h"
+#include "ledger/handle_table.h"
 
 #define SESSION sizeof(session_record)
 
@@ -22,7 +22,16 @@ static session_record *lock(u32 origin) {
 
 static void unlock(void) { spin_unlock(&ledger->sessions->lock); }
 
-void sessions_note_model(call *c, const char *path) {
+static void note_in_handle(word session, const char *path, u64 length) {
+    u64 hash = mix(0, length);
+    while (path && *path) hash = mix(hash, (u8)*path++);
+    handle_record *found = handles_lock(session);
+    if (found) found->model = (u16)hash;
+    handles_unlock(session, false);
+}
+
+void sessions_note_model(call *c, word session, const char *path, u64 length) {
+    note_in_handle(session, path, length);
     const char *name = !path ? "" : strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
     session_record *record = lock(call_site(c) ? site_at(c->site)->origin : 0);
     if (record && !record->model[0]) strncpy(record->model, name, sizeof record->model - 1);
@@ -33,6 +42,7 @@ void sessions_note_model(call *c, const char *path) {
 void sessions_begin_run(session_run *run, word session) {
     /* A forked worker finds its session ready. */
     sampler_note_ready();
+    if (UNLIKELY(!LOAD(ledger->first_run))) STORE(ledger->first_run, LOAD(ledger->epoch) + 1);
     run->overlapping = &overlapping[mix(ledger->pid, session) % LENGTH(overlapping)];
     run->most = ADD(*run->overlapping, 1);
     run->earlier_growth = self.arena_growth;

@@ -4,8 +4,8 @@
 
 #include "calls/call_context.h"
 
-/* The call has made a session. `path` is NULL for a model in memory. */
-void sessions_note_model(call *c, const char *path);
+/* The call has made a session. A model in memory has no `path`, and is known by its `length`. */
+void sessions_note_model(call *c, word session, const char *path, u64 length);
 
 typedef struct {
     u32 *overlapping; /* NULL if no run has begun */

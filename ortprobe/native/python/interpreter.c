@@ -7,6 +7,7 @@
 
 struct python_functions py;
 int (*python_frame_position)(object *);
+object **python_exception;
 /* In words. Builds without the GIL have a longer one. */
 static size_t header;
 
@@ -18,6 +19,7 @@ bool python_find(void) {
 #define FIND(result, name, parameters)                                                                                 \
     if (!(py.name = (result(*) parameters)image_defines(m, #name))) return false;
         PYTHON_FUNCTIONS(FIND)
+        python_exception = (object **)image_defines(m, "PyExc_Exception");
         word position = image_defines(m, "PyFrame_GetLasti");
         python_frame_position = position ? (int (*)(object *))position : py.PyFrame_GetLineNumber;
         /* The last word of a header is the type, and the type of `type` is itself. */

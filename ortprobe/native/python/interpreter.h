@@ -18,6 +18,8 @@ typedef struct {
 #define PYTHON_FUNCTIONS(X)                                                                                            \
     X(void, Py_DecRef, (object *))                                                                                     \
     X(void, PyErr_Clear, (void))                                                                                       \
+    X(int, PyErr_ExceptionMatches, (object *))                                                                         \
+    X(long, PyGC_Collect, (void))                                                                                      \
     X(object *, PyErr_Occurred, (void))                                                                                \
     X(object *, PyObject_GetAttrString, (object *, const char *))                                                      \
     X(long, PyLong_AsLong, (object *))                                                                                 \
@@ -28,6 +30,7 @@ typedef struct {
     X(int, PyDict_Next, (object *, long *, object **, object **))                                                      \
     X(object *, PyUnicode_EncodeFSDefault, (object *))                                                                 \
     X(const char *, PyBytes_AsString, (object *))                                                                      \
+    X(long, PyBytes_Size, (object *))                                                                                  \
     X(const char *, PyCapsule_GetName, (object *))                                                                     \
     X(void *, PyCapsule_GetPointer, (object *, const char *))                                                          \
     X(object *, Py_BuildValue, (const char *, ...))                                                                    \
@@ -49,6 +52,9 @@ extern struct python_functions { PYTHON_FUNCTIONS(DECLARE) } py;
 
 /* Changes whenever the frame's line does. From Python 3.11 it is much cheaper to get than the line. */
 extern int (*python_frame_position)(object *frame);
+
+/* PyExc_Exception. */
+extern object **python_exception;
 
 /* False if the process has no interpreter, or one without these functions. */
 bool python_find(void);

@@ -43,10 +43,11 @@ static object *positional(const frame *f, word data, long index) {
 }
 
 /* The constructor's arguments are the options, the model, and whether that is a path. */
-static void note_model(call *c, object *model) {
+static void note_model(call *c, object *session, object *model) {
     char path[4096];
     python_text(model, path, sizeof path);
-    sessions_note_model(c, path);
+    bool in_memory = model && !strcmp(python_type(model), "bytes");
+    sessions_note_model(c, python_first_member(session), path, in_memory ? (u64)py.PyBytes_Size(model) : 0);
 }
 
 static u32 note_use(const binding *b) {
@@ -72,6 +73,7 @@ static word on_method(frame *f, const binding *b) {
               .shares = true};
     word session = instance && role != SESSION_CONSTRUCTOR ? objects_use_session(&c, instance) : 0;
     call_enter(&c, true);
+    if (watching && readable) python_expect_shutdown();
     call_share(&c);
     ON_LEAVING(sessions_end_run) session_run run = {0};
     if (session && role == RUN) sessions_begin_run(&run, session);
@@ -79,7 +81,7 @@ static word on_method(frame *f, const binding *b) {
     if (!result || !readable || !LOAD(gate.open)) return (word)result;
 
     objects_adopt(&c, instance && (role == CONSTRUCTOR || role == SESSION_CONSTRUCTOR) ? instance : result);
-    if (role == SESSION_CONSTRUCTOR) note_model(&c, positional(f, data, 2));
+    if (role == SESSION_CONSTRUCTOR && instance) note_model(&c, instance, positional(f, data, 2));
     if (role == SESSION_SETUP) sampler_note_ready();
     /* PyDict_Next finds nothing in what is not a dict. */
     if (run.overlapping) sessions_note_run(&c, &run, objects_describe, positional(f, data, 2));

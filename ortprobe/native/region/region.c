@@ -8,8 +8,9 @@
 #include "ledger/handle_table.h"
 #include "ledger/intern.h"
 #include "ledger/thread.h"
+#include "library_watch.h"
+#include "linker/modules.h"
 #include "region/judge.h"
-#include "region/statics.h"
 
 /* Each search reads all of the program's variables. A region that leaves more handles than this is no set-up. */
 enum { MOST_SEARCHES = 256 };
@@ -22,6 +23,43 @@ struct region {
     char *text;
     size_t length;
 };
+
+/* Whether the initialiser of a static made it. */
+static bool is_made_once(const handle_record *h) { return key_of(key_of(h->site)->call)->traits & TRAIT_ONCE; }
+
+/* How many references to counted handles, such as the environment, are live and were taken by no initialiser. */
+static int64_t other_references(void) {
+    int64_t count = 0;
+    for (shard *s = ledger->handles; s < ledger->handles + SHARDS; s++) {
+        spin_lock(&s->lock);
+        FOR_EACH_RECORD(handle_record, h, s)
+            count += h->state == HANDLE_LIVE && ~h->key >= KEY_REFERENCE && !is_made_once(h);
+        spin_unlock(&s->lock);
+    }
+    return count;
+}
+
+static __attribute__((no_sanitize("address", "thread"))) bool module_holds(const module *m, word address) {
+    for (const Elf64_Phdr *s = m->segments; s < m->segments + m->segment_count; s++) {
+        if (s->p_type != PT_LOAD || !(s->p_flags & PF_W)) continue;
+        word start = m->base + s->p_vaddr;
+        for (word at = (start + 7) & ~(word)7; at + sizeof(word) <= start + s->p_memsz; at += sizeof(word))
+            if (*(const word *)at == address) return true;
+    }
+    return false;
+}
+
+/* Whether a global variable of the program's holds this address, as after `if (!env) CreateEnv(..., &env)`. */
+static bool is_in_a_global(word address) {
+    bool held = false;
+    libraries_lock();
+    FOR_EACH_MODULE(m) {
+        bool is_programs = m->flags & MODULE_PROGRAM || !(m->is_tracer || m->flags & (MODULE_SYSTEM | MODULE_RUNTIME));
+        held = held || (is_programs && module_holds(m, address));
+    }
+    libraries_unlock();
+    return held;
+}
 
 static u64 count_misuses(FILE *question) {
     u64 total = 0;
@@ -37,13 +75,12 @@ static u64 count_misuses(FILE *question) {
 region *region_begin(void) {
     if (!recording()) return NULL;
     KEEP_ERRNO_AND_DEFER_CANCEL;
-    statics_follow();
     INSIDE_TRACER;
     region *r = calloc(1, sizeof *r);
     if (!r || !(r->question = open_memstream(&r->text, &r->length))) return free(r), NULL;
     r->pid = ledger->pid;
     r->epoch = ADD(ledger->epoch, 1);
-    r->references = statics_other_references();
+    r->references = other_references();
     fprintf(r->question, "region %u %u\n", r->pid, r->epoch);
     r->misuses = count_misuses(r->question);
     return r;
@@ -60,7 +97,7 @@ static handle_record *left_behind(const region *r, size_t *count) {
         for (shard *s = ledger->handles; s < ledger->handles + SHARDS; s++) {
             spin_lock(&s->lock);
             FOR_EACH_RECORD(handle_record, h, s) {
-                if (!handle_is_held(h) || h->epoch < r->epoch || statics_made_in(h->epoch)) continue;
+                if (!handle_is_held(h) || h->epoch < r->epoch || is_made_once(h)) continue;
                 if (*count < room) memcpy(records + *count * HANDLE, h, HANDLE);
                 ++*count;
             }
@@ -75,11 +112,11 @@ static handle_record *left_behind(const region *r, size_t *count) {
 /* Adds the handles to the question, and returns whether any is a leak. References to a counted handle are
  * interchangeable, so only their number says whether the region has left one. */
 static bool describe(const region *r, const handle_record *left, size_t count) {
-    int64_t references = statics_other_references() - r->references;
+    int64_t references = other_references() - r->references;
     bool leaks = false;
     for (const handle_record *h = left; h < left + count; h++) {
         if (~h->key >= KEY_REFERENCE) continue;
-        bool is_static = count <= MOST_SEARCHES && ~h->key < KEY_VENDOR && statics_hold(~h->key);
+        bool is_static = count <= MOST_SEARCHES && ~h->key < KEY_VENDOR && is_in_a_global(~h->key);
         if (h->state == HANDLE_SHARED) references -= is_static;
         else fprintf(r->question, "%s %" PRIu64 " %u\n", is_static ? "static" : "left", h->key, h->site);
         leaks |= h->state != HANDLE_SHARED && !is_static;

@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import PurePath
 
 from ortprobe.report import outcome
-from ortprobe.report.data import Finding, Report, Result, RuntimeInfo, Verdict
-from ortprobe.report.messages import MEMORY_RESOURCES, OUTSTANDING_KINDS, importance
-from ortprobe.report.policy.fingerprint import Identity, identity, shared_length
+from ortprobe.report.data import (
+    MEASURED_IN_BYTES,
+    OUTSTANDING_KINDS,
+    Finding,
+    Report,
+    Result,
+    RuntimeInfo,
+    Verdict,
+)
+from ortprobe.report.identity import Identity, identity
+from ortprobe.report.messages import importance
 from ortprobe.text import number, printable, size
 
 
@@ -88,13 +97,18 @@ class Builds:
         return rows
 
 
+def _shared_length(sequences: Sequence[Sequence[str]]) -> int:
+    """How many leading items all the sequences have in common."""
+    return len(list(takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False))))
+
+
 def _label(build: RuntimeInfo, builds: list[RuntimeInfo]) -> str:
     """The version, and where two builds share it, the part of the path that differs."""
     paths = [PurePath(other.path).parts for other in builds if other.version == build.version]
     if len(paths) == 1:
         return build.version
-    head = shared_length(paths)
-    tail = shared_length([parts[head:][::-1] for parts in paths])
+    head = _shared_length(paths)
+    tail = _shared_length([parts[head:][::-1] for parts in paths])
     parts = PurePath(build.path).parts
     distinct = parts[head : len(parts) - tail]
     return f"{build.version} ({PurePath(*distinct) if distinct else build.path})"
@@ -133,7 +147,7 @@ def _cell(findings: list[Finding], results: list[Result]) -> Cell:
     rates = [finding.per_iteration for finding in findings if finding.per_iteration]
     parts = rates or findings
     total = sum(part.bytes or 0 for part in parts)
-    in_bytes = total and findings[0].resource in MEMORY_RESOURCES and findings[0].kind in OUTSTANDING_KINDS
+    in_bytes = total and findings[0].resource in MEASURED_IN_BYTES and findings[0].kind in OUTSTANDING_KINDS
     text = size(total) if in_bytes else number(sum(part.count for part in parts))
     return Cell(text + ("/iter" if rates else ""), "failed" if any(f.fails for f in findings) else "excused")
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ortprobe.report import messages, outcome
 from ortprobe.report.data import Frame, Report, Result
+from ortprobe.report.frames import place
 from ortprobe.report.memory import PARTS, Memory, SessionMemory, Usage
 from ortprobe.text import paragraph, plural, printable
 
@@ -80,7 +81,7 @@ def sessions(memory: Memory) -> list[SessionMemory]:
 
 def _place(stack: tuple[Frame, ...]) -> str | None:
     frame = messages.own_frame(stack)
-    return messages.place(frame) if frame else None
+    return place(frame) if frame else None
 
 
 def session_name(session: SessionMemory) -> str:

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
 
 from ortprobe.report import messages, outcome
 from ortprobe.report.data import Coverage, Finding, Report, Result
 from ortprobe.report.formats.comparison import Builds
-from ortprobe.report.policy.fingerprint import identity
+from ortprobe.report.identity import identity, location
 from ortprobe.text import plural, printable, signal_name
 
 _MOST_NAMES = 8
-# Enough to get out of an allocator and into the code that called it.
-_TELLING_FRAMES = 6
 
 
 @dataclass
@@ -53,10 +50,10 @@ def groups(report: Report) -> list[Group]:
     repeats: Counter[object] = Counter()
     for finding, result in sorted(pairs, key=lambda pair: messages.importance(pair[0])):
         # Each probe comes to the same code by its own Python lines, and often by another API call.
-        native = tuple(takewhile(lambda frame: frame.offset is not None, finding.stack[:_TELLING_FRAMES]))
+        in_native_code = finding.stack and finding.stack[0].offset is not None and finding.kind != "crash"
         key = (
-            identity(replace(finding, during=None) if native and finding.kind != "crash" else finding),
-            native or finding.stack[:1],
+            identity(replace(finding, during=None) if in_native_code else finding),
+            location(finding),
             (
                 finding.kind,
                 finding.owner,

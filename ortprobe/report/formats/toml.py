@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from ortprobe.report import messages
 from ortprobe.report.data import Frame, Report
 from ortprobe.report.formats import summary
-from ortprobe.report.policy.suppressions import Suppression
+from ortprobe.report.frames import bare_function
+from ortprobe.report.suppressions import Suppression
 
 Patterns = tuple[tuple[str, str], ...]
 
@@ -61,7 +62,7 @@ def _extras(group: summary.Group) -> Iterator[Patterns]:
 
 
 def _names(frame: Frame) -> Patterns:
-    function = frame.function and messages.bare_function(frame.function)
+    function = frame.function and bare_function(frame.function)
     file = frame.file and os.path.basename(frame.file)
     return _patterns(function=function, file=file, module=None if function or file else frame.module)
 

@@ -7,10 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from ortprobe.report.data import Finding, Report, Result, Standing
-from ortprobe.report.messages import MEMORY_RESOURCES, OUTSTANDING_KINDS
-from ortprobe.report.policy.fingerprint import Identity, identity, named_like, site, stable_module
-from ortprobe.report.policy.matching import match
+from ortprobe.report.data import MEASURED_IN_BYTES, OUTSTANDING_KINDS, Finding, Report, Result, Standing
+from ortprobe.report.identity import Identity, identity, match, site, stable_module
 
 # A rebuild pads a struct or lengthens a path.
 _MEMORY_SLACK = 1.1
@@ -18,6 +16,7 @@ _MEMORY_SLACK = 1.1
 _HANDLE_SLACK = 1.5
 # A rate that is not whole depends on where the run stopped: every fifth iteration reads as 0.2 or 0.25.
 _UNEVEN_SLACK = 1.34
+_GRAVITY = ("retained", "growth", "leak")
 
 
 @dataclass
@@ -73,6 +72,7 @@ def _program(result: Result) -> str | None:
 
 
 def _causes(findings: list[Finding]) -> dict[Identity, list[_Cause]]:
+    """Groups findings into causes, by identity. One-time memory is left out."""
     merged: dict[Identity, dict[object, _Cause]] = defaultdict(dict)
     for index, finding in enumerate(findings):
         if finding.kind == "retained" and finding.evidence is None:
@@ -86,10 +86,10 @@ def _causes(findings: list[Finding]) -> dict[Identity, list[_Cause]]:
 
 
 def _standings(findings: list[Finding], earlier: list[Finding]) -> dict[int, Standing]:
-    """Each old cause excuses one present cause at most, so a second leak cannot hide behind the first."""
+    """The standing of each finding, by index. An old cause excuses one present cause at most."""
     old_causes = _causes(earlier)
     standings: dict[int, Standing] = {}
-    for key, causes in _causes(named_like(findings, earlier)).items():
+    for key, causes in _causes(findings).items():
         old = old_causes.get(key, [])
         pairs = _pair(causes, old)
         spare = _spare(old[index] for index in sorted(set(range(len(old))) - set(pairs.values())))
@@ -108,7 +108,7 @@ def _pair(causes: list[_Cause], old: list[_Cause]) -> dict[int, int]:
 
 
 def _spare(unclaimed: Iterable[_Cause]) -> dict[str | None, list[_Cause]]:
-    """Those that may have merged into others, by function. With source lines, two places stay two."""
+    """The old causes without a source line, by function. A rebuild may have merged them into others."""
     spare = defaultdict(list)
     for cause in unclaimed:
         if not any(frame.line for frame in cause.findings[0].stack[:1]):
@@ -117,7 +117,7 @@ def _spare(unclaimed: Iterable[_Cause]) -> dict[str | None, list[_Cause]]:
 
 
 def _standing(cause: _Cause, before: _Cause, spare: dict[str | None, list[_Cause]]) -> Standing:
-    """A rebuild can fold two stacks into one, so old causes that nothing else claims are added in."""
+    """Compares a cause with its match, to which it adds `spare` causes as far as that helps."""
     allowance = list(before.findings)
     function = site(before.findings[0])[0]
     while _is_worse(cause.findings, allowance):
@@ -130,16 +130,17 @@ def _standing(cause: _Cause, before: _Cause, spare: dict[str | None, list[_Cause
 
 
 def _is_graver(now: Finding, before: Finding) -> bool:
-    """Whether growth became a leak, or what passed on its evidence has other evidence that fails."""
-    if now.kind == "leak" and before.kind == "growth":
-        # ortprobe 0.1 had no scan. What it called growth, and never saw given back, may have been lost.
-        return not (now.evidence == "lost" and before.evidence is None and before.held_until is None)
+    """Whether its kind has become graver, or what passed on its evidence has other evidence that fails."""
+    if before.evidence is None and now.evidence is not None:
+        return False  # the earlier report does not say
+    if now.kind != before.kind:
+        return _GRAVITY.index(now.kind) > _GRAVITY.index(before.kind)
     passed = not (before.fails or before.suppressed or before.baseline)
-    return passed and now.kind == before.kind and before.evidence not in (None, now.evidence)
+    return passed and before.evidence != now.evidence
 
 
 def _is_worse(now: list[Finding], before: list[Finding]) -> bool:
-    """By rate where both runs have one, so that the number of iterations does not matter."""
+    """Whether a cause has become graver or larger. Rates are compared where both runs have one."""
     if all(_is_graver(now[0], finding) for finding in before):
         return True
     by_rate = all(any(finding.per_iteration for finding in side) for side in (now, before))
@@ -147,7 +148,7 @@ def _is_worse(now: list[Finding], before: list[Finding]) -> bool:
         return False  # a fault happens as often as the run is long
     (count, size), (old_count, old_size) = _amount(now, by_rate), _amount(before, by_rate)
     slack = 1.0 if count == int(count) and old_count == int(old_count) else _UNEVEN_SLACK
-    size_slack = _MEMORY_SLACK if now[0].resource in MEMORY_RESOURCES else _HANDLE_SLACK
+    size_slack = _MEMORY_SLACK if now[0].resource in MEASURED_IN_BYTES else _HANDLE_SLACK
     return count > old_count * slack or (old_size > 0 and size > old_size * max(slack, size_slack))
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
 from ortprobe.errors import UsageError
-from ortprobe.report.data import Evidence, Finding, Frame, Kind, Result
-from ortprobe.report.messages import bare_function
+from ortprobe.report.data import Evidence, Finding, Frame, Kind
+from ortprobe.report.frames import bare_function
 from ortprobe.system.files import read_toml
 from ortprobe.text import printable
 
@@ -28,6 +28,8 @@ _FINDING_KEYS = (
     "owner",
     "detail",
     "hint",
+    "language",
+    "at_fault",
     "count",
     "bytes",
 )
@@ -35,7 +37,6 @@ _FRAME_KEYS = ("function", "module", "file", "line", "offset")
 _NUMBER_KEYS = frozenset({"count", "bytes", "line", "offset"})
 _KEYS = (*_FINDING_KEYS, *_FRAME_KEYS, "probe", "reason")
 _CHOICES = {"kind": get_args(Kind), "evidence": get_args(Evidence)}
-_NOT_HANDLES = frozenset({"heap", "arena", "mapping", "fd", "thread", "library"})
 _EXAMPLE = 'each entry is a [[suppress]] table, with lines such as resource = "OrtValue" and a reason'
 
 
@@ -48,7 +49,7 @@ class Suppression:
     origin: str = field(default="suppress=", compare=False)
 
     def matches(self, finding: Finding, probe: str = "") -> bool:
-        """Patterns on a frame's fields must all match one frame, at any depth of `stack`."""
+        """Whether every pattern matches. Those on a frame's fields must all match one frame of the stack."""
         on_frame = []
         for key, pattern in self.patterns:
             if key in _FRAME_KEYS:
@@ -65,16 +66,6 @@ class Suppression:
             for frame in finding.stack or (Frame(),)
         )
 
-    def covers(self, finding: Finding, result: Result) -> bool:
-        """Like `matches`, and an entry for growth goes on matching what the scan now proves to be lost."""
-        if self.matches(finding, result.name):
-            return True
-        return (
-            "evidence" not in dict(self.patterns)
-            and _was_growth(finding, result)
-            and self.matches(replace(finding, kind="growth"), result.name)
-        )
-
     def __str__(self) -> str:
         patterns = ", ".join(f'{key} = "{pattern}"' for key, pattern in self.patterns)
         return printable(f"{patterns} ({self.origin})")
@@ -82,14 +73,6 @@ class Suppression:
 
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Suppression
 Sources: TypeAlias = Source | Iterable[Source] | None
-
-
-def _was_growth(finding: Finding, result: Result) -> bool:
-    """Whether ortprobe 0.1 called this leak growth, as it did where it had not seen the exit handlers run."""
-    if finding.kind != "leak" or finding.evidence != "lost" or finding.per_iteration is None:
-        return False
-    in_process = result.pid is None and result.exit_code is None
-    return bool(result.signal) or (in_process and finding.resource in _NOT_HANDLES)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -136,7 +119,7 @@ def project_suppressions(start: Path) -> list[Suppression]:
 
 @functools.lru_cache(maxsize=4)
 def _from_project(path: Path, contents: bytes) -> tuple[Suppression, ...]:
-    """Parsed once per contents, as every tracked test asks."""
+    """The suppressions in a pyproject.toml. Cached by `contents`, since every tracked test asks."""
     # A file that never mentions ortprobe is not ours to complain about. Dropping zeros covers UTF-16.
     if b"tool" not in (plain := contents.replace(b"\0", b"")) or b"ortprobe" not in plain:
         return ()

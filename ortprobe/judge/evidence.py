@@ -1,25 +1,38 @@
-"""What the ledger says, as plain data: the input of the analysis."""
+"""What the ledger says, as plain data: the input of the verdict."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ortprobe.judge.arrays import distinct
-from ortprobe.judge.reading import Readings
-from ortprobe.report.data import Frame, Kind, Node, Point
+from ortprobe.report.data import NOT_HANDLES, Frame, Kind, Node
 
-MEMORY = frozenset({"heap", "arena", "mapping", "fd", "thread", "library"})
+Ids = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 Address = tuple[str, int]
 """A module's path, and an offset in it."""
 
 Namer = Callable[[Iterable[Address]], Mapping[Address, tuple[Frame, ...]]]
+
+
+def distinct(*parts: Ids) -> Ids:
+    """Each value once, in ascending order. numpy's own set functions import `numpy.ma`, which is slow."""
+    values = np.sort(np.concatenate(parts))
+    first = np.ones(len(values), bool)
+    first[1:] = values[1:] != values[:-1]
+    return values[first]
+
+
+def among(values: Ids, wanted: Sequence[int] | Ids) -> Mask:
+    """Whether each of `values` is one of `wanted`."""
+    ordered = np.sort(np.asarray(wanted, np.int64))
+    return np.asarray(ordered.searchsorted(values, "left") < ordered.searchsorted(values, "right"))
 
 
 @dataclass(frozen=True)
@@ -53,6 +66,7 @@ class Call:
     `origin` is the same for every call of this function from this stack. `subject` is the origin of the call
     that made the handle which this one works on. `python` follows `native` outwards.
     `is_method`: it is a method of the Python package. `profiled`: its session's profiling was ended.
+    `once`: the initialiser of a static made it.
     """
 
     function: str
@@ -68,6 +82,7 @@ class Call:
     mem_pattern: bool = True
     profiled: bool = False
     is_method: bool = False
+    once: bool = False
 
     @property
     def chain(self) -> list[Call]:
@@ -103,7 +118,7 @@ class Site:
 
     @property
     def is_handle(self) -> bool:
-        return self.resource not in MEMORY
+        return self.resource not in NOT_HANDLES
 
     @property
     def is_session(self) -> bool:
@@ -143,7 +158,7 @@ class Site:
 
     @property
     def is_clients_own(self) -> bool:
-        """Heap that a caller of the API took outside any call, also where it has an ORT linked in."""
+        """Whether it is heap that a caller of the API took outside any call."""
         return self.resource == "heap" and not self.call and bool((owner := self.owner) and owner.client)
 
     @property
@@ -164,20 +179,20 @@ NodeFinder = Callable[[Key], Mapping[int, Node]]
 """Gives the graph nodes in which a group's site was used, each under a number that identifies it."""
 
 
-def _nothing() -> NDArray[np.int64]:
+def _nothing() -> Ids:
     return np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """What is live at one moment, in arrays because ORT's statics alone are thousands of groups.
+    """The live amount of each group at one moment. In arrays, since ORT's statics are thousands of groups.
 
     `keys` ascend. `details` has a path for the groups that have one; `handles` and `bytes` are totals.
     """
 
-    keys: NDArray[np.int64] = field(default_factory=_nothing)
-    numbers: NDArray[np.int64] = field(default_factory=_nothing)
-    sizes: NDArray[np.int64] = field(default_factory=_nothing)
+    keys: Ids = field(default_factory=_nothing)
+    numbers: Ids = field(default_factory=_nothing)
+    sizes: Ids = field(default_factory=_nothing)
     details: dict[Key, str] = field(default_factory=dict)
     handles: int = 0
     bytes: int = 0
@@ -194,12 +209,12 @@ class Snapshot:
             return Amount()
         return Amount(int(self.numbers[row]), int(self.sizes[row]))
 
-    def amounts(self, keys: NDArray[np.int64]) -> NDArray[np.int64]:
+    def amounts(self, keys: Ids) -> Ids:
         """A row of number and bytes for each of `keys`."""
         everything = distinct(keys, self.keys)
         return self._values(everything)[everything.searchsorted(keys)]
 
-    def _values(self, keys: NDArray[np.int64]) -> NDArray[np.int64]:
+    def _values(self, keys: Ids) -> Ids:
         values = np.zeros((len(keys), 2), np.int64)
         values[keys.searchsorted(self.keys)] = np.stack([self.numbers, self.sizes], axis=1)
         return values
@@ -221,9 +236,37 @@ class Snapshot:
 class Series(NamedTuple):
     """A group's live amount as the work repeats. `times` ascend, and count iterations or API calls."""
 
-    times: NDArray[np.int64]
-    numbers: NDArray[np.int64]
-    sizes: NDArray[np.int64]
+    times: Ids
+    numbers: Ids
+    sizes: Ids
+
+
+class Items(NamedTuple):
+    """A group's resources that were live when the work ended, an element each.
+
+    `born` is a time of the series. `ages` count the calls that its thread has made since, and `thread_calls`
+    all the calls of that thread. `models` tell sessions of different models apart, and are otherwise 0.
+    `at_shutdown`: it has been released since, as the process shut down.
+    """
+
+    born: Ids
+    threads: Ids
+    ages: Ids
+    thread_calls: Ids
+    models: Ids
+    sizes: Ids
+    at_shutdown: Mask
+
+
+class Ages(NamedTuple):
+    """How long a group's resources last. `lives` has the longest life so far at each time of its series.
+
+    Lives and ages are on the clock of the thread that made the resource, so a thread that waits does not age
+    it.
+    """
+
+    items: Items
+    lives: Ids
 
 
 @dataclass(frozen=True)
@@ -231,11 +274,13 @@ class Group:
     """What the ledger knows of a group, besides what is live.
 
     `returned`: a callback returned these handles to ORT.
-    `excused`: they are left by a misuse, which is the finding for them and for what they keep alive.
+    `excused`: they are left by a misuse, which is the finding for them, or a forked child has taken them
+    over.
     `calls`: how often its outermost call was made, and `threads` by how many. A thread that follows one that
     has ended counts as the same.
     `freed_by`: the API function that freed the latest to go, or "exit". `freed_with`: the group of the
-    handles whose release has freed most. `frees`: any has been seen to go.
+    handles whose release has freed most. `frees`: any has been seen to go. `collected`: the share of
+    those that a garbage collector released.
     """
 
     site: Site
@@ -247,37 +292,39 @@ class Group:
     freed_by: str | None = None
     freed_with: Key | None = None
     frees: bool = False
+    collected: float = 0
 
 
 class Traits(NamedTuple):
-    """The same for many groups, an element each, since ORT's statics alone are thousands.
+    """What many groups are, an element each. Reading thousands of whole groups would be slow.
 
     `calls` and `owners` are ids that are equal for the same call or module.
     """
 
-    is_handle: NDArray[np.bool_]
-    is_heap: NDArray[np.bool_]
-    is_buffer: NDArray[np.bool_]
-    is_mapping: NDArray[np.bool_]
-    once: NDArray[np.bool_]
-    of_arena: NDArray[np.bool_]
-    calls: NDArray[np.int64]
-    owners: NDArray[np.int64]
-    freed_with: NDArray[np.int64]
-    peak_sizes: NDArray[np.int64]
+    is_handle: Mask
+    is_heap: Mask
+    is_buffer: Mask
+    is_mapping: Mask
+    once: Mask
+    of_arena: Mask
+    calls: Ids
+    owners: Ids
+    freed_with: Ids
+    peak_sizes: Ids
 
 
 class Groups(Protocol):
-    """What the analysis asks of a ledger."""
+    """What the verdict asks of a ledger."""
 
     @property
     def full(self) -> bool: ...
     def group(self, key: Key) -> Group: ...
-    def traits(self, keys: NDArray[np.int64]) -> Traits: ...
+    def traits(self, keys: Ids) -> Traits: ...
     def call(self, id_: int) -> Call | None: ...
     def exact_calls(self, key: Key) -> int: ...
-    def sites(self) -> NDArray[np.int64]: ...
+    def sites(self) -> Ids: ...
     def sessions(self) -> dict[int, SessionUse]: ...
+    def modules(self) -> list[Module]: ...
 
 
 @dataclass(frozen=True)
@@ -308,31 +355,3 @@ class Misuse:
     harmless: bool = False
     borrowed: bool = False
     offender_key: Key = 0
-
-
-class Totals(NamedTuple):
-    """The whole process, by the operating system's count."""
-
-    rss: int
-    private: int
-    descriptors: int
-    threads: int
-
-
-@dataclass(frozen=True)
-class Recording:
-    """A step, repeated.
-
-    `series` holds each group that changed after warm-up. Resources made since then have an epoch of at least
-    `epoch`.
-    """
-
-    iterations: int
-    epoch: int
-    series: dict[Key, Series]
-    first: Snapshot
-    last: Snapshot
-    torn_down: Snapshot
-    totals: list[Totals]
-    timeline: list[Point]
-    memory: Readings | None = None

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ortprobe.judge import growth, sizes
+from ortprobe.judge import rising, sizes
 from ortprobe.judge.causes import Cause as FoundCause
-from ortprobe.judge.reading import Reading, Readings, SessionBytes
-from ortprobe.judge.snapshot import Call, Namer, SessionUse, Site
-from ortprobe.judge.stacks import Stacks, place, whole_stacks
+from ortprobe.judge.evidence import Call, Namer, SessionUse, Site
+from ortprobe.judge.stacks import whole_stacks
 from ortprobe.judge.verdict import Observation
+from ortprobe.measure.reading import Reading, Readings, SessionBytes
 from ortprobe.report.advice import advice
-from ortprobe.report.frame import Frame
+from ortprobe.report.frames import Frame
+from ortprobe.report.languages import language_of
 from ortprobe.report.memory import Cause, DeviceMemory, Language, Memory, SessionMemory
-from ortprobe.report.messages import is_python
 from ortprobe.report.outcome import round_size
 from ortprobe.text import plural
 
@@ -55,20 +55,16 @@ class _Session:
 
 
 def _where(stack: Sequence[Frame]) -> str:
-    return place(next((frame for frame in stack if frame.line), stack[0]))
+    frame = next((frame for frame in stack if frame.line), stack[0])
+    if frame.file:
+        return f"{os.path.basename(frame.file)}:{frame.line}"
+    return frame.function or f"{frame.module}+{frame.offset or 0:#x}"
 
 
 def _language(stack: Sequence[Frame]) -> Language:
-    if any(map(is_python, stack)):
-        return "python"
-    if any((frame.module or "").endswith(".node") or (frame.file or "").endswith("js") for frame in stack):
-        return "javascript"
-    extensions = {os.path.splitext(frame.file or "")[1] for frame in stack}
-    return (
-        "c++"
-        if extensions & {".cc", ".cpp", ".cxx", ".hpp"} or any("(" in (f.function or "") for f in stack)
-        else "c"
-    )
+    """The language in which to give advice."""
+    language = language_of(stack)
+    return language if language in ("python", "c++", "javascript") else "c"
 
 
 def _sessions(start: Reading, grown: Reading, seen: Observation, namer: Namer) -> list[_Session]:
@@ -103,7 +99,7 @@ def _of_causes(
         return _Candidate(0, cause, [])
     sized = [(sizes.size(each, seen), each.head) for each in found]
     size, head = max(sized, key=lambda pair: pair[0])
-    stack = Stacks([head.site], namer).whole(head.site)
+    stack = seen.stacks.whole(head.site)
     what = (
         plural(head.amount.number, "block")
         if head.site.resource in ("heap", "arena")
@@ -146,7 +142,7 @@ def _of_sessions(sessions: list[_Session], held: int, *, at_peak: bool) -> list[
     run = heap.use.largest_run
     if at_peak and heap.after.run_heap > 2 * heap.left:
         found.append(_of_runs(heap, run_heap, in_arena=False))
-    elif run and not run.profiling and heap.use.distinct_shapes >= growth.RISES:
+    elif run and not run.profiling and heap.use.distinct_shapes >= rising.RISES:
         keeper = "a memory pattern, or a provider's cache," if run.mem_pattern else "a provider's cache"
         words = [
             f"{round_size(run_heap)} was added by runs of {heap}",

@@ -14,6 +14,7 @@ import types
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from ortprobe.errors import UsageError
+from ortprobe.report.languages import BINDINGS
 
 _REMEDY = "save a report with --json FILE"
 _LARGEST_MB = 1000
@@ -92,6 +93,7 @@ def _excerpt(value: Any) -> str:
 
 
 def _typed(value: Any, hint: Any, where: str) -> Any:
+    """Checks a JSON value against a type, and converts it to that."""
     if hint in _NAMES:
         return _expect(value, hint, where)
     origin, arguments = get_origin(hint), get_args(hint)
@@ -110,7 +112,33 @@ def _typed(value: Any, hint: Any, where: str) -> Any:
     return _record(_expect(value, dict, where), hint, where)
 
 
+def _migrated(finding: dict[str, Any]) -> dict[str, Any]:
+    """A finding from an earlier release, with the facts that it had only in its hint, or not at all."""
+    hint, facts = str(finding.get("hint")), {}
+    if finding.get("kind") == "growth":
+        facts["at_fault"] = "caller" if finding.get("during") is None else None
+        # What was given back in the end was never lost. Other growth from before the scan may have been.
+        facts["evidence"] = "rising" if finding.get("held_until") else None
+    if hint.startswith("the fault is in "):
+        facts["at_fault"] = "binding"
+    for binding in BINDINGS:
+        if hint.startswith(f"in {binding.title}, "):
+            facts |= {
+                "language": binding.language,
+                "at_fault": "caller",
+                "diagnosis": "not-released-in-binding",
+            }
+    if finding.get("resource") in ("InferenceSession", "IOBinding", "OrtValue", "output-array") and (
+        finding.get("hint") and not finding.get("release_with")
+    ):
+        facts |= {"language": "python", "diagnosis": "python-object"}
+    return facts | finding
+
+
 def _record(data: dict[str, Any], cls: type, where: str) -> Any:
+    """Builds a dataclass from a JSON object. `where` is its place in the file, for messages."""
+    if cls.__name__ == "Finding" and "at_fault" not in data:
+        data = _migrated(data)
     values: dict[str, Any] = {}
     for name, hint, required in _fields(cls):
         inner = f"{where}.{name}" if where else name
@@ -158,6 +186,7 @@ def _parse(name: str) -> Any:
 
 
 def load(path: str | os.PathLike[str], cls: Any) -> Any:
+    """Reads a report of any release. Raises `UsageError` for anything else."""
     name = os.fspath(path)
     data = _parse(name)
     schema = data.get("schema") if isinstance(data, dict) else None

@@ -1,1 +1,0 @@
-"""Which findings fail: `fail_on`, suppressions and baselines."""
