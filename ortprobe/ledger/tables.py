@@ -42,7 +42,7 @@ class Live(NamedTuple):
 
 
 class Tables:
-    """Reads the tables. `records` gives the records of the table that it is asked for, in one or more parts."""
+    """Reads the tables. `records` gives a table's records, in one or more parts."""
 
     def __init__(self, log: Log, records: Records) -> None:
         self._log = log

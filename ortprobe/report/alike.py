@@ -35,7 +35,7 @@ class AlikeResults:
         self._alike: dict[object, list[tuple[int, Result]]] = {}
 
     def add(self, order: int, result: Result, *, alone: bool = False) -> None:
-        """Adds a result. Where several become one, that has the figures of the one with the largest findings."""
+        """Adds a result. Several that become one get the figures of the one with the largest findings."""
         members = self._alike.setdefault(order if alone else _likeness(result), [])
         members.append((order, result))
         total = sum(member.processes for _, member in members)

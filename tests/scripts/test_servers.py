@@ -18,7 +18,7 @@ from scripts.benchmark.servers.traffic import Round
 # ortprobe must be right about these. A stale pointer can hide one or two lost items, so such faults are here
 # only where the program cleans up and pairing shows them too.
 QUICK = (0, 1, 3, 4)
-SLICE = (*QUICK, 6, 7, 8, 10, 32, 34, 52, 53, 54, 57, 350, 1059)
+SLICE = (*QUICK, 6, 7, 8, 10, 32, 34, 52, 53, 54, 57, 350, 1059, 11, 12, 17, 25, 37, 38, 41, 64, 66, 69)
 REQUESTS = 2000
 
 
