@@ -27,7 +27,7 @@ class _Stopped(BaseException):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command line and return its exit status."""
+    """Runs a command line and returns its exit status."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads only cost start-up time
     try:
@@ -41,17 +41,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
             status: int = args.run(args)
             return status
     except UsageError as error:
-        return _say(f"error: {error}", _BAD_USAGE)
+        return _fail(f"error: {error}", _BAD_USAGE)
     except InconclusiveError as error:
-        return _say(f"inconclusive: {error}", _INCONCLUSIVE)
+        return _fail(f"inconclusive: {error}", _INCONCLUSIVE)
     except _Stopped as stop:
-        return _say(f"stopped by {signal_name(stop.number)}, before a verdict", 128 + stop.number)
+        return _fail(f"stopped by {signal_name(stop.number)}, before a verdict", 128 + stop.number)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # else Python complains again when it flushes at exit
         return 128 + signal.SIGPIPE
     except Exception:
         # Python's own status for this is 1, which would read as a finding.
-        return _say(f"{traceback.format_exc()}this is a bug in ortprobe; please report it", _INCONCLUSIVE)
+        return _fail(f"{traceback.format_exc()}this is a bug in ortprobe; please report it", _INCONCLUSIVE)
 
 
 def _require_glibc() -> None:
@@ -63,7 +63,7 @@ def _require_glibc() -> None:
 
 
 def _fill_closed_streams() -> None:
-    """Keep our own pipes off descriptors 0 to 2. The fillers close on exec, so a program gets them closed."""
+    """Keeps our pipes off descriptors 0 to 2. The fillers close on exec, so a program gets them closed."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         if descriptor > 0:
             setattr(sys, "stdout" if descriptor == 1 else "stderr", os.fdopen(descriptor, "w"))
@@ -72,6 +72,7 @@ def _fill_closed_streams() -> None:
 
 @contextmanager
 def _stopping_on_signals() -> Iterator[None]:
+    """Turns a signal that asks ortprobe to stop into `_Stopped`."""
     # An ignored signal stays ignored, as nohup expects; a watched program inherits that too.
     numbers = [
         number
@@ -92,7 +93,12 @@ def _stopping_on_signals() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _say(message: str, status: int) -> int:
+def say(message: str) -> None:
+    """Prints to standard error, with users' text made safe. A closed stream is no error."""
     with suppress(OSError):
-        print("\n".join(paragraph(message)), file=sys.stderr)
+        print("\n".join(paragraph(message)), file=sys.stderr, flush=True)
+
+
+def _fail(message: str, status: int) -> int:
+    say(message)
     return status

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,13 +29,25 @@ def count(text: str) -> int:
 
 
 def seconds(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
+    value = _number(text)
     if not 0 < value < math.inf:
         raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, not {text!r}")
     return value
+
+
+def factor(text: str) -> float:
+    value = _number(text)
+    if not value >= 1:
+        raise argparse.ArgumentTypeError(f"expected a factor of 1 or more, such as 1.5, not {text!r}")
+    return value
+
+
+def _number(text: str) -> float:
+    """NaN for what is no number, which then fails every comparison."""
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
 
 
 def option(text: str) -> tuple[str, str]:
@@ -78,15 +91,18 @@ def size(text: str) -> int:
     return size
 
 
-def add_pairs_argument(group: argparse._ActionsContainer) -> None:
+def add_repeatable(
+    group: argparse._ActionsContainer, flag: str, metavar: str, read: Callable[[str], object], text: str
+) -> None:
+    """Adds a flag whose values are collected in a list. `read` is its type, and `text` its help."""
     group.add_argument(
-        "--pairs",
-        metavar="FILE",
-        type=path,
-        action="append",
-        default=[],
-        help="also pair the create and destroy functions named in this TOML file (repeatable)",
+        flag, metavar=metavar, type=read, action="append", default=[], help=f"{text} (repeatable)"
     )
+
+
+def add_pairs_argument(group: argparse._ActionsContainer) -> None:
+    text = "also pair the create and destroy functions named in this TOML file"
+    add_repeatable(group, "--pairs", "FILE", path, text)
 
 
 def pairs(args: argparse.Namespace) -> tuple[Pair, ...]:

@@ -10,6 +10,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ortprobe.commands import argument_types
+from ortprobe.commands.argument_types import (
+    add_pairs_argument,
+    add_repeatable,
+    count,
+    dimension,
+    option,
+    path,
+    seconds,
+)
 from ortprobe.commands.output_flags import FAILED, Outputs, add_output_arguments
 from ortprobe.errors import UsageError
 
@@ -27,39 +36,33 @@ _VALGRIND_TIMEOUT = 3600
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags about running probes, about sessions and inputs, and about reports."""
     group = parser.add_argument_group("running the probes")
-    group.add_argument(
+    add_repeatable(
+        group,
         "--lib",
-        metavar="PATH",
-        type=argument_types.path,
-        action="append",
-        default=[],
-        help="an ONNX Runtime library, or a folder that holds one; repeat it to compare builds "
+        "PATH",
+        path,
+        "an ONNX Runtime library to test or compare, or a folder that holds one "
         "(default: $ORTPROBE_LIB, else the onnxruntime package's, else the system's)",
     )
-    group.add_argument(
-        "--only",
-        metavar="NAME",
-        action="append",
-        default=[],
-        help="run this probe only; a glob such as 'session-*' works too (repeatable)",
-    )
+    add_repeatable(group, "--only", "NAME", str, "run this probe only; a glob such as 'session-*' works too")
     group.add_argument(
         "--iterations",
         metavar="N",
-        type=argument_types.count,
+        type=count,
         help="repeat each step N times after warm-up (default: until the answer is exact)",
     )
     group.add_argument(
         "--timeout",
         metavar="SECONDS",
-        type=argument_types.seconds,
+        type=seconds,
         help=f"time limit for each probe (default: {_TIMEOUT}, or {_VALGRIND_TIMEOUT} under --valgrind)",
     )
     group.add_argument(
         "--jobs",
         metavar="N",
-        type=argument_types.count,
+        type=count,
         help="probes to run at once (default: the available CPUs)",
     )
     group.add_argument(
@@ -67,42 +70,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="also run under memcheck, to find uninitialised values and invalid reads and writes",
     )
-    argument_types.add_pairs_argument(group)
+    add_pairs_argument(group)
 
     group = parser.add_argument_group("sessions and inputs")
-    group.add_argument(
-        "--custom-ops",
-        metavar="LIB",
-        type=argument_types.path,
-        action="append",
-        default=[],
-        help="a custom-operator library to register (repeatable)",
-    )
+    add_repeatable(group, "--custom-ops", "LIB", path, "a custom-operator library to register")
     group.add_argument("--provider", metavar="NAME", help="an execution provider, such as CUDA or OpenVINO")
-    group.add_argument(
-        "--provider-library", metavar="LIB", type=argument_types.path, help="a provider plug-in"
-    )
-    group.add_argument(
-        "--provider-option",
-        metavar="KEY=VALUE",
-        type=argument_types.option,
-        action="append",
-        default=[],
-        help="an option for the provider (repeatable)",
-    )
+    group.add_argument("--provider-library", metavar="LIB", type=path, help="a provider plug-in")
+    add_repeatable(group, "--provider-option", "KEY=VALUE", option, "an option for the provider")
     group.add_argument(
         "--inputs",
         metavar="FILE.npz",
-        type=argument_types.path,
+        type=path,
         help="input arrays by name (default: generated)",
     )
-    group.add_argument(
-        "--dim",
-        metavar="NAME=N",
-        type=argument_types.dimension,
-        action="append",
-        default=[],
-        help="the size of a symbolic dimension in generated inputs (repeatable)",
+    add_repeatable(
+        group, "--dim", "NAME=N", dimension, "the size of a symbolic dimension in generated inputs"
     )
     add_output_arguments(parser, "growth")
 
@@ -127,8 +109,8 @@ def settings(args: argparse.Namespace, models: Sequence[Path]) -> Settings:
 def distinct(paths: Sequence[Path]) -> tuple[Path, ...]:
     """The paths in their order, without those that were given before."""
     first: dict[str, Path] = {}
-    for path in paths:
-        first.setdefault(os.path.abspath(path), path)
+    for each in paths:
+        first.setdefault(os.path.abspath(each), each)
     return tuple(first.values())
 
 
@@ -161,9 +143,8 @@ def measure(
         runner = (kind or Runner)(children, args.lib, options)
         probes = choose(runner)
         with outputs.progress([probe.name for probe in probes], runner.builds, runner.coverage()) as progress:
-            for note in dict.fromkeys(
-                each.search.note for each in probes if each.search and each.search.note
-            ):
+            notes = (probe.search.note for probe in probes if probe.search and probe.search.note)
+            for note in dict.fromkeys(notes):
                 progress.note(note)
             results = runner.run(probes, progress)
     status = outputs.finish(results, runner.sightings.notes(), runner.coverage(), unchecked(results))

@@ -11,7 +11,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ortprobe.commands import argument_types, probe_flags
+from ortprobe.commands import probe_flags
+from ortprobe.commands.argument_types import add_repeatable, path
 from ortprobe.errors import UsageError
 
 if TYPE_CHECKING:
@@ -41,15 +42,8 @@ def add_parser(subparsers: Any) -> None:
         "has exited. A probe's second parameter gets --model and the other flags about sessions.",
         epilog=_EXAMPLES,
     )
-    parser.add_argument("files", metavar="SCRIPT", nargs="+", type=argument_types.path, help="a Python file")
-    parser.add_argument(
-        "--model",
-        metavar="FILE",
-        type=argument_types.path,
-        action="append",
-        default=[],
-        help="a model for the probes' settings.models (repeatable)",
-    )
+    parser.add_argument("files", metavar="SCRIPT", nargs="+", type=path, help="a Python file")
+    add_repeatable(parser, "--model", "FILE", path, "a model for the probes' settings.models")
     probe_flags.add_arguments(parser)
     parser.set_defaults(run=run)
 

@@ -132,7 +132,7 @@ def plan(settings: Settings, only: Sequence[str] = ()) -> list[Probe]:
 
 
 def per_model(settings: Settings) -> list[tuple[str, Settings]]:
-    """For each model, what to add to a probe's name, and the settings with that model alone."""
+    """Splits the settings by model. Each comes with what to add to a probe's name."""
     models = list(dict.fromkeys(settings.models))
     if len(models) < 2:
         return [("", dataclasses.replace(settings, models=(model,))) for model in models]

@@ -37,7 +37,7 @@ def probe_inference_no_arena(ort: Runtime, settings: Settings) -> Steps:
 
 
 def probe_failing_run(ort: Runtime, settings: Settings) -> Steps:
-    """One run is refused and one is terminated. Without a model of the user's, a third fails in a kernel."""
+    """Makes a refused run and a terminated one. On embedded models, a third fails in a kernel."""
     api = ort.api
     with subject(ort, settings) as model, ExitStack() as stack:
         session = stack.enter_context(model.session(arena=False))

@@ -27,7 +27,7 @@ def probe_custom_op_domain(ort: Runtime) -> None:
 
 
 def probe_custom_ops(ort: Runtime, settings: Settings) -> Steps:
-    """Needs no session, so it also works with a library that is too old for this runtime's sessions."""
+    """Registers each library. It makes no session, which a library that is too old might not survive."""
 
     def step() -> None:
         for path in settings.custom_ops:

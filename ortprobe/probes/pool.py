@@ -20,7 +20,7 @@ from ortprobe.system.temporary import Workspace, workspace
 
 
 class Pool:
-    """`server` starts any job, and `folders` go away with the pool."""
+    """Runs traced jobs. Its `server` starts any other, and its `folders` go away with it."""
 
     def __init__(self, server: ForkServer, folders: Workspace) -> None:
         self.server, self.folders = server, folders

@@ -74,7 +74,7 @@ def largest(ranges: Sequence[Range]) -> Sizes:
 
 
 def mix(ranges: Sequence[Range], count: int) -> list[Sizes]:
-    """`count` shapes, the largest among them, and then the same again in another order.
+    """Draws `count` shapes, the largest among them, and then the same again in another order.
 
     Each range is cut into parts that give one size each, so a few shapes cover it. The largest shape stands
     for the top part. They come twice because ORT plans a memory pattern in a shape's first run, and

@@ -127,7 +127,7 @@ class Runner:
         return None
 
     def _is_final(self, probe: Probe) -> bool:
-        """False if further probes will replace this one's result, as they may in a sweep."""
+        """Whether this probe's result stands. In a sweep, further probes may replace it."""
         return True
 
     def _on_build(self, error: UsageError, build: RuntimeInfo) -> UsageError:

@@ -198,7 +198,7 @@ def _flags(choice: Choice) -> str:
 
 
 def _inputs(candidates: Candidates, choice: Choice) -> str:
-    """Such as "ids [1, 8], length [1] filled with 8". Those with a value come first, so that none is cut."""
+    """Words a choice, as in "length [1] filled with 8, ids [1, 8]". Filled ones come first."""
     shapes = sorted(candidates.shapes(choice).items(), key=lambda pair: pair[0] not in choice.values)
     parts = [
         f"{name} {shape}" + (f" filled with {choice.values[name]}" if name in choice.values else "")

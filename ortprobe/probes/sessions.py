@@ -38,7 +38,7 @@ def probe_session_from_memory(ort: Runtime, settings: Settings) -> Steps:
 
 
 def probe_session_and_run(ort: Runtime, settings: Settings) -> Steps:
-    """Kernels and providers set things up on a session's first run, which no other step repeats."""
+    """Repeats a session's first run, in which kernels and providers set things up."""
     with subject(ort, settings) as model:
         feeds: dict[str, Any] = {}
 

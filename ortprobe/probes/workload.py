@@ -89,6 +89,7 @@ class Workload:
         return min(limit, self.max_memory or limit)
 
     def fork_server(self) -> ForkServer:
+        """Starts a server whose children get a C++ library that suits the runtime and the operators."""
         return ForkServer(partial(preload_libstdcxx, [self.library], self.custom_ops))
 
 
@@ -226,14 +227,14 @@ def _take_turn(child: Child, outcome: Outcome, memory: int) -> None:
     """Has the child load the model in its first turn, and run the next shape in each of the others."""
     plan = outcome.plan
     if outcome.loaded:
-        child.signal(signal.SIGCONT)
+        child.send_signal(signal.SIGCONT)
         child.send(plan.shapes[len(outcome.runs)])
     message = child.next_message(Limits(plan.workload.timeout, memory)) or _cause_of_death(child, plan)
     if isinstance(message, Failure) or message.peak > plan.memory_limit:  # that may be between two looks
         outcome.failure = message if isinstance(message, Failure) else Failure("memory")
         child.kill()
         return
-    child.signal(signal.SIGSTOP)  # ORT's threads spin after a run, and would slow the next child
+    child.send_signal(signal.SIGSTOP)  # ORT's threads spin after a run, and would slow the next child
     if isinstance(message, Loaded):
         outcome.loaded = message
     else:

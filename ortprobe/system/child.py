@@ -116,7 +116,7 @@ class Child:
         with suppress(ConnectionError):  # it has died, which waiting will show
             self._channel.sendall(_framed(value))
 
-    def signal(self, number: int) -> None:
+    def send_signal(self, number: int) -> None:
         """Sends a signal, unless it has ended."""
         if self.returncode is None:
             with suppress(ProcessLookupError):
@@ -124,7 +124,7 @@ class Child:
 
     def kill(self) -> None:
         """Kills it, and waits for its end."""
-        self.signal(signal.SIGKILL)
+        self.send_signal(signal.SIGKILL)
         self.wait(self._limits)
 
     def wait(self, limits: Limits) -> Child:
@@ -192,16 +192,16 @@ class Child:
         if overdue > 0:
             self.exceeded = self.exceeded or "seconds"
             if not (self.records_stacks and overdue < _SECONDS_FOR_STACKS and _ask_for_stacks(self.pid)):
-                self.signal(signal.SIGKILL)
+                self.send_signal(signal.SIGKILL)
         elif limits.memory is not None and psutil.Process(self.pid).memory_info().rss > limits.memory:
             self.exceeded = "memory"
-            self.signal(signal.SIGKILL)
+            self.send_signal(signal.SIGKILL)
         elif has_told:
             self._active_at, self._cpu_at_message = self.seconds, None
         elif (limits.asleep or limits.busy) and not self.exceeded:
             self.exceeded = self._hang()
             if self.exceeded:
-                self.signal(signal.SIGABRT)  # the main thread takes it, and the ledger gets its stack
+                self.send_signal(signal.SIGABRT)  # the main thread takes it, and the ledger gets its stack
 
     def _hang(self) -> Literal["asleep", "busy"] | None:
         process = psutil.Process(self.pid)
@@ -296,8 +296,11 @@ def record_stacks_on_time_out(listen_in_tracer: Callable[[int, int], object]) ->
 
 def _send(kind: str, value: object) -> None:
     unsent = memoryview(_framed((kind, value)))
-    while unsent:
-        unsent = unsent[os.write(CHANNEL, unsent) :]
+    try:
+        while unsent:
+            unsent = unsent[os.write(CHANNEL, unsent) :]
+    except OSError as error:
+        raise SystemExit(f"cannot answer on descriptor {CHANNEL}: {error.strerror}; leave it open") from None
 
 
 def _read(size: int) -> bytes:

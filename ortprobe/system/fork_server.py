@@ -21,7 +21,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -34,7 +34,8 @@ from ortprobe.system.imports import importing
 _Job = Callable[[], object]
 
 _LARGEST_REQUEST = 1 << 17
-_STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+# All but the first stop the server.
+_SIGNALS = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 # Imports this very copy of ortprobe, whatever the current directory holds, and leaves the rest of the path.
 _BOOTSTRAP = """import sys
 sys.path[:] = [sys.argv[1], *filter(None, sys.path)]
@@ -145,13 +146,16 @@ class ForkServer:
 def serve(descriptor: int, held: list[int]) -> None:
     """The server's main function. It returns only in the children."""
     requests, server = socket.socket(fileno=descriptor), os.getpid()
+    signal.pthread_sigmask(signal.SIG_SETMASK, _SIGNALS)  # before an import can start threads
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
     with importing():  # the children's collections then pass over these objects, and leave their pages shared
         for _ in ("set-up", "warm-up"):
             if job := pickle.loads(requests.recv(_LARGEST_REQUEST)):
                 job()
     try:
-        with requests, _signal_pipe() as signals:
-            forked = _fork_on_request(requests, signals)
+        with requests:
+            forked = _fork_on_request(requests)
     finally:
         if os.getpid() == server:
             _kill_descendants()
@@ -184,28 +188,10 @@ def start_fresh() -> None:
     do_job(job)
 
 
-@contextmanager
-def _signal_pipe() -> Iterator[int]:
-    """A descriptor that gets the number of each SIGCHLD, and of each signal that asks the server to stop."""
-    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, *_STOP_SIGNALS):
-        signal.signal(number, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    server = os.getpid()
-    yield reader
-    if os.getpid() != server:
-        signal.set_wakeup_fd(-1)
-        for number in (signal.SIGCHLD, *_STOP_SIGNALS):
-            signal.signal(number, signal.SIG_DFL)
-        os.close(reader)
-        os.close(writer)
-
-
-def _fork_on_request(requests: socket.socket, signals: int) -> tuple[list[str], dict[str, str], int] | None:
-    """In each child, returns its command, environment and channel. In the server, None once it is to stop."""
+def _fork_on_request(requests: socket.socket) -> tuple[list[str], dict[str, str], int] | None:
+    """Forks for each request. Returns a child's command, environment and channel; None in the server."""
     linux.adopt_orphans()
-    server = os.getpid()
+    server, signals = os.getpid(), linux.signal_descriptor(_SIGNALS)
     status_pipes: dict[int, int] = {}  # by process id
     poll = select.poll()
     poll.register(requests, select.POLLIN)
@@ -213,7 +199,7 @@ def _fork_on_request(requests: socket.socket, signals: int) -> tuple[list[str], 
     with suppress(ConnectionError):
         while True:
             if signals in dict(poll.poll()):
-                if set(os.read(signals, 4096)) & set(_STOP_SIGNALS):
+                if signal.sigwait(_SIGNALS) != signal.SIGCHLD:
                     break
                 _reap(status_pipes)
                 continue
@@ -228,7 +214,8 @@ def _fork_on_request(requests: socket.socket, signals: int) -> tuple[list[str], 
                 linux.die_with(server)
                 os.dup2(output, 1)
                 os.dup2(output, 2)
-                for each in (output, status, *status_pipes.values()):
+                signal.pthread_sigmask(signal.SIG_SETMASK, ())
+                for each in (output, status, signals, *status_pipes.values()):
                     os.close(each)
                 command, environment = pickle.loads(request)
                 return command, environment, channel

@@ -11,7 +11,10 @@ from typing import Any
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """For a command's own process. Modules stay for good, so the collector need never look at them."""
+    """Pauses the garbage collector during imports, and keeps it off their objects for good.
+
+    It is for ortprobe's own processes only.
+    """
     gc.disable()
     try:
         yield
@@ -21,7 +24,7 @@ def importing() -> Iterator[None]:
 
 
 def late_export(package: str, homes: Mapping[str, str], name: str) -> Any:
-    """For a package's `__getattr__`. `homes` has the module of each name."""
+    """Imports a name on first use, for a package's `__getattr__`. `homes` has each name's module."""
     if name not in homes:
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)

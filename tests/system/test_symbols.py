@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ortprobe.system.symbols import Location, symbolize
+from ortprobe.system.symbols import CodeLocation, symbolize
 from ortprobe.system.symbols.demangle import readable
 
 # Prints the ELF address of each call to here().
@@ -94,8 +94,8 @@ def frames(path, address):
 
 def inlined_call(folder, address):
     return (
-        Location("program", "wrapper", str(folder / "wrapper.h"), line_of("in wrapper", HEADER), address),
-        Location("program", "exported", str(folder / "program.c"), line_of("in exported"), address),
+        CodeLocation("program", "wrapper", str(folder / "wrapper.h"), line_of("in wrapper", HEADER), address),
+        CodeLocation("program", "exported", str(folder / "program.c"), line_of("in exported"), address),
     )
 
 
@@ -136,7 +136,7 @@ def test_lines_and_inlined_frames(tmp_path, install, reader, flags):
     assert symbolize((str(program), address) for address in (inlined, plain, inlined)) == {
         (str(program), inlined): inlined_call(tmp_path, inlined),
         (str(program), plain): (
-            Location("program", "hidden", str(tmp_path / "program.c"), line_of("in hidden"), plain),
+            CodeLocation("program", "hidden", str(tmp_path / "program.c"), line_of("in hidden"), plain),
         ),
     }
 
@@ -163,16 +163,16 @@ def test_cxx_names_are_qualified_also_when_inlined(tmp_path, install, reader):
 def test_symbol_table_alone_gives_functions(tmp_path):
     program, addresses = build(tmp_path)
     assert [frames(program, address) for address in addresses] == [
-        (Location("program", "exported", offset=addresses[0]),),
-        (Location("program", "hidden", offset=addresses[1]),),
+        (CodeLocation("program", "exported", offset=addresses[0]),),
+        (CodeLocation("program", "hidden", offset=addresses[1]),),
     ]
 
 
 def test_stripped_function_is_not_named_after_its_exported_neighbour(tmp_path):
     program, (exported, hidden) = build(tmp_path, "-s")
     assert exported < hidden
-    assert frames(program, exported) == (Location("program", "exported", offset=exported),)
-    assert frames(program, hidden) == (Location("program", offset=hidden),)
+    assert frames(program, exported) == (CodeLocation("program", "exported", offset=exported),)
+    assert frames(program, hidden) == (CodeLocation("program", offset=hidden),)
 
 
 @pytest.mark.parametrize("reader", READERS)
@@ -198,7 +198,7 @@ def test_debug_file_of_another_build_is_not_used(tmp_path, build_id):
     split_debug_file(program, tmp_path / "program.debug")
     other, _ = build(tmp_path / "other", "-g", f"-Wl,--build-id={build_id}", source="\n\n" + C_PROGRAM)
     split_debug_file(other, tmp_path / "program.debug")
-    assert frames(program, hidden) == (Location("program", offset=hidden),)
+    assert frames(program, hidden) == (CodeLocation("program", offset=hidden),)
 
 
 def test_one_offline_call_for_a_module_with_lines_and_none_for_others(tmp_path, install, monkeypatch):
@@ -236,14 +236,14 @@ def test_unreadable_modules_give_module_and_offset(tmp_path):
     (tmp_path / "folder.so").mkdir()
     os.mkfifo(tmp_path / "pipe.so")
     for name in ("missing.so", "empty.so", "text.so", "folder.so", "pipe.so", "nul\0.so"):
-        assert frames(tmp_path / name, 4096) == (Location(name, offset=4096),)
-    assert frames(tmp_path / "gone.so (deleted)", 7) == (Location("gone.so", offset=7),)
-    assert frames("", 7) == (Location(offset=7),)
+        assert frames(tmp_path / name, 4096) == (CodeLocation(name, offset=4096),)
+    assert frames(tmp_path / "gone.so (deleted)", 7) == (CodeLocation("gone.so", offset=7),)
+    assert frames("", 7) == (CodeLocation(offset=7),)
 
 
 @pytest.mark.parametrize("address", [-1, 0, 1 << 63, 1 << 70])
 def test_address_outside_the_code(address):
-    assert frames(sys.executable, address) == (Location(Path(sys.executable).name, offset=address),)
+    assert frames(sys.executable, address) == (CodeLocation(Path(sys.executable).name, offset=address),)
 
 
 @pytest.mark.parametrize("reader", READERS)
@@ -272,8 +272,8 @@ def test_real_runtime_has_its_entry_point_named_and_nothing_after_it():
     table = subprocess.check_output(["readelf", "-W", "--dyn-syms", library], text=True)
     start, size = re.search(r"(\w{16}) +(\d+) FUNC.* OrtGetApiBase", table).groups()
     end = int(start, 16) + int(size)
-    assert frames(library, end - 1) == (Location(library.name, "OrtGetApiBase", offset=end - 1),)
-    assert frames(library, end) == (Location(library.name, offset=end),)
+    assert frames(library, end - 1) == (CodeLocation(library.name, "OrtGetApiBase", offset=end - 1),)
+    assert frames(library, end) == (CodeLocation(library.name, offset=end),)
 
 
 @pytest.mark.parametrize(
@@ -318,8 +318,8 @@ def test_real_runtime_has_its_entry_point_named_and_nothing_after_it():
         ("_RNCNvCs1_3app4mains_0B3_", "app::main::{closure#1}"),
         ("_RINvC3app3runNtB2_3BoxE", "app::run"),
         ("_RNvMC3appINtB2_3BoxAfj10_E3get", "<app::Box<[f32; 16]>>::get"),
-        ("_RNvMC3appINtB2_3BoxTFUKChEuQSlEE3get", "<app::Box<(fn(u8), &mut [i32])>>::get"),
-        ("_RNvMC3appDNtB2_4Stepp4ItemhEL_3get", "<dyn app::Step>::get"),
+        ("_RNvMC3appINtB2_3BoxTFUKChEuQSlEE3get", "<app::Box<...>>::get"),
+        ("_RNvMC3appDNtB2_4Stepp4ItemhEL_3get", "<dyn app::Step<Item = u8>>::get"),
         ("_RNvC3appu8gdel_5qa", "app::gödel"),
         ("_RNvC3app9cut", "_RNvC3app9cut"),
         ("_RNvB_4loop", "_RNvB_4loop"),

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ortprobe.commands import argument_types, probe_flags
+from ortprobe.commands import argument_types, probe_flags, say
 from ortprobe.errors import InconclusiveError, UsageError
-from ortprobe.text import paragraph
 
 if TYPE_CHECKING:
     from ortprobe.commands.probe_flags import Afterwards
@@ -96,15 +93,10 @@ def _prepare_bug_report(args: argparse.Namespace) -> Afterwards:
 
     def write(report: Report, probes: Sequence[Probe], options: RunOptions) -> None:
         try:
-            make_bug_report(report, probes, options, args.bug_report, _say)
+            make_bug_report(report, probes, options, args.bug_report, say)
         except (UsageError, InconclusiveError, OSError) as error:
-            _say(f"no bug report was written: {error}")
+            say(f"no bug report was written: {error}")
         except Exception:
-            _say(f"{traceback.format_exc()}no bug report was written; this is a bug in ortprobe")
+            say(f"{traceback.format_exc()}no bug report was written; this is a bug in ortprobe")
 
     return write
-
-
-def _say(text: str) -> None:
-    with suppress(OSError):
-        print("\n".join(paragraph(text)), file=sys.stderr, flush=True)

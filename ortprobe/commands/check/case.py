@@ -107,6 +107,7 @@ def _make_names_text(model: ModelProto) -> None:
 
 
 def external_bytes(tensor: TensorProto) -> bytes:
+    """The contents of a weight that is stored outside the model."""
     if tensor.HasField("raw_data"):
         return tensor.raw_data
     entries = {entry.key: entry.value for entry in tensor.external_data}

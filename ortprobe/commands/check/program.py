@@ -273,12 +273,12 @@ def verify(
 ) -> Verified:
     """Finds the first check that shows the finding on the first build, and runs that on the others too."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
+    # A program that misses the fault would exit with 0, and so call every build fixed. The last never does.
+    checks = [*checks, _UNJUDGED]
+    text = source(program, checks[0])
     if not compiler or not shutil.which(compiler[0]):
-        text = source(program, next(iter(checks), _UNJUDGED))
         return Verified(text, {}, "it was not run, since no C compiler was found", "install cc, or set CC")
-
     if not exports(builds[0].path, "OrtGetApiBase"):
-        text = source(program, next(iter(checks), _UNJUDGED))
         return Verified(text, {}, "it was not run, since this build is a Python module that C cannot call")
 
     preloaded = " ".join(map(str, [os.environ.get("LD_PRELOAD", ""), *preloads(program)]))
@@ -291,8 +291,7 @@ def verify(
             [binary, Path(build.path).absolute(), model, *libraries], LD_PRELOAD=preloaded
         )
 
-    # A program that misses the fault would exit with 0, and so call every build fixed. The last never does.
-    for check in [*checks, _UNJUDGED]:
+    for check in checks:
         text = source(program, check)
         file.write_text(text)
         compiled = children.command([*compiler, file, "-o", binary, "-ldl"])

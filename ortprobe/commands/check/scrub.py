@@ -329,7 +329,7 @@ class _ValueGenerator:
         self._random, self._zeros = np.random.default_rng(seed), zeros
 
     def _array(self, kind: ElementType, count: int) -> Any:
-        """`count` elements, or their bytes where numpy lacks the type."""
+        """Generates `count` elements, or their bytes where numpy lacks the type."""
         if kind is STRING:
             return np.array([f"text{index}" for index in range(count)], object)
         if kind.dtype is None:
@@ -363,6 +363,7 @@ class _ValueGenerator:
                 setattr(attribute, field, value)
 
     def like(self, value: Any) -> Any:
+        """A generated input with the type and shape of `value`."""
         if isinstance(value, list):
             return [self.like(part) for part in value]
         if isinstance(value, dict):

@@ -27,6 +27,7 @@ class Work:
 
     @property
     def runs(self) -> bool:
+        """Whether the step runs the model, and so needs inputs."""
         return self.set_up.endswith("inputs")
 
 

@@ -62,7 +62,7 @@ class Children:
 
 
 class Trials:
-    """`case` is the smallest so far that has the fault, and `sighting` is the fault as that case has it."""
+    """Holds the smallest `case` so far that has the fault, and the `sighting` of the fault in it."""
 
     def __init__(
         self, children: Children, probe: Probe, sighting: Sighting, case: Case, say: Callable[[str], None]

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import math
 import os
 import sys
 from typing import TYPE_CHECKING, Any, get_args
 
-from ortprobe.commands import argument_types
+from ortprobe.commands.argument_types import (
+    add_repeatable,
+    count,
+    dimension_range,
+    factor,
+    path,
+    seconds,
+    size,
+)
 from ortprobe.errors import UsageError
 from ortprobe.report.memory import Language
 
@@ -36,18 +43,16 @@ def add_parser(subparsers: Any) -> None:
         "trade.",
         epilog=_EXAMPLES,
     )
-    path, count = argument_types.path, argument_types.count
     parser.add_argument("model", metavar="MODEL", type=path, help=".onnx or .ort")
 
     group = parser.add_argument_group("the work")
-    group.add_argument(
+    add_repeatable(
+        group,
         "--dim",
-        metavar="NAME=LOW..HIGH",
-        type=argument_types.dimension_range,
-        action="append",
-        default=[],
-        help="the sizes of a dimension; also NAME=N, NAME=LOW..HIGH:STEP, and A,B=LOW..HIGH for two that "
-        "are always equal (repeatable)",
+        "NAME=LOW..HIGH",
+        dimension_range,
+        "the sizes of a dimension; also NAME=N, NAME=LOW..HIGH:STEP, and A,B=LOW..HIGH for two that "
+        "are always equal",
     )
     group.add_argument(
         "--concurrency", metavar="N", type=count, default=1, help="runs in progress at once (default: 1)"
@@ -60,14 +65,7 @@ def add_parser(subparsers: Any) -> None:
         help="an ONNX Runtime library, or a folder that holds one "
         "(default: $ORTPROBE_LIB, else the onnxruntime package's, else the system's)",
     )
-    group.add_argument(
-        "--custom-ops",
-        metavar="LIB",
-        type=path,
-        action="append",
-        default=[],
-        help="a custom-operator library to register (repeatable)",
-    )
+    add_repeatable(group, "--custom-ops", "LIB", path, "a custom-operator library to register")
     group.add_argument(
         "--inputs", metavar="FILE.npz", type=path, help="arrays for inputs that need real values"
     )
@@ -89,13 +87,13 @@ def add_parser(subparsers: Any) -> None:
     group.add_argument(
         "--max-memory",
         metavar="SIZE",
-        type=argument_types.size,
+        type=size,
         help="the most memory to use, such as 2GB (default and at most: 3/4 of what is available)",
     )
     group.add_argument(
         "--timeout",
         metavar="SECONDS",
-        type=argument_types.seconds,
+        type=seconds,
         default=600,
         help="time limit for loading, and for each run (default: 600)",
     )
@@ -104,7 +102,7 @@ def add_parser(subparsers: Any) -> None:
     group.add_argument(
         "--max-slowdown",
         metavar="FACTOR",
-        type=_factor,
+        type=factor,
         default=1.25,
         help="the most latency to accept, as a multiple of the default's (default: 1.25)",
     )
@@ -183,13 +181,3 @@ def _json_file(name: str | None, workload: Workload) -> str | None:
     if os.path.isfile(file) and (file.endswith((".onnx", ".ort")) or any(p.samefile(file) for p in read)):
         raise UsageError(f"--json would overwrite {name}", "give --json a file of its own")
     return file
-
-
-def _factor(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not value >= 1:
-        raise argparse.ArgumentTypeError(f"expected a factor of 1 or more, such as 1.5, not {text!r}")
-    return value

@@ -21,13 +21,13 @@ from ortprobe.system.symbols.demangle import readable
 from ortprobe.system.symbols.lines import SourceLine, debug_lines, go_lines
 from ortprobe.system.symbols.methods import VirtualMethods
 
-__all__ = ["Location", "method_name", "symbolize"]
+__all__ = ["CodeLocation", "method_name", "symbolize"]
 
 DEBUG_ROOT = "/usr/lib/debug"
 _STT_FUNC, _STB_LOCAL = 2, 0
 
 
-class Location(NamedTuple):
+class CodeLocation(NamedTuple):
     """What is known of an address, at one level of inlining. `module` is a file's name."""
 
     module: str | None = None
@@ -37,7 +37,7 @@ class Location(NamedTuple):
     offset: int | None = None
 
 
-def symbolize(addresses: Iterable[tuple[str, int]]) -> dict[tuple[str, int], tuple[Location, ...]]:
+def symbolize(addresses: Iterable[tuple[str, int]]) -> dict[tuple[str, int], tuple[CodeLocation, ...]]:
     """Map each (module path, ELF virtual address) to at least one location, innermost inlined call first.
 
     Give an address inside the call instruction, not the return address. Ask for all addresses at once:
@@ -74,7 +74,7 @@ def _virtual_methods(path: str, version: tuple[int, ...]) -> VirtualMethods | No
 
 
 @lru_cache(maxsize=512)
-def _known(path: str, version: tuple[int, ...]) -> dict[int, tuple[Location, ...]]:
+def _known(path: str, version: tuple[int, ...]) -> dict[int, tuple[CodeLocation, ...]]:
     """The answers so far for one file."""
     return {}
 
@@ -88,7 +88,7 @@ def _file_version(path: str) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _look_up(path: str, addresses: list[int]) -> dict[int, tuple[Location, ...]]:
+def _look_up(path: str, addresses: list[int]) -> dict[int, tuple[CodeLocation, ...]]:
     module = os.path.basename(path).removesuffix(" (deleted)") or None
     symbols: dict[int, str] = {}
     lines: dict[int, list[SourceLine]] = {}
@@ -108,14 +108,14 @@ def _look_up(path: str, addresses: list[int]) -> dict[int, tuple[Location, ...]]
 
 def _locations(
     module: str | None, offset: int, symbol: str | None, lines: list[SourceLine]
-) -> tuple[Location, ...]:
+) -> tuple[CodeLocation, ...]:
     # Without a line, the programs answer with the nearest symbol, whether or not it covers the address.
     if not any(each.line for each in lines):
         lines = [SourceLine(None, None, None)]
     # The symbol of a static C++ function is qualified, and its name in the debug information is not.
     outermost = lines[-1]._replace(function=symbol or lines[-1].function)
     return tuple(
-        Location(
+        CodeLocation(
             module=module,
             function=readable(function) if function else None,
             file=os.path.normpath(file) if file else None,

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import re
-from functools import cache, lru_cache
-
-from ortprobe.system.symbols import rust_names
+from functools import lru_cache
 
 # Longer template arguments are elided: those of the standard containers run to thousands of characters.
 _LONGEST_TEMPLATE_ARGUMENTS = 24
@@ -14,6 +12,8 @@ _LONGEST_TEMPLATE_ARGUMENTS = 24
 _CLONE_OR_VERSION = re.compile(
     r"(\.(cold|part|isra|constprop|lto_priv|localalias|llvm|__uniq)(\.\d+)*)*(@@?[\w.]+)?$"
 )
+# Rust's legacy symbols look like those of C++, and end in a hash. Its "v0" symbols start with _R.
+_RUST = re.compile(r"(_ZN[\w$.]+17h[0-9a-f]{16}E|_R\w+)(\.\d+)*", re.ASCII)
 _DECORATION = re.compile(r"\[abi:\w+\]| \[clone [^\]]*\]")
 _TOKEN = re.compile(
     r"""\(anonymous\ namespace\)
@@ -26,21 +26,26 @@ _TOKEN = re.compile(
 _CLOSERS = {"(": ")", "<": ">", "{": "}", "[": "]"}
 _QUALIFIERS = re.compile(r"\)(?: const| volatile| &&| &)+(?=::|$)")
 
+_library = lru_cache(ctypes.CDLL)
+
 
 @lru_cache(maxsize=4096)
 def readable(symbol: str) -> str:
     """The name of a C, C++ or Rust function. A symbol that cannot be demangled stays as it is."""
     plain = _CLONE_OR_VERSION.sub("", symbol, count=1) or symbol
-    if rust := rust_names.demangle(plain):
-        return _shorten_rust(rust)
+    if rust := _RUST.fullmatch(plain):
+        import pydemumble
+
+        name = re.sub(r"::h[0-9a-f]{16}$", "", pydemumble.demangle(rust[1]))  # newer releases keep the hash
+        return _shorten_rust(name) or plain
     if not plain.startswith("_Z"):
         # gcc gives no mangled name to templates over local types, but does spell out their arguments.
-        return shorten(plain) if "<" in plain else plain
+        return _shorten(plain) if "<" in plain else plain
     demangled = _demangle(plain)
-    return shorten(demangled) if demangled else plain
+    return _shorten(demangled) if demangled else plain
 
 
-def shorten(signature: str) -> str:
+def _shorten(signature: str) -> str:
     """`void ns::Box<int>::put<char>(char const*) const` becomes `ns::Box<int>::put<char>`."""
     text = _QUALIFIERS.sub(")", _DECORATION.sub("", signature))
     name = group = ""
@@ -63,7 +68,7 @@ def shorten(signature: str) -> str:
 
 
 def _shorten_rust(name: str) -> str:
-    """Elides long type arguments, but not the `<Type as Trait>` that says whose method it is."""
+    """Drops a function's type arguments and elides a type's long ones. `<Type as Trait>` stays."""
     short, starts = "", []
     for token in re.findall(r"->|.", name):
         short += token
@@ -73,6 +78,8 @@ def _shorten_rust(name: str) -> str:
             start = starts.pop()
             if short[start - 1 : start].isalnum():
                 short = short[:start] + _shorten_group(short[start:])
+            elif short[:start].endswith("::") and not short.startswith("<impl ", start):
+                short = short[: start - 2]
     return short
 
 
@@ -92,28 +99,17 @@ def _shorten_group(group: str) -> str:
 
 
 def _demangle(symbol: str) -> str | None:
-    libraries = _libraries()
-    if libraries is None:
+    """Asks libstdc++, whose spelling of lambdas and templates is the one in stored reports."""
+    try:
+        demangle, libc = _library("libstdc++.so.6")["__cxa_demangle"], _library(None)
+    except OSError:
         return None
-    cxx, libc = libraries
+    demangle.restype = libc.malloc.restype = ctypes.c_void_p
     # With a buffer of ours, whatever libstdc++ allocates it also frees, in sight of the tracer's hooks.
     size = ctypes.c_size_t(1 << 16)
     buffer = libc.malloc(size)
-    demangle = cxx["__cxa_demangle"]
-    demangle.restype = ctypes.c_void_p
     result = demangle(symbol.encode(errors="replace"), ctypes.c_void_p(buffer), ctypes.byref(size), None)
     try:
         return ctypes.string_at(result).decode(errors="replace") if result else None
     finally:
         libc.free(ctypes.c_void_p(result or buffer))
-
-
-@cache
-def _libraries() -> tuple[ctypes.CDLL, ctypes.CDLL] | None:
-    try:
-        cxx, libc = ctypes.CDLL("libstdc++.so.6"), ctypes.CDLL(None)
-    except OSError:
-        return None
-    libc.malloc.restype = ctypes.c_void_p
-    libc.free.restype = None
-    return cxx, libc

@@ -53,7 +53,7 @@ def debug_lines(path: str, addresses: list[int]) -> dict[int, list[SourceLine]]:
 
 
 def _ask_program(program: tuple[str, ...], path: str, addresses: list[int]) -> dict[int, list[SourceLine]]:
-    """Empty if the program is missing or fails."""
+    """Asks a symbolizer program for the lines. Empty if it is missing or fails."""
     try:
         done = subprocess.run(
             [*program, "--addresses", "--functions", "--inlines", f"--exe={path}"],
@@ -95,7 +95,7 @@ def _read_dwarf(path: str, addresses: list[int]) -> dict[int, list[SourceLine]]:
         # Clang writes no index of addresses, and then every unit is read.
         for unit in map(_Unit, info.iter_CUs() if None in offsets else map(info.get_CU_at, offsets)):
             if inside := unit.covered(unit.top, addresses):
-                lines |= unit.places(inside)
+                lines |= unit.lines(inside)
     return lines
 
 
@@ -106,7 +106,7 @@ class _Unit:
         self.unit = unit
         self.top = unit.get_top_DIE()
 
-    def places(self, addresses: list[int]) -> dict[int, list[SourceLine]]:
+    def lines(self, addresses: list[int]) -> dict[int, list[SourceLine]]:
         program = self.unit.dwarfinfo.line_program_for_CU(self.unit)
         files = self._files(program)
         chains: dict[int, list[Any]] = {address: [] for address in addresses}
@@ -121,6 +121,7 @@ class _Unit:
         return places
 
     def covered(self, entry: Any, addresses: list[int]) -> list[int]:
+        """Those of `addresses` that lie in the code of a unit, a function or a block."""
         return sorted({at for low, high in self._ranges(entry) for at in _between(addresses, low, high)})
 
     def _descend(self, parent: Any, addresses: list[int], chains: dict[int, list[Any]]) -> None:

@@ -106,6 +106,7 @@ class _Data:
         return string_at(self._strings, name - self._strings_start).removeprefix("*")
 
     def dynamic_type(self, vtable: Word) -> str:
+        """The mangled class of an object with this vtable pointer."""
         return vtable.removeprefix("_ZTV") if isinstance(vtable, str) else self.type_name(self.at(vtable, -1))
 
 
