@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
-from support import models
+from support import downloads, models
 from support.bug_reports import DOMAIN, faulty, model_of, operators, with_operators
 from support.cli import run_ortprobe, run_python
 
@@ -85,8 +85,13 @@ def model_with_functions():
     return model
 
 
-def test_the_names_and_domains_of_local_functions_are_replaced(tmp_path):
-    bug = with_operators(tmp_path, model_with_functions().SerializeToString())
+@pytest.mark.downloads
+def test_no_name_or_domain_of_a_local_function_is_left(tmp_path):
+    """An old build leaves the functions in its optimised graph, and one node leaves nothing to cut."""
+    model = model_with_functions()
+    del model.functions[0].node[0]
+    model.functions[0].node[0].input[0] = "x"
+    bug = with_operators(tmp_path, model.SerializeToString(), "--lib", downloads.runtime("1.16.3"))
     assert b"secret" not in bug.contents
     onnx.checker.check_model(bug.model)
     assert bug.tells_the_twins_apart()
