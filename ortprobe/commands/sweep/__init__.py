@@ -41,7 +41,7 @@ def add_parser(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ortprobe.commands.sweep.plan import plan
-    from ortprobe.commands.sweep.run import Sweeper, as_probe
+    from ortprobe.commands.sweep.sweeper import Sweeper, as_probe
 
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # whatever it was: thousands of odd calls are nobody's data
     jobs = plan(probe_flags.settings(args, args.files), args.only)
