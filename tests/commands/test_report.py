@@ -94,7 +94,7 @@ def test_a_document_has_standard_output_to_itself(name, tmp_path):
         (["--junit", "out", "--html", "./out"], "--junit and --html both name ./out"),
         (["--html", "r.json"], "--html would overwrite r.json"),
         (["--html", "model.onnx"], "--html would overwrite model.onnx"),
-        (["--fail-on", "leak,rising"], "--fail-on: expected growth, leak, or a list of evidence"),
+        (["--fail-on", "leak,rising"], "--fail-on: expected growth, piles, leak, or a list of evidence"),
         (["--html", ""], "--html has an empty file name"),
         (["--baseline", "absent.json"], "cannot read the report absent.json"),
         (["--baseline", "model.onnx"], "model.onnx is not an ortprobe report"),
