@@ -49,4 +49,6 @@ target_include_directories(ortprobe_operators PRIVATE cdefs)
 target_compile_options(ortprobe_operators PRIVATE -Wall -Wextra $<$<BOOL:${ORTPROBE_WERROR}>:-Werror>)
 
 install(TARGETS ortprobe ortprobe_plugin ortprobe_operators LIBRARY DESTINATION ortprobe/ledger)
-install(DIRECTORY cdefs DESTINATION ortprobe PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY cdefs DESTINATION ortprobe PATTERN __pycache__ EXCLUDE PATTERN *.pyi EXCLUDE)
+# A stub-only package of its own: in an editable install, type checkers would not look inside this ortprobe/.
+install(FILES cdefs/_ortprobe_api.pyi DESTINATION _ortprobe_api-stubs RENAME __init__.pyi)

@@ -7,25 +7,38 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ortprobe.api.allocator import Allocator
+    from ortprobe.api.custom_op import CustomOp
+    from ortprobe.api.session import Session
+    from ortprobe.api.values import Tensor
     from ortprobe.errors import InconclusiveError, OrtError, UnsupportedError, UsageError
+    from ortprobe.inputs.types import RawArray, ValueInfo
     from ortprobe.measure.probing import probe
     from ortprobe.measure.tracking import Tracker, track
+    from ortprobe.probes.settings import Settings
     from ortprobe.report.data import Finding, Frame, LeakError, Node, Report, Result
     from ortprobe.runtime import Runtime, add_pairs
 
 __all__ = [
+    "Allocator",
+    "CustomOp",
     "Finding",
     "Frame",
     "InconclusiveError",
     "LeakError",
     "Node",
     "OrtError",
+    "RawArray",
     "Report",
     "Result",
     "Runtime",
+    "Session",
+    "Settings",
+    "Tensor",
     "Tracker",
     "UnsupportedError",
     "UsageError",
+    "ValueInfo",
     "add_pairs",
     "load",
     "probe",
@@ -33,7 +46,15 @@ __all__ = [
 ]
 
 # pytest imports this package in every project where it is installed, so the rest waits until it is used.
-_HOMES = ("errors", "report.data", "measure.probing", "measure.tracking", "runtime")
+_HOMES = (
+    "errors",
+    "report.data",
+    "measure.probing",
+    "measure.tracking",
+    "runtime",
+    "inputs.types",
+    "probes.settings",
+)
 
 
 def load(path: str | os.PathLike[str] | None = None) -> Runtime:
@@ -50,12 +71,14 @@ def load(path: str | os.PathLike[str] | None = None) -> Runtime:
     return runtime.load(library)
 
 
-def __getattr__(name: str) -> Any:
-    for home in _HOMES if name in __all__ else ():
-        module = importlib.import_module(f"ortprobe.{home}")
-        if hasattr(module, name):
-            return globals().setdefault(name, getattr(module, name))
-    raise AttributeError(f"module 'ortprobe' has no attribute {name!r}")
+if not TYPE_CHECKING:  # to a type checker, it would make every misspelt name exist
+
+    def __getattr__(name: str) -> Any:
+        for home in _HOMES if name in __all__ else ():
+            module = importlib.import_module(f"ortprobe.{home}")
+            if hasattr(module, name):
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module 'ortprobe' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

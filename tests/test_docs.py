@@ -8,6 +8,7 @@ import sys
 import pytest
 from support import build, models
 from support.cli import run_ortprobe, run_python
+from support.type_check import TYPED_PROGRAM, assert_strictly_typed
 
 from ortprobe.commands.parser import parse
 from ortprobe.contract import read_pairs
@@ -30,19 +31,31 @@ def python(*arguments, cwd):
     return subprocess.run([sys.executable, "-m", *arguments], cwd=cwd, capture_output=True, text=True)
 
 
-@pytest.mark.slow
-@pages_with("python")
-def test_python_examples_run(page, tmp_path):
-    """A block that starts with a file name is that file, for the page's console examples."""
-    models.save(models.relu(), tmp_path / "model.onnx")
-    models.save(models.custom_op("my.ops", "Double"), tmp_path / "double.onnx")
+def write_examples(page, folder, name):
+    """A block that starts with a file name is that file. The others go into `name`, and are returned."""
     unnamed = ""
     for block in blocks(page, "python"):
         if named := re.match(r"# (\w+\.py)\n", block):
-            (tmp_path / named[1]).write_text(block)
+            (folder / named[1]).write_text(block)
         else:
             unnamed += block
-    (tmp_path / "test_example.py").write_text(unnamed)
+    (folder / name).write_text(unnamed)
+    return unnamed
+
+
+@pytest.mark.downloads
+def test_python_examples_pass_strict_mypy_and_mistakes_do_not(tmp_path):
+    for page in PAGES:
+        write_examples(page, tmp_path, f"page_{page.stem.replace('-', '_')}.py")
+    assert_strictly_typed(TYPED_PROGRAM, *tmp_path.glob("*.py"), cwd=tmp_path)
+
+
+@pytest.mark.slow
+@pages_with("python")
+def test_python_examples_run(page, tmp_path):
+    models.save(models.relu(), tmp_path / "model.onnx")
+    models.save(models.custom_op("my.ops", "Double"), tmp_path / "double.onnx")
+    unnamed = write_examples(page, tmp_path, "test_example.py")
     if "def probe_" in unnamed:
         done = run_ortprobe("run", "test_example.py", cwd=tmp_path)
         assert [result["verdict"] for result in done.results] == ["clean"] * unnamed.count("def probe_")

@@ -9,6 +9,7 @@ import zipfile
 
 import pytest
 from support import build, clients, watching
+from support.type_check import TYPED_PROGRAM, assert_strictly_typed
 
 pytestmark = pytest.mark.downloads
 
@@ -52,15 +53,17 @@ def test_the_wheel_is_one_for_all_pythons_and_passes_auditwheel(dist):
     assert {"ortprobe/ledger/libortprobe.so", "ortprobe/cdefs/ort_api.h", "ortprobe/py.typed"} <= set(names)
     assert {"ortprobe/ledger/libortprobe_plugin.so", "ortprobe/ledger/libortprobe_operators.so"} <= set(names)
     assert {"ortprobe/include/ortprobe/ortprobe.h", "ortprobe/include/ortprobe/gtest.h"} <= set(names)
+    assert "_ortprobe_api-stubs/__init__.pyi" in names
     assert [name for name in names if name.endswith((".c", ".pyc"))] == []
     shown = " ".join(run(sys.executable, "-m", "auditwheel", "show", wheel).split())
     assert re.search(r'consistent with the following platform tag: "manylinux_2_\d+', shown), shown
 
 
-def test_the_sdist_installs_and_runs(dist, tmp_path):
+def test_the_sdist_installs_runs_and_is_typed(dist, tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     run(tmp_path / "venv/bin/pip", "install", only(dist, "*.tar.gz"))
     assert_finds_the_example_leak(tmp_path / "venv/bin/ortprobe", cwd=tmp_path)
+    assert_strictly_typed(TYPED_PROGRAM, cwd=tmp_path, python=tmp_path / "venv/bin/python")
 
 
 @pytest.mark.parametrize("version", ["3.10", "3.11", "3.12", "3.13"])

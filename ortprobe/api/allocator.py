@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ortprobe.api.ffi import address, compiled_ffi
 from ortprobe.api.library import Library
@@ -20,6 +20,11 @@ from ortprobe.api.lifetime import Helper, hold_environment
 from ortprobe.errors import UsageError
 from ortprobe.ledger import attach
 from ortprobe.ledger.library import library_path
+from ortprobe.types import OrtAllocator
+
+if TYPE_CHECKING:
+    pass
+
 
 _VERSION = 25  # the newest version of the struct whose callbacks are all filled in here
 _SPARE_BYTES = 256  # zeros after the struct, for a newer runtime that reads its members unasked
@@ -28,7 +33,7 @@ _by_address: dict[int, Allocator] = {}
 _lock = threading.Lock()  # two threads must not take the same spare struct
 
 
-class Allocator(Helper[Any]):
+class Allocator(Helper[OrtAllocator]):
     """An `OrtAllocator` that hands out host memory, until `close()` or the end of its `with` block.
 
     `memory_info` is an `OrtMemoryInfo*` that stays yours and must outlive it; the default is the CPU's.

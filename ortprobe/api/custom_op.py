@@ -20,6 +20,7 @@ from ortprobe.api.lifetime import Helper
 from ortprobe.api.values import prepare_copy, read_value
 from ortprobe.errors import UnsupportedError, UsageError
 from ortprobe.inputs.types import element_type
+from ortprobe.types import OrtCustomOpDomain, OrtKernelContext
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -34,7 +35,7 @@ _in_blocks: list[CustomOp] = []  # those whose `with` block is open
 _lock = threading.Lock()  # an operator must not close on one thread as a session takes it on another
 
 
-class CustomOp(Helper[Any]):
+class CustomOp(Helper[OrtCustomOpDomain]):
     """One operator in an `OrtCustomOpDomain` of its own, until `close()` or the end of its `with` block.
 
     `compute(context)` gets the raw `OrtKernelContext*`, and `infer_shapes(context)` the raw
@@ -53,7 +54,6 @@ class CustomOp(Helper[Any]):
         domain: str,
         name: str,
         compute: Callable[[Any], object],
-        *,
         inputs: Sequence[Any] = ("float32",),
         outputs: Sequence[Any] = ("float32",),
         infer_shapes: Callable[[Any], object] | None = None,
@@ -91,15 +91,15 @@ class CustomOp(Helper[Any]):
             handle = _create_domain(library, stack, domain, [self])
             super().__init__(f"custom operator {name}", handle, stack.pop_all().close)
 
-    def input(self, context: Any, index: int = 0) -> Any:
+    def input(self, context: OrtKernelContext, index: int = 0) -> Any:
         """Returns a copy of an input. For use inside `compute`."""
         return read_value(self._library, self._library.api.KernelContext_GetInput(context, index))
 
-    def state(self, context: Any) -> Any:
+    def state(self, context: OrtKernelContext) -> Any:
         """Returns what `create_kernel` returned for this node, or None. For use inside `compute`."""
         return self._kernel.states.get(address(context))
 
-    def set_output(self, context: Any, array: Any, index: int = 0) -> None:
+    def set_output(self, context: OrtKernelContext, array: Any, index: int = 0) -> None:
         """Makes an output a copy of `array`. For use inside `compute`."""
         kind, shape, fill = prepare_copy(self._library, array)
         declared = self._kernel.outputs

@@ -8,14 +8,15 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from ortprobe.api.calls import Api
+from ortprobe.api.calls import Wrappers
 from ortprobe.api.ffi import shared_ffi
 from ortprobe.api.search import MODULE_ENTRY, check_runtime
 from ortprobe.contract import functions, tables
 from ortprobe.errors import UsageError
 from ortprobe.system.library_check import exports, run_path
+from ortprobe.types import Api
 
 
 class Library:
@@ -42,11 +43,12 @@ class Library:
                 f"{self.path} calls itself {self.version} but does not offer API version {self.api_version}",
                 "pass a release of ONNX Runtime",
             )
-        self.api: Api = Api(self.raw, self.version, self.api_version)
+        self._wrappers = Wrappers(self.raw, self.version, self.api_version)
+        self.api = cast(Api, self._wrappers)
 
     def has(self, function: str) -> bool:
         """Whether this runtime has the C API function of that name."""
-        return function in functions() and self.api._why_missing(functions()[function]) is None
+        return function in functions() and self._wrappers._why_missing(functions()[function]) is None
 
     def __repr__(self) -> str:
         return f"<ONNX Runtime {self.version} at {self.path}>"

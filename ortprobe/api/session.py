@@ -27,6 +27,7 @@ from ortprobe.errors import OrtError, UsageError
 from ortprobe.inputs.feeds import example_inputs
 from ortprobe.inputs.types import ValueInfo
 from ortprobe.system.temporary import needing_room
+from ortprobe.types import OrtSession
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -132,7 +133,7 @@ def register_op_library(library: Library, stack: ExitStack, options: Any, path: 
     stack.callback(_ctypes.dlclose, address(handle))
 
 
-class Session(Helper[Any]):
+class Session(Helper[OrtSession]):
     """An `OrtSession` and a reference to the `OrtEnv`, until `close()` or the end of its `with` block.
 
     `model` is a path, or the model's bytes. `Keywords` lists the options. In their place, `options` may be
@@ -147,7 +148,12 @@ class Session(Helper[Any]):
         options: Any = None,
         **keywords: Unpack[Keywords],
     ) -> None:
-        _check_keywords(options, keywords)
+        given = [name for name, value in keywords.items() if value is not None]
+        if options is not None and given:
+            raise UsageError(
+                f"options= is used as it is, so {given[0]}= would have no effect",
+                "pass configure=FUNCTION in its place, to adjust the options that the keywords give",
+            )
         self._library = library
         self._ops: list[CustomOp] = []
         source = _path_or_bytes(model)
@@ -227,19 +233,6 @@ def _path_or_bytes(model: object) -> Path | bytes:
     raise UsageError(
         f"a {type(model).__name__} is not a model", "pass a path, or bytes such as model.SerializeToString()"
     )
-
-
-def _check_keywords(options: Any, keywords: Keywords) -> None:
-    for name in keywords:
-        if name not in Keywords.__annotations__:
-            raise TypeError(
-                f"a session has no option {name!r}; it has: {', '.join(Keywords.__annotations__)}"
-            )
-        if options is not None:
-            raise UsageError(
-                f"options= is used as it is, so {name}= would have no effect",
-                "pass configure=FUNCTION in its place, to adjust the options that the keywords give",
-            )
 
 
 _PROVIDER = re.compile(rb'"provider"\s*:\s*"([^"]+)"')  # node names are not escaped, so it may not be JSON

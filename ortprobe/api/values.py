@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -25,9 +25,13 @@ from ortprobe.inputs.types import (
     element_type,
     type_name,
 )
+from ortprobe.types import OrtValue
+
+if TYPE_CHECKING:
+    pass
 
 
-class Tensor(Helper[Any]):
+class Tensor(Helper[OrtValue]):
     """An `OrtValue` that holds a copy of an array, until `close()` or the end of its `with` block."""
 
     def __init__(self, library: Library, array: Any) -> None:

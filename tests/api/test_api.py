@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support import models
 
-from ortprobe.api.calls import Api
+from ortprobe.api.calls import Wrappers
 from ortprobe.api.custom_op import CustomOp
 from ortprobe.api.library import open_library
 from ortprobe.api.search import find_library
@@ -114,7 +114,7 @@ def test_names_can_be_discovered(api):
 
 
 def test_a_function_of_a_later_version_has_a_signature_but_refuses(library):
-    old = Api(library.raw, "1.15.1", 15)
+    old = Wrappers(library.raw, "1.15.1", 15)
     assert inspect.signature(old.RunAsync) == inspect.signature(library.api.RunAsync)
     with pytest.raises(UnsupportedError, match=r"RunAsync needs ONNX Runtime 1\.16 .* this is 1\.15\.1"):
         old.RunAsync()
@@ -122,7 +122,7 @@ def test_a_function_of_a_later_version_has_a_signature_but_refuses(library):
 
 @pytest.fixture
 def copied(library):
-    """An `Api` over a copy of the table, whose slots a test may replace."""
+    """An `ort.api` over a copy of the table, whose slots a test may replace."""
     table = library.ffi.new("OrtApi*")
     known = max(
         each.slot for name, each in functions().items() if each.table == "OrtApi" and library.has(name)
@@ -140,7 +140,7 @@ def copied(library):
         setattr(table, name, callbacks[-1])
         return calls
 
-    return Api(table, library.version, library.api_version), spy
+    return Wrappers(table, library.version, library.api_version), spy
 
 
 def test_the_slot_is_read_at_each_call(copied):

@@ -17,8 +17,8 @@ from ortprobe.contract.c_api import Function, Parameter
 from ortprobe.errors import UnsupportedError
 
 
-class Api:
-    """Functions and enum constants by their C names. Each wrapper is built when it is first asked for."""
+class Wrappers:
+    """What `ort.api` is at run time. It builds each function's wrapper when that is first asked for."""
 
     def __init__(self, table: Any, version: str, api_version: int) -> None:
         self._table = table

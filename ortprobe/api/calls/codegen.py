@@ -10,7 +10,7 @@ import functools
 import keyword
 import linecache
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ortprobe.api.calls.arguments import CArray, Converter, kept_objects
@@ -20,6 +20,15 @@ from ortprobe.contract.c_api import Function, Parameter, Rule
 from ortprobe.errors import OrtError
 
 _TAKEN = ("released", "consumed", "consumed-if-nulled")
+_NOTES = {
+    "borrowed": "Do not release {}: it is borrowed.",
+    "released": "Releases {}.",
+    "consumed": "ORT owns {} once the call succeeds.",
+    "consumed-if-nulled": "ORT owns the elements of {} that it takes, even if the call fails.",
+    "kept": "ORT keeps {}, which must outlive {}.",
+    "os-handle": "Close {} with the operating system's own call.",
+    "unmodelled": "ortprobe cannot follow calls through {}.",
+}
 
 
 def build_wrapper(function: Function, table: Any) -> Callable[..., Any]:
@@ -31,7 +40,7 @@ def build_wrapper(function: Function, table: Any) -> Callable[..., Any]:
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     exec(compile(source, filename, "exec"), writer.namespace)
     wrapper: Callable[..., Any] = writer.namespace[function.name]
-    wrapper.__doc__ = describe_function(function)
+    wrapper.__doc__ = _docstring(function)
     return wrapper
 
 
@@ -78,20 +87,25 @@ def _text(pointer: Any, length: int = -1) -> str | None:
     return data.decode("utf-8", "surrogateescape")
 
 
-def describe_function(function: Function) -> str:
-    """Writes a wrapper's docstring: the C declaration, the first release that has it, and what to release."""
+def _docstring(function: Function) -> str:
     parameters = ", ".join(f"{each.ctype} {each.name}" for each in function.parameters)
-    lines = [f"{function.returns} {function.table}::{function.name}({parameters or 'void'})", ""]
-    lines.append(f"Since ONNX Runtime 1.{function.since}.")
+    declaration = f"{function.returns} {function.table}::{function.name}({parameters or 'void'})"
+    return "\n".join([declaration, "", f"Since ONNX Runtime 1.{function.since}.", *ownership_notes(function)])
+
+
+def ownership_notes(function: Function) -> Iterator[str]:
+    """Yields a sentence for each pointer that the caller must release, must not, or must keep."""
+    if function.name == "CreateStatus":
+        yield "Release the result with ReleaseStatus."
     for rule in function.rules:
+        name = "the result" if rule.parameter == "return" else python_name(rule.parameter)
         if rule.ownership.startswith(("owned", "counted", "block")):
             release = release_functions()[rule.resource or ""]
-            if rule.ownership == "block-of-owned":
+            if rule.ownership.startswith("block-of-"):
                 release += " (each element) and AllocatorFree"
-            lines.append(f"Release {rule.parameter} with {release}.")
-        elif rule.ownership != "input":
-            lines.append(f"{rule.parameter}: {rule.ownership}.")
-    return "\n".join(lines)
+            yield f"Release {name} with {release}."
+        elif rule.ownership in _NOTES:
+            yield _NOTES[rule.ownership].format(name, rule.holder)
 
 
 def python_name(name: str) -> str:

@@ -111,7 +111,9 @@ class Fixtures:
                 self.own(value[index], free if kind == "block-of-blocks" else self.api.ReleaseValue)
         elif kind == "owned-async":
             self.api.ReleaseStatus(self.get("statuses").get())  # waits for the callback
-            self.stack.callback(lambda: [self.api.ReleaseValue(each) for each in value if each not in given])
+            for each in value:
+                if each not in given:
+                    self.own(each, self.api.ReleaseValue)
         elif release and kind in ("owned", "counted", "owned-if-null"):
             # A release that takes a second argument takes the count that came with the pointer.
             count = list(results.values())[1 : len(release.parameters)]
