@@ -186,7 +186,7 @@ class _WrapperWriter:
         self.defaulted: list[str] = []
         self.before: list[str] = []
         self.arguments: dict[str, str] = {}  # C parameter -> expression
-        self.arrays: set[str] = set()  # the parameters whose variable holds an CArray
+        self.arrays: set[str] = set()  # the parameters whose variable holds a CArray
         self.results: list[str] = []
         self.measured: dict[str, str] = {}  # length parameter -> the first array that gives it
         self.size_query: Parameter | None = None

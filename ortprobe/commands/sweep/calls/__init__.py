@@ -68,7 +68,7 @@ _TRIALS: dict[str, Callable[[Fixtures, Any], object]] = {
 
 
 def _use_result(f: Fixtures, function: Function, arguments: Mapping[str, Any], result: Any) -> None:
-    """Goes on with the session that the call made, or with the object that it with_dependents."""
+    """Goes on with the session that the call made, or with the object that it changed."""
     first, last = function.parameters[0], function.parameters[-1]
     if _ADDS_VENDORS_PROVIDER.search(function.name):
         return

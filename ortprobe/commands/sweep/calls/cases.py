@@ -76,7 +76,7 @@ def _spoilt_cases(function: Function) -> Iterator[CallCase]:
     for parameter in (each for each in visible_parameters(function) if each.direction != "out"):
         try:
             found = variants(function, parameter)
-        except UnsupportedError:  # the usual_argument call says so
+        except UnsupportedError:  # the usual call says so
             return
         for label, values in found.items():
             name = f"{function.name}:{parameter.name}={label}"
