@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from ortprobe.errors import UsageError
-from ortprobe.inputs.onnx.reader import input_shapes
 from ortprobe.probes.settings import Settings
 
 if TYPE_CHECKING:
@@ -132,27 +131,11 @@ def plan(settings: Settings, only: Sequence[str] = ()) -> list[Probe]:
 
 
 def per_model(settings: Settings) -> list[tuple[str, Settings]]:
-    """Splits the settings by model. Each comes with what to add to a probe's name."""
+    """Lists, for each model, what to add to a probe's name, and the settings with that model alone."""
     models = list(dict.fromkeys(settings.models))
-    if len(models) < 2:
-        return [("", dataclasses.replace(settings, models=(model,))) for model in models]
     names_differ = len({model.name for model in models}) == len(models)
-    dims = _share_dims(settings.dims, models)
+    suffixes = [f"[{model.name if names_differ else model}]" if len(models) > 1 else "" for model in models]
     return [
-        (
-            f"[{model.name if names_differ else model}]",
-            dataclasses.replace(settings, models=(model,), dims=own),
-        )
-        for model, own in zip(models, dims, strict=True)
+        (suffix, dataclasses.replace(settings, models=(model,)))
+        for suffix, model in zip(suffixes, models, strict=True)
     ]
-
-
-def _share_dims(dims: dict[str, int], models: Sequence[Path]) -> list[dict[str, int]]:
-    """Gives each model the sizes whose names it has. One that none has goes to all, to be refused there."""
-    if not dims:
-        return [{} for _ in models]
-    from ortprobe.inputs.dimensions import settable_names
-
-    names = [{each for pair in input_shapes(model) for each in settable_names(*pair)} for model in models]
-    known = set().union(*names)
-    return [{name: size for name, size in dims.items() if name in own or name not in known} for own in names]

@@ -19,7 +19,8 @@ from ortprobe.measure.other_process import Ending, judge_probe, own_crash
 from ortprobe.probes.catalog import PREFIX, Probe
 from ortprobe.probes.child import ProbeAnswer, identify_build, list_probes, run_probe
 from ortprobe.probes.pool import Pool
-from ortprobe.probes.search import Search, find_inputs
+from ortprobe.probes.search import Search, dimensions_of, find_inputs
+from ortprobe.probes.settings import Settings
 from ortprobe.report.data import Coverage, Result, RuntimeInfo
 from ortprobe.system.child import Child, Limits
 
@@ -76,8 +77,32 @@ class Runner:
                 raise UsageError(f"no probes in {script}", f"define one, such as `def {PREFIX}session(ort):`")
         return functions
 
-    def find_inputs(self, probes: Sequence[Probe]) -> list[Probe]:
-        """The same probes, with sizes and values that their models run on. All builds get the same."""
+    def _share_dims(self, probes: Sequence[Probe], settings: Settings) -> Iterator[Probe]:
+        """Gives each probe the sizes whose names its model has, by asking the newest build that loads it.
+
+        A name that no model has goes to all, to be refused there, unless some model did not load.
+        """
+        server, names = self._pool.server, dict[Path, set[str]]()
+        for build in sorted(self.builds, key=version_order, reverse=True):
+            models = [model for model in settings.models if model not in names]
+            starts = (
+                server.start(partial(dimensions_of, Path(build.path), each, settings)) for each in models
+            )
+            for index, child in server.in_parallel(starts, self._options.jobs, Limits(self._load_timeout)):
+                if child.result is not None:
+                    names[models[index]] = child.result
+        strays = (
+            set(settings.dims).difference(*names.values()) if len(names) == len(settings.models) else set()
+        )
+        for probe in probes:
+            own = strays.union(*(names.get(model, ()) for model in probe.settings.models))
+            dims = {name: size for name, size in probe.settings.dims.items() if name in own}
+            yield replace(probe, settings=replace(probe.settings, dims=dims))
+
+    def find_inputs(self, probes: Sequence[Probe], settings: Settings) -> list[Probe]:
+        """Returns the probes, with sizes and values that their models run on. All builds get the same."""
+        if settings.dims and len(settings.models) > 1:
+            probes = list(self._share_dims(probes, settings))
         waiting = {probe.settings.models[0]: probe.settings for probe in probes if probe.runs_model}
         searches: dict[Path, Search] = {}
         # The newest build reads the most models, and is the strictest about their inputs.

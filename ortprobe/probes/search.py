@@ -20,8 +20,9 @@ from ortprobe.api.errors import model_name, plain_message
 from ortprobe.api.library import open_library
 from ortprobe.api.search import find_library
 from ortprobe.api.session import Session
-from ortprobe.errors import OrtError, UnsupportedError
+from ortprobe.errors import OrtError, UnsupportedError, UsageError
 from ortprobe.inputs.candidates import Candidates, Choice, with_values
+from ortprobe.inputs.dimensions import settable_names
 from ortprobe.inputs.types import ValueInfo
 from ortprobe.probes.fixture import session_keywords
 from ortprobe.probes.settings import INPUTS_REMEDY, Settings
@@ -92,6 +93,15 @@ def find_inputs(
                 )
                 waiting.append((settings, [*made, replace(last, failure=how, died=True)]))
     return searches
+
+
+def dimensions_of(library: Path, model: Path, settings: Settings) -> set[str] | None:
+    """A child's job: loads the model, and lists the names that --dim takes. None if it does not load."""
+    keywords = session_keywords(settings)
+    with suppress(UsageError), Session(open_library(find_library(library)), model, **keywords) as session:
+        tensors = [info.innermost() for info in session.inputs]
+        return {name for tensor in tensors for name in settable_names(tensor.name, tensor.shape)}
+    return None
 
 
 def _search(library: Path, settings: Settings, earlier: Sequence[Attempt], timeout: float) -> Search | None:

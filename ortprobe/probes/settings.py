@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ortprobe.api.search import check_op_library
 from ortprobe.errors import UsageError
-from ortprobe.inputs.files import check_file, check_inputs_file
-from ortprobe.inputs.onnx.reader import external_data
+from ortprobe.inputs.files import check_external_data, check_file, check_inputs_file
 from ortprobe.system.library_check import check_shared_library
 
 INPUTS_REMEDY = "set its dimensions with --dim NAME=N, or give real inputs with --inputs FILE.npz"
@@ -41,7 +39,7 @@ def validate(settings: Settings) -> None:
     """Refuses bad files and flags now, so that a mistake costs no child process."""
     for model in settings.models:
         check_file(model, "model")
-        _check_external_data(model)
+        check_external_data(model)
     for library in settings.custom_ops:
         check_op_library(library)
     if settings.provider_library:
@@ -53,20 +51,3 @@ def validate(settings: Settings) -> None:
         raise UsageError(f"{flag} describes a model's inputs, and no model is named", "add the model's path")
     if settings.provider_options and not (settings.provider or settings.provider_library):
         raise UsageError("--provider-option has no provider to go to", "name one with --provider")
-
-
-def _check_external_data(model: Path) -> None:
-    """Refuses missing or short weight files. Old runtimes map a short one, and die of SIGBUS."""
-    for name, needed in external_data(model):
-        file = model.parent / name
-        if not os.path.isfile(file):
-            raise UsageError(
-                f"the external data of model {model} is missing: there is no file {file}",
-                "keep the weights file beside the model, under that name",
-            )
-        if (size := file.stat().st_size) < needed:
-            check_file(file, "external data file")
-            raise UsageError(
-                f"external data file {file} is truncated: it has {size:,} bytes and needs {needed:,}",
-                "download or copy it again",
-            )

@@ -7,7 +7,6 @@ from support import models
 
 from ortprobe.errors import UsageError
 from ortprobe.inputs import models as embedded
-from ortprobe.inputs.onnx.reader import input_shapes
 from ortprobe.probes import Settings, catalogue, plan, validate
 
 A, B = Path("a.onnx"), Path("b.onnx")
@@ -49,23 +48,6 @@ def test_several_models_are_told_apart():
     assert names(["session"], models=(A, "old" / A)) == ["session[a.onnx]", "session[old/a.onnx]"]
     assert names(["session[b.onnx]"], models=(A, B)) == ["session[b.onnx]"]
     assert names(["inference*", "inference"]) == ["inference", "inference-no-arena"]
-
-
-def test_each_model_gets_its_own_dimensions_and_those_that_none_has(tmp_path):
-    first = models.save(models.matmul("rows"), tmp_path / A)
-    second = models.save(models.relu((None, "a + b")), tmp_path / B)
-    planned = plan(
-        Settings(models=(first, second), dims={"rows": 2, "x:0": 3, "b": 4, "typo": 5}), ["session"]
-    )
-    assert [set(probe.settings.dims) for probe in planned] == [{"rows", "typo"}, {"x:0", "b", "typo"}]
-
-
-def test_reading_shapes_survives_any_damage(tmp_path):
-    whole = models.relu(("batch", None, 300))
-    assert input_shapes(models.save(whole, tmp_path / A)) == [("x", ["batch", None, 300])]
-    for at in range(len(whole)):
-        for damaged in (whole[:at], whole[:at] + b"\xff" + whole[at + 1 :]):
-            assert len(input_shapes(models.save(damaged, tmp_path / A))) <= 1
 
 
 @pytest.mark.parametrize(

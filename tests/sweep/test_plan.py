@@ -10,18 +10,18 @@ from ortprobe.commands import main
 from ortprobe.commands.sweep import callbacks
 from ortprobe.commands.sweep.calls import arguments, cases
 from ortprobe.commands.sweep.calls.arguments import Fixture
-from ortprobe.commands.sweep.plan import plan
+from ortprobe.commands.sweep.plan import cases_in, plan
 from ortprobe.contract import functions
 from ortprobe.contract.c_api import Function, Parameter
 from ortprobe.probes.settings import Settings
 
 
 def names(*only, **settings):
-    return [job.name for job in plan(Settings(**settings), only)]
+    return [probe.name for probe in plan(Settings(**settings), only)]
 
 
 def test_every_function_has_a_probe_or_a_reason():
-    called = {case for job in plan(Settings()) for case in job.cases}
+    called = {case for probe in plan(Settings()) for case in cases_in(probe)}
     for name, function in functions().items():
         with_callbacks = any(Path(name).match(pattern) for pattern in callbacks.FUNCTIONS)
         assert name in called or with_callbacks or cases.is_release(function) or cases.why_left_out(function)
@@ -52,8 +52,8 @@ def test_a_new_function_needs_no_code():
 def test_only_takes_probes_functions_and_cases():
     assert names("after-profiling") == ["after-profiling"]
     assert names("CreateOpAttr:type=unknown") == ["CreateOpAttr:type=unknown"]
-    (job,) = plan(Settings(), ["CreateOpAttr"])
-    assert job.cases == tuple(cases.cases_of("CreateOpAttr"))
+    (probe,) = plan(Settings(), ["CreateOpAttr"])
+    assert cases_in(probe) == tuple(cases.cases_of("CreateOpAttr"))
     with pytest.raises(UsageError, match="sweep --list"):
         names("NoSuchFunction")
 

@@ -58,10 +58,13 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         _list_probes()
         return 0
-    probes = plan(probe_flags.settings(args, args.files), args.only)
+    settings = probe_flags.settings(args, args.files)
+    probes = plan(settings, args.only)
     # A custom-op library that does not load is then refused at once, not after all the other probes.
     probes.sort(key=lambda each: each.name != "custom-ops")
-    return probe_flags.measure(args, lambda runner: runner.find_inputs(probes), _prepare_bug_report(args))
+    return probe_flags.measure(
+        args, lambda runner: runner.find_inputs(probes, settings), _prepare_bug_report(args)
+    )
 
 
 def _list_probes() -> None:

@@ -40,17 +40,21 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ortprobe.commands.sweep.plan import plan
-    from ortprobe.commands.sweep.sweeper import Sweeper, as_probe
+    from ortprobe.commands.sweep.plan import cases_in, plan
+    from ortprobe.commands.sweep.sweeper import Sweeper
 
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # whatever it was: thousands of odd calls are nobody's data
-    jobs = plan(probe_flags.settings(args, args.files), args.only)
+    settings = probe_flags.settings(args, args.files)
+    probes = plan(settings, args.only, under_valgrind=args.valgrind)
     if args.list:
-        for job in jobs:
-            print(job.name, *(f"  {case}" for case in job.cases if case != job.name), sep="\n", flush=True)
+        for probe in probes:
+            cases = (f"  {case}" for case in cases_in(probe) if case != probe.name)
+            print(probe.name, *cases, sep="\n", flush=True)
         return 0
-    probes = [as_probe(job, valgrind=args.valgrind) for job in jobs]
     sweeper = partial(Sweeper, is_partial=bool(args.only))
     return probe_flags.measure(
-        args, lambda runner: runner.find_inputs(probes), kind=sweeper, preload=[str(probes[0].source)]
+        args,
+        lambda runner: runner.find_inputs(probes, settings),
+        kind=sweeper,
+        preload=[str(probes[0].source)],
     )

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ortprobe.commands.sweep.child import Order, read_journal
-from ortprobe.commands.sweep.coverage import Tally
-from ortprobe.commands.sweep.plan import Job, part
+from ortprobe.commands.sweep.calls.cases import is_release, why_left_out
+from ortprobe.commands.sweep.plan import cases_in, part
+from ortprobe.contract import functions
+from ortprobe.contract.c_api import Function
 from ortprobe.probes.catalog import Probe
 from ortprobe.probes.pool import Pool
 from ortprobe.probes.runner import Runner, RunOptions, ledgers
@@ -26,20 +29,8 @@ _REPETITIONS = 3
 _HANG_HINT = "the call never returned, so ortprobe ended the process; the stack is where it stood"
 
 
-def as_probe(job: Job, *, valgrind: bool) -> Probe:
-    """The probe that runs a job in a child."""
-    settings = {field.name: getattr(job.settings, field.name) for field in dataclasses.fields(job.settings)}
-    order = Order(**settings, job=job, is_slowed=valgrind)
-    return Probe(job.name, Order.__module__, "probe", order, job.runs_model, job.warmup)
-
-
-def _job(probe: Probe) -> Job:
-    assert isinstance(probe.settings, Order) and probe.settings.job
-    return probe.settings.job
-
-
 def _troubles(result: Result) -> set[object]:
-    """What is wrong in a result, in just enough detail to know it again in a part of the batch."""
+    """Sums up what is wrong in a result, in just enough detail to know it again in a part of the batch."""
     found: set[object] = {(f.kind == "crash", f.resource) for f in result.findings if f.kind != "retained"}
     return found or ({"error"} if result.error else set())
 
@@ -52,11 +43,22 @@ class Sweeper(Runner):
     ) -> None:
         super().__init__(pool, libraries, options)
         self._is_partial = is_partial
-        self._tally = Tally()
+        self._called: dict[RuntimeInfo, set[str]] = defaultdict(set)
+        self._reasons: dict[str, str] = {}  # why a function was not called
+        self._errors: dict[str, str | None] = {}  # a function's first error, or None once it has succeeded
         self._suspects: dict[str, set[str]] = {}
 
     def coverage(self) -> Coverage:
-        return self._tally.coverage(is_partial=self._is_partial)
+        """Counts the functions called, by the tracer's record: on each build that has them."""
+        missed: dict[str, str] = {}
+        present = 0
+        for name, function in functions().items():
+            builds = [called for build, called in self._called.items() if _has(build, function)]
+            present += bool(builds)
+            if not all(name in called for called in builds):
+                missed[name] = self._reasons.get(name) or _why_not_called(function, self._is_partial)
+        failed = {name: error for name, error in self._errors.items() if error and name not in missed}
+        return Coverage(present, present - len(missed), missed, dict(sorted(failed.items())))
 
     def run(self, probes: Sequence[Probe], progress: Stream | None = None) -> list[Result]:
         settled = self._settle(probes, progress)
@@ -67,15 +69,15 @@ class Sweeper(Runner):
         """Runs the probes, then their parts. Gives each probe's rows, with a result for every build."""
         self._suspects = {}
         results = super().run(probes, progress)
-        parts = {probe.name: self._parts(_job(probe)) for probe in probes}
-        again = [as_probe(job, valgrind=self._options.valgrind) for jobs in parts.values() for job in jobs]
+        parts = {probe.name: self._parts(probe) for probe in probes}
+        again = [each for probes in parts.values() for each in probes]
         if progress:
             progress.extend(len(again) * len(self.builds))
         later = self._settle(again, progress) if again else {}
         settled = {}
         for index, probe in enumerate(probes):
             whole = results[index :: len(probes)]
-            rows = [row for job in parts[probe.name] for row in later[job.name]]
+            rows = [row for each in parts[probe.name] for row in later[each.name]]
             # What only shows when the cases run together must not get lost.
             is_explained = rows and all(
                 _troubles(result) <= set().union(*(_troubles(row[build]) for row in rows))
@@ -85,31 +87,45 @@ class Sweeper(Runner):
             settled[probe.name] = rows if is_explained else [whole, *apart]
         return settled
 
-    def _parts(self, job: Job) -> list[Job]:
-        """The jobs to run in place of a batch: each suspect alone, and the rest."""
-        suspects = self._suspects.get(job.name, set())
-        if len(job.cases) < 2 or not 0 < len(suspects) <= _MOST_SUSPECTS:
+    def _parts(self, probe: Probe) -> list[Probe]:
+        """Lists the probes to run in place of a batch: each suspect alone, and the rest."""
+        cases, suspects = cases_in(probe), self._suspects.get(probe.name, set())
+        if len(cases) < 2 or not 0 < len(suspects) <= _MOST_SUSPECTS:
             return []
-        rest = [case for case in job.cases if case not in suspects]
-        alone = [part(job, [case]) for case in job.cases if case in suspects]
-        return [*alone, part(job, rest)] if rest else alone
+        rest = [case for case in cases if case not in suspects]
+        alone = [part(probe, [case]) for case in cases if case in suspects]
+        return [*alone, part(probe, rest)] if rest else alone
 
     def _is_final(self, probe: Probe) -> bool:
-        return not self._parts(_job(probe))
+        return not self._parts(probe)
 
     def _result(self, probe: Probe, build: RuntimeInfo, child: Child, directory: Path) -> Result:
-        """Also counts the calls, and notes which cases are suspects."""
-        result, told = super()._result(probe, build, child, directory), read_journal(child.messages)
-        self._tally.add(build, next((ledger.called() for ledger in ledgers(directory)), frozenset()), told)
+        """Judges the probe, counts its calls, and notes which of its cases are suspects."""
+        result = super()._result(probe, build, child, directory)
+        called = next((ledger.called() for ledger in ledgers(directory)), frozenset())
+        self._called[build].update(called)
+        if not cases_in(probe):  # only batches tell how their calls ended
+            self._errors.update(dict.fromkeys(called))
+        in_progress = None
+        gains: dict[str, list[int]] = defaultdict(list)  # the handles and bytes that each repetition left
+        for message in child.messages:
+            match message:
+                case ["begin", case]:
+                    in_progress = case
+                case ["end", case, gain]:
+                    in_progress = None
+                    gains[case].append(gain)
+                case ["not-called", function, reason]:
+                    self._reasons[function] = reason
+                case ["outcome", function, error]:
+                    self._errors[function] = error and self._errors.get(function, error)
         if _troubles(result):
-            rising = {
+            rising = [
                 case
-                for case, gains in told.gains.items()
-                if len(gains) > _REPETITIONS and min(gains[-_REPETITIONS:]) > 0
-            }
-            self._suspects.setdefault(result.name, set()).update(
-                [told.in_progress] if told.in_progress else rising
-            )
+                for case, left in gains.items()
+                if len(left) > _REPETITIONS and min(left[-_REPETITIONS:]) > 0
+            ]
+            self._suspects.setdefault(result.name, set()).update([in_progress] if in_progress else rising)
         return _as_hang(result, child.ending) if child.exceeded in ("asleep", "busy") else result
 
 
@@ -122,3 +138,19 @@ def _as_hang(result: Result, how: str) -> Result:
         for finding in result.findings
     ]
     return dataclasses.replace(result, findings=findings, signal=None, error=f"it hung: {how}")
+
+
+def _has(build: RuntimeInfo, function: Function) -> bool:
+    """Whether the build has the function. Release 1.N has API version N."""
+    minor = re.match(r"1\.(\d+)", build.version)
+    return not minor or function.since <= int(minor[1])
+
+
+def _why_not_called(function: Function, is_partial: bool) -> str:
+    if is_partial:
+        return "none of the probes chosen with --only calls it"
+    if reason := why_left_out(function):
+        return reason
+    if is_release(function):
+        return f"no call here hands out an {function.rules[0].resource} to release"
+    return "no probe reached it on this build"

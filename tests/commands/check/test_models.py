@@ -12,7 +12,6 @@ from support import build, demanding, downloads, models
 from support.cli import run_ortprobe
 
 from ortprobe.errors import UsageError
-from ortprobe.inputs.onnx.reader import input_shapes
 from ortprobe.probes import Settings, validate
 from ortprobe.probes.pool import pool
 from ortprobe.probes.search import find_inputs
@@ -154,25 +153,27 @@ def save_as_ort(ort, model, path):
     return path
 
 
-@pytest.mark.downloads
-def test_a_model_in_orts_format_gets_its_dimensions_beside_another(ort, folder):
-    save_as_ort(ort, models.relu(("rows", "columns")), folder / "b.ort")
+@pytest.mark.slow
+def test_each_model_takes_the_dimensions_that_it_has_and_one_that_none_has_is_refused(ort, folder):
     models.save(models.matmul("rows"), folder / "a.onnx")
-    done = run_ortprobe("check", "a.onnx", "b.ort", "--only", "inference", "--dim=rows=5", "--dim=columns=3")
-    assert [result["input_shapes"] for result in done.results] == [{"x": [5, 64]}, {"x": [5, 3]}], done.output
+    save_as_ort(ort, models.relu((None, "a + b")), folder / "b.ort")
+    command = ["check", "a.onnx", "b.ort", "--dim=rows=5", "--dim=x:0=3", "--dim=a=1", "--dim=b=6"]
+    done = run_ortprobe(*command, *only("inference"))
+    assert [result["input_shapes"] for result in done.results] == [{"x": [5, 64]}, {"x": [3, 7]}], done.output
+    done = run_ortprobe(*command, *only("inference[a.onnx]"))
+    assert [result["input_shapes"] for result in done.results] == [{"x": [5, 64]}], done.output
+    done = run_ortprobe(*command, "--dim=typo=2", *only("inference"))
+    assert done.returncode == 2 and "has no input dimension named 'typo'" in done.output
 
 
-def test_reading_orts_format_survives_any_damage(ort, folder):
-    rows = helper.make_tensor_sequence_value_info("rows", models.FLOAT, ["n"])
-    nodes = [helper.make_node("SequenceInsert", ["rows", "x"], ["y"])]
-    inputs = [rows, models.tensor("x", ["batch", None, 0, 300])]
-    model = models.serialize(nodes, inputs, [helper.make_tensor_sequence_value_info("y", models.FLOAT, None)])
-    path = save_as_ort(ort, model, folder / "m.ort")
-    assert dict(input_shapes(path)) == {"rows": ["n"], "x": ["batch", None, 0, 300]}
-    whole = path.read_bytes()
-    for at in range(0, len(whole), 7):
-        for damaged in (whole[:at], whole[:at] + b"\xff" + whole[at + 1 :]):
-            assert len(input_shapes(models.save(damaged, path))) <= 3
+@pytest.mark.slow
+def test_a_dimension_of_a_model_that_does_not_load_is_not_refused_for_another(folder):
+    models.save(models.matmul("rows"), folder / "a.onnx")
+    newer = onnx.load_from_string(models.relu(["columns"]))
+    newer.ir_version = 999
+    onnx.save(newer, folder / "b.onnx")
+    done = run_ortprobe("check", "a.onnx", "b.onnx", "--dim=rows=5", "--dim=columns=3", *only("inference"))
+    assert [result["verdict"] for result in done.results] == ["clean", "skipped"], done.output
 
 
 def with_missing_file(use):

@@ -1,13 +1,16 @@
-"""The `calls-*` probes, each of which repeats a batch of cases."""
+"""The `calls-*` probes, each of which repeats a batch of cases.
+
+They tell the parent about each case as it happens, since the next one may crash.
+"""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from ortprobe.api.errors import plain_message
 from ortprobe.api.ffi import compiled_ffi
@@ -18,21 +21,13 @@ from ortprobe.commands.sweep.calls.fixtures import Fixtures
 from ortprobe.contract import functions
 from ortprobe.contract.c_api import Function
 from ortprobe.errors import OrtError, UnsupportedError
+from ortprobe.ledger import attach
 from ortprobe.probes.fixture import Steps
 from ortprobe.runtime import Runtime
+from ortprobe.system.child import tell
 
 # Their sessions need a device, and are probed with --provider.
 _ADDS_VENDORS_PROVIDER = re.compile(r"AppendExecutionProvider_(?!V2)")
-
-
-class Observer(Protocol):
-    def case(self, name: str) -> AbstractContextManager[None]:
-        """Goes around each repetition of a case."""
-
-    def not_called(self, function: str, reason: str) -> None: ...
-
-    def outcome(self, function: str, error: str | None) -> None:
-        """A call has succeeded, or has failed with this message."""
 
 
 def _try_options(f: Fixtures, options: Any) -> None:
@@ -81,7 +76,7 @@ def _use_result(f: Fixtures, function: Function, arguments: Mapping[str, Any], r
         _TRIALS[first.base](f, arguments[first.name])
 
 
-def _attempt(f: Fixtures, case: CallCase, value: Any, observer: Observer) -> None:
+def _attempt(f: Fixtures, case: CallCase, value: Any) -> None:
     function = functions()[case.function]
     try:
         arguments = f.arguments(case.function, with_dependents(function, case.parameter, value))
@@ -95,9 +90,9 @@ def _attempt(f: Fixtures, case: CallCase, value: Any, observer: Observer) -> Non
     try:
         result = f.invoke(case.function, arguments)
     except OrtError as error:
-        observer.outcome(case.function, plain_message(error))
+        tell(("outcome", case.function, plain_message(error)))
         return
-    observer.outcome(case.function, None)
+    tell(("outcome", case.function, None))
     if function.returns_status and isinstance(result, compiled_ffi().CData) and not function.rules:
         f.own(result, f.api.ReleaseStatus)
     if function.parameters:
@@ -105,7 +100,7 @@ def _attempt(f: Fixtures, case: CallCase, value: Any, observer: Observer) -> Non
             _use_result(f, function, arguments, result)
 
 
-def probe_calls(ort: Runtime, names: Sequence[str], observer: Observer) -> Steps:
+def probe_calls(ort: Runtime, names: Sequence[str]) -> Steps:
     """Yields the step that runs these cases. It writes to the working directory, which must be its own."""
     cases = [case for case in map(case_named, names) if ort.has(case.function)]
     if not cases:
@@ -113,27 +108,31 @@ def probe_calls(ort: Runtime, names: Sequence[str], observer: Observer) -> Steps
     models.write_all(Path.cwd())
     samples_only = set(os.listdir())
     reasons: dict[str, str] = {}
+    tracer, live = attach(), 0
 
     def run(case: CallCase) -> None:
+        nonlocal live
+        tell(("begin", case.name))
         # The environment is one for the process, so a case that makes or changes it must be its only holder.
         shared = None if batches[case.function] == ENVIRONMENT else lasting
         for value in case.values:
             with ExitStack() as stack:
-                _attempt(Fixtures(ort, stack, shared), case, value, observer)
+                _attempt(Fixtures(ort, stack, shared), case, value)
             for name in set(os.listdir()) - samples_only:  # ORT refuses to overwrite some of its outputs
                 os.remove(name)
+        before, live = live, sum(tracer.totals())
+        tell(("end", case.name, live - before))
 
     def step() -> None:
         for case in cases:
             if case.name in reasons:
                 continue
             try:
-                with observer.case(case.name):
-                    run(case)
+                run(case)
             except UnsupportedError as error:
                 reasons[case.name] = error.problem
                 if case.name == case.function:
-                    observer.not_called(case.function, error.problem)
+                    tell(("not-called", case.function, error.problem))
         if len(reasons) == len(cases):
             raise UnsupportedError(reasons[cases[0].name])
 

@@ -1,1 +1,0 @@
-"""Reads and writes small ONNX models without the onnx package."""
