@@ -34,11 +34,21 @@ def node_modules(version):
     return {"NODE_PATH": str(cache.entry(f"merged/node-{version}-{key}", fill))}
 
 
-def go_server(*flags):
-    """The program in fixtures/languages/go, linked against ORT. It needs no module but its own."""
-    source = FIXTURES / "go"
+def newest_go():
+    """The `go` command of the newest release. The system's is an old one."""
+    return downloads.unpack("go") / "go" / "bin" / "go"
+
+
+def go_environment():
+    """The environment in which `go` builds against ORT, and fetches and uploads nothing."""
+
+    def turn_telemetry_off(folder):
+        (folder / "go" / "telemetry").mkdir(parents=True)
+        (folder / "go" / "telemetry" / "mode").write_text("off")
+
     library, search_path = watching.link_flags(watching.installed_runtime())
-    env = {
+    return {
+        "CC": os.environ.get("CC", "cc"),
         "CGO_ENABLED": "1",
         "CGO_CFLAGS": f"-g -O2 -I{build.CDEFS} -I{build.FIXTURES}",
         "CGO_LDFLAGS": f"-L{library.parent} -l:{library.name} {search_path}",
@@ -46,12 +56,19 @@ def go_server(*flags):
         "GOFLAGS": "-buildvcs=false",
         "GOPROXY": "off",
         "GOTELEMETRY": "off",
+        "GOTOOLCHAIN": "local",
+        "XDG_CONFIG_HOME": str(cache.entry("go-settings", turn_telemetry_off)),
     }
+
+
+def go_server(*flags, go="go"):
+    """The program in fixtures/languages/go. It needs no module but its own."""
+    source, env = FIXTURES / "go", go_environment()
     files = [*sorted(source.rglob("*.go")), watching.FIXTURES / "common.h"]
-    key = hashlib.sha256(repr((source, flags, env, [file.read_bytes() for file in files])).encode())
+    key = hashlib.sha256(repr((go, source, flags, env, [file.read_bytes() for file in files])).encode())
 
     def fill(folder):
-        command = ["go", "build", *flags, "-o", folder / "server", "./server"]
+        command = [go, "build", *flags, "-o", folder / "server", "./server"]
         done = subprocess.run(command, cwd=source, env=os.environ | env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
 

@@ -49,11 +49,9 @@ def test_the_python_package_with_extensions(tmp_path):
     model = models.save(clients.upper_case_model(), tmp_path / "upper.onnx")
     env = clients.packages("3.11", PACKAGE, "onnxruntime-extensions-0.15.2")
     done = watch_unchanged(clients.python("3.11"), FIXTURES / "extensions_app.py", model, 40, env=env)
-    assert done.returncode == 0, done.output
     # The library keeps two domains for each registration, until the process exits.
-    domains = [finding for finding in faults(done) if finding["resource"] == "OrtCustomOpDomain"]
-    assert {(finding["kind"], finding["held_until"]) for finding in domains} == {("growth", "exit")}
-    assert sum(finding["count"] for finding in domains) == 80
+    facts = [(f["resource"], f["count"], f["kind"], f["held_until"], f["at_fault"]) for f in done.failing]
+    assert facts == [("OrtCustomOpDomain", 40, "growth", "exit", "plugin")] * 2
 
 
 def test_sherpa_onnx_keeps_its_own_runtime_beside_the_packages(tmp_path):
