@@ -132,10 +132,8 @@ def plan(settings: Settings, only: Sequence[str] = ()) -> list[Probe]:
 
 def per_model(settings: Settings) -> list[tuple[str, Settings]]:
     """Lists, for each model, what to add to a probe's name, and the settings with that model alone."""
-    models = list(dict.fromkeys(settings.models))
-    names_differ = len({model.name for model in models}) == len(models)
-    suffixes = [f"[{model.name if names_differ else model}]" if len(models) > 1 else "" for model in models]
-    return [
-        (suffix, dataclasses.replace(settings, models=(model,)))
-        for suffix, model in zip(suffixes, models, strict=True)
-    ]
+    alone = {model: dataclasses.replace(settings, models=(model,)) for model in settings.models}
+    if len(alone) < 2:
+        return [("", own) for own in alone.values()]
+    names_differ = len({model.name for model in alone}) == len(alone)
+    return [(f"[{model.name if names_differ else model}]", own) for model, own in alone.items()]

@@ -19,6 +19,7 @@ Identity = tuple[str | None, ...]
 # Enough to get out of an allocator and into the code that called it. Further out, a stack changes with the
 # graph around the node, and with the probe.
 _TELLING_FRAMES = 6
+_BUILT_IN_PROBE = re.compile(r"/ortprobe/(probes|commands/sweep)/.*\.py$")
 _LIBRARY_SUFFIX = re.compile(r"(\.cpython-[^.]*|\.abi3)?\.so(\.[^/]*)?$")
 # A version, or the hash that wheel builders add to a bundled library's name.
 _BUILD_SUFFIX = re.compile(r"([-_.]?v?\d+(\.\d+)+|[-_](?=[a-f]*\d)[0-9a-f]{8,})+$")
@@ -63,8 +64,11 @@ def identity(finding: Finding) -> Identity:
 
 
 def site(finding: Finding) -> tuple[str | None, str | None]:
-    """The innermost frame's function and file, as far as they are known."""
-    if not finding.stack:
+    """The innermost frame's function and file, as far as they are known.
+
+    A line of a built-in probe counts as unknown, since it moves from one release of ortprobe to the next.
+    """
+    if not finding.stack or _BUILT_IN_PROBE.search(finding.stack[0].file or ""):
         return None, None
     frame = finding.stack[0]
     return stable_function(frame), frame.file and os.path.basename(frame.file)

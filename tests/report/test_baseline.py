@@ -31,6 +31,16 @@ CASES = {
     "unchanged": ([at(41)], [at(41)], ["known"]),
     "another version": ([heap_leak("1.12.1", 0x100)], [heap_leak("1.14.0", 0x900)], ["known"]),
     "lines and folders moved": ([at(41)], [at(77, file="/ci/42/ops.cc")], ["known"]),
+    "a built-in probe moved": (
+        [at(100, "status", "/lib/ortprobe/probes/sweep/callbacks/bench.py")],
+        [at(108, "fail", "/lib/ortprobe/commands/sweep/callbacks/harness.py")],
+        ["known"],
+    ),
+    "a user's probe is another": (
+        [at(1, "a", "/src/probes/a.py")],
+        [at(1, "b", "/src/probes/b.py")],
+        ["new"],
+    ),
     "optimised": ([at(41)], [at(41, "RegisterCustomOps.isra.0")], ["known"]),
     "stripped": ([at(41)], [at(None, None, None, 0x40)], ["known"]),
     "named since": ([inside(1, 2)], [inside((1, COMPUTE), 2)], ["known"]),
