@@ -38,6 +38,7 @@ def _copy(h: Harness, library: Path, without: str = "") -> Path:
     data = library.read_bytes()
     with tempfile.NamedTemporaryFile(dir=h.folder, prefix=library.stem, suffix=".so", delete=False) as copy:
         copy.write(data.replace(without.encode(), without.upper().encode()))
+    h.stack.callback(os.remove, copy.name)
     return Path(copy.name)
 
 
