@@ -14,7 +14,7 @@ from typing import NamedTuple
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from ortprobe import contract
-from ortprobe.contract.c_api import ALLOCATOR_BLOCK, Function, Parameter, Rule, read_rows
+from ortprobe.contract.c_api import ALLOCATOR_BLOCK, Function, OwnershipRule, Parameter, read_rows
 
 BEFORE = (
     "USE_SUBJECT",  # first, because the subject is part of the call's site
@@ -109,7 +109,7 @@ def parameter_steps(function: Function, index: int, parameter: Parameter) -> Ite
         yield Step("HOOK_NEW_ALLOCATOR", index)
 
 
-def holder_steps(function: Function, rule: Rule) -> Iterator[Step]:
+def holder_steps(function: Function, rule: OwnershipRule) -> Iterator[Step]:
     """Steps for a handle that another goes on using. They come last, when the holder has its record."""
     index, holder = position(function, rule.parameter), position(function, rule.holder)
     kept, keeper = function.parameters[index], function.parameters[holder]
@@ -124,7 +124,7 @@ def holder_steps(function: Function, rule: Rule) -> Iterator[Step]:
             yield Step("CHECK_OPTIONS", index)
 
 
-def rule_steps(function: Function, rule: Rule) -> Iterator[Step]:
+def rule_steps(function: Function, rule: OwnershipRule) -> Iterator[Step]:
     index, kind = position(function, rule.parameter), TYPES.get(rule.resource or "", 0)
 
     def array(action: str, resource: str | None = rule.resource) -> Step:

@@ -63,7 +63,7 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Rule:
+class OwnershipRule:
     """What one call does with one pointer. `parameter` is a name, or "return".
 
     `resource` is the handle's C type, or "allocator-block". `count` names the parameter that holds an
@@ -91,7 +91,7 @@ class Function:
     since: int
     returns: str
     parameters: tuple[Parameter, ...]
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[OwnershipRule, ...] = ()
 
     @property
     def returns_status(self) -> bool:
@@ -217,7 +217,7 @@ def _corrected(parameter: Parameter, row: dict[str, str]) -> Parameter:
     )
 
 
-def _rule(parameter: Parameter, row: dict[str, str]) -> Rule:
+def _rule(parameter: Parameter, row: dict[str, str]) -> OwnershipRule:
     ownership = row["ownership"]
     if ownership not in _OWNERSHIPS:
         raise ValueError(f"cdefs: {row['function']} has the unknown ownership {ownership!r}")
@@ -226,7 +226,7 @@ def _rule(parameter: Parameter, row: dict[str, str]) -> Rule:
     else:
         resource = parameter.base if parameter.depth and parameter.base.startswith("Ort") else None
     is_array = parameter.depth > 1 and ownership not in _SINGLE
-    return Rule(
+    return OwnershipRule(
         parameter.name,
         cast(Ownership, ownership),
         resource=row.get("resource", resource),

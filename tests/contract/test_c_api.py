@@ -9,7 +9,7 @@ import pytest
 
 from ortprobe import contract
 from ortprobe.contract import c_api
-from ortprobe.contract.c_api import Rule
+from ortprobe.contract.c_api import OwnershipRule
 
 FUNCTIONS = contract.functions()
 OWNING = ("owned", "counted", "owned-if-null", "owned-async", "block", "block-of-blocks", "block-of-owned")
@@ -110,16 +110,16 @@ def test_each_resource_has_one_release_function():
 @pytest.mark.parametrize(
     ("name", "rule"),
     [
-        ("GetAllocatorWithDefaultOptions", Rule("out", "borrowed", "OrtAllocator")),
-        ("KernelContext_GetAllocator", Rule("out", "owned", "OrtAllocator")),
-        ("Run", Rule("outputs", "owned-if-null", "OrtValue", count="output_names_len")),
-        ("GetBoundOutputValues", Rule("output", "block-of-owned", "OrtValue", count="output_count")),
-        ("GetAvailableProviders", Rule("out_ptr", "owned", "OrtAvailableProviders")),
-        ("AllocatorFree", Rule("p", "released", "allocator-block")),
-        ("CreateOpAttr", Rule("op_attr", "owned", "OrtOpAttr")),
-        ("RegisterCustomOpsLibrary", Rule("library_handle", "os-handle", even_on_failure=True)),
-        ("CreateIoBinding", Rule("session", "kept", "OrtSession", holder="out")),
-        ("GetEpApi", Rule("return", "table", "OrtEpApi")),
+        ("GetAllocatorWithDefaultOptions", OwnershipRule("out", "borrowed", "OrtAllocator")),
+        ("KernelContext_GetAllocator", OwnershipRule("out", "owned", "OrtAllocator")),
+        ("Run", OwnershipRule("outputs", "owned-if-null", "OrtValue", count="output_names_len")),
+        ("GetBoundOutputValues", OwnershipRule("output", "block-of-owned", "OrtValue", count="output_count")),
+        ("GetAvailableProviders", OwnershipRule("out_ptr", "owned", "OrtAvailableProviders")),
+        ("AllocatorFree", OwnershipRule("p", "released", "allocator-block")),
+        ("CreateOpAttr", OwnershipRule("op_attr", "owned", "OrtOpAttr")),
+        ("RegisterCustomOpsLibrary", OwnershipRule("library_handle", "os-handle", even_on_failure=True)),
+        ("CreateIoBinding", OwnershipRule("session", "kept", "OrtSession", holder="out")),
+        ("GetEpApi", OwnershipRule("return", "table", "OrtEpApi")),
     ],
 )
 def test_rules_are_read_in_full(name, rule):

@@ -16,7 +16,7 @@ from typing import Any
 from ortprobe.api.calls.arguments import CArray, Converter, kept_objects
 from ortprobe.api.ffi import compiled_ffi
 from ortprobe.contract import functions, release_functions
-from ortprobe.contract.c_api import Function, Parameter, Rule
+from ortprobe.contract.c_api import Function, OwnershipRule, Parameter
 from ortprobe.errors import OrtError
 
 _TAKEN = ("released", "consumed", "consumed-if-nulled")
@@ -374,7 +374,7 @@ class _WrapperWriter:
                 tests.append(self._kept_objects(rule.resource))
         return " or ".join(tests)
 
-    def _kept_expressions(self, rule: Rule) -> list[str]:
+    def _kept_expressions(self, rule: OwnershipRule) -> list[str]:
         """Writes the expressions for what must stay alive on account of one parameter."""
         if rule.ownership == "block-deferred":
             return [each.name for each in self.function.parameters if each.direction == "out"]

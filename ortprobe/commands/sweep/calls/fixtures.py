@@ -16,7 +16,7 @@ from ortprobe.commands.sweep import models
 from ortprobe.commands.sweep.calls.arguments import AMPLE_BYTES, KEY, Fixture, usual_argument
 from ortprobe.commands.sweep.models import WIDTH
 from ortprobe.contract import functions, release_functions
-from ortprobe.contract.c_api import Rule
+from ortprobe.contract.c_api import OwnershipRule
 from ortprobe.errors import OrtError, UnsupportedError
 from ortprobe.inputs.models import FLOAT, INT64, STRING
 from ortprobe.runtime import Runtime
@@ -96,7 +96,9 @@ class Fixtures:
         self.stack.callback(lambda: pointer and self._ours.get(pointer) is owner and release(pointer))
         return pointer
 
-    def _own_result(self, rule: Rule, results: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:
+    def _own_result(
+        self, rule: OwnershipRule, results: Mapping[str, Any], arguments: Mapping[str, Any]
+    ) -> None:
         value, kind = results[rule.parameter], rule.ownership
         release = functions().get(release_functions().get(rule.resource or "", ""))
         given = arguments.get(rule.parameter) or ()
