@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ortprobe.contract.pairs import Pair
     from ortprobe.probes.ranges import Range
+    from ortprobe.report.changes import Change
 
 _UNITS = {"M": 10**6, "G": 10**9, "Mi": 2**20, "Gi": 2**30}
 
@@ -89,6 +90,21 @@ def size(text: str) -> int:
     if not found or (size := int(float(found[1]) * _UNITS[found[2].capitalize()])) < 1:
         raise argparse.ArgumentTypeError(f"expected a size above 0 such as 500MB or 2GiB, not {text!r}")
     return size
+
+
+def setting_names(text: str) -> tuple[Change, ...]:
+    """Reads the names of memory settings, joined by commas or, as `tune` prints them, by plus signs."""
+    from ortprobe.report.changes import NO_ARENA, SETTINGS, SHRINKAGE
+
+    names = dict.fromkeys(name.strip() for name in re.split("[,+]", text) if name != "default")
+    for name in names:
+        if name not in SETTINGS:
+            raise argparse.ArgumentTypeError(
+                f"no setting is named {name!r}; choose from {', '.join(SETTINGS)}"
+            )
+    if NO_ARENA.name in names and SHRINKAGE.name in names:
+        raise argparse.ArgumentTypeError("no-arena leaves no arena for shrinkage to shrink; give one of them")
+    return tuple(SETTINGS[name] for name in names)
 
 
 def add_repeatable(

@@ -74,9 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("sessions and inputs")
     add_repeatable(group, "--custom-ops", "LIB", path, "a custom-operator library to register")
-    group.add_argument("--provider", metavar="NAME", help="an execution provider, such as CUDA or OpenVINO")
-    group.add_argument("--provider-library", metavar="LIB", type=path, help="a provider plug-in")
-    add_repeatable(group, "--provider-option", "KEY=VALUE", option, "an option for the provider")
+    add_provider_arguments(group)
     group.add_argument(
         "--inputs",
         metavar="FILE.npz",
@@ -87,6 +85,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group, "--dim", "NAME=N", dimension, "the size of a symbolic dimension in generated inputs"
     )
     add_output_arguments(parser, "growth")
+
+
+def add_provider_arguments(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--provider", metavar="NAME", help="an execution provider, such as CUDA or OpenVINO")
+    group.add_argument("--provider-library", metavar="LIB", type=path, help="a provider plug-in")
+    add_repeatable(group, "--provider-option", "KEY=VALUE", option, "an option for the provider")
 
 
 def settings(args: argparse.Namespace, models: Sequence[Path]) -> Settings:

@@ -26,6 +26,7 @@ from ortprobe.inputs.dimensions import settable_names
 from ortprobe.inputs.types import ValueInfo
 from ortprobe.probes.fixture import session_keywords
 from ortprobe.probes.settings import INPUTS_REMEDY, Settings
+from ortprobe.probes.workload import Workload
 from ortprobe.system.child import Limits, change_limits, limit_allocations, tell
 from ortprobe.system.fork_server import ForkServer
 from ortprobe.system.linux import available_memory
@@ -102,6 +103,20 @@ def dimensions_of(library: Path, model: Path, settings: Settings) -> set[str] | 
         tensors = [info.innermost() for info in session.inputs]
         return {name for tensor in tensors for name in settable_names(tensor.name, tensor.shape)}
     return None
+
+
+def search_for_inputs(workload: Workload, dims: dict[str, int]) -> Choice | None:
+    """What else to change so that a workload's model runs with these dimensions, if anything helps."""
+    settings = replace(workload.settings(), dims=dims)
+    with workload.fork_server() as server:
+        search = find_inputs(server, [settings], workload.library, 1, workload.timeout).get(workload.model)
+    return search.choice if search and search.choice != Choice() else None
+
+
+def search_note(found: Choice) -> str:
+    changes = [f"{name}={size}" for name, size in found.dims.items()]
+    changes += [f"{name} filled with {value}" for name, value in found.values.items()]
+    return f"the model does not run on the first guess at its inputs, so all runs had {', '.join(changes)}"
 
 
 def _search(library: Path, settings: Settings, earlier: Sequence[Attempt], timeout: float) -> Search | None:

@@ -1,6 +1,6 @@
-"""Runs a model on a list of shapes in untraced children, within a limit on memory, and words any failure.
+"""Runs a model on a list of shapes in children, within a limit on memory, and words any failure.
 
-Each child is a new interpreter with no tracer in it, so its memory is that of a plain program.
+Each child is a new interpreter that keeps no ledger of the heap, so its memory is that of a plain program.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from ortprobe.errors import InconclusiveError, OrtError, UsageError
 from ortprobe.inputs.candidates import with_values
 from ortprobe.inputs.types import ValueInfo
 from ortprobe.probes.ranges import Sizes
+from ortprobe.probes.settings import Settings
 from ortprobe.report import changes
 from ortprobe.report.changes import Change, Line
 from ortprobe.report.data import RuntimeInfo
@@ -81,7 +82,15 @@ class Workload:
     concurrency: int = 1
     max_memory: int | None = None
     timeout: float = 600
+    provider: str | None = None
+    provider_library: Path | None = None
+    provider_options: dict[str, str] = field(default_factory=dict)
     values: dict[str, int] = field(default_factory=dict)
+
+    def settings(self) -> Settings:
+        """The same as the probes take it."""
+        provider = (self.provider, self.provider_library, self.provider_options)
+        return Settings((self.model,), self.custom_ops, *provider, self.inputs)
 
     def memory_limit(self) -> int:
         """The bytes that its children may take together now."""
@@ -90,7 +99,7 @@ class Workload:
 
     def fork_server(self) -> ForkServer:
         """Starts a server whose children get a C++ library that suits the runtime and the operators."""
-        return ForkServer(partial(preload_libstdcxx, [self.library], self.custom_ops))
+        return ForkServer(partial(preload_libstdcxx, [self.library], self.settings().libraries))
 
 
 @dataclass(frozen=True)
@@ -206,11 +215,13 @@ def run_in_turns(
         on_turn(plans[index])
         if not outcomes[index].failure:
             others = sum(each.rss for each in outcomes) - outcomes[index].rss
-            _take_turn(children[index], outcomes[index], plans[index].memory_limit - others)
+            take_turn(children[index], outcomes[index], plans[index].memory_limit - others)
 
     with plans[0].workload.fork_server() as server, ExitStack() as stack:
         for index, plan in enumerate(plans):
-            children.append(server.start_fresh(partial(_run_plan, plan), plan.setting.environment))
+            children.append(
+                server.start_fresh(partial(run_plan, plan, LoadedModel), plan.setting.environment)
+            )
             stack.callback(children[-1].kill)
             turn(index)
         for step in range(len(plans[0].shapes)):
@@ -223,7 +234,7 @@ def run_in_turns(
     return outcomes
 
 
-def _take_turn(child: Child, outcome: Outcome, memory: int) -> None:
+def take_turn(child: Child, outcome: Outcome, memory: int) -> None:
     """Has the child load the model in its first turn, and run the next shape in each of the others."""
     plan = outcome.plan
     if outcome.loaded:
@@ -251,25 +262,27 @@ def _cause_of_death(child: Child, plan: RunPlan) -> Failure:
     return Failure("crash", f"its process {child.ending}{child.last_words}")
 
 
-def _run_plan(plan: RunPlan) -> None:
+def run_plan(plan: RunPlan, load: Callable[[RunPlan], LoadedModel]) -> None:
     """The child's job. It ends when the parent kills it, since releasing a large session takes time."""
     limit_allocations(2 * plan.memory_limit + _UNTOUCHED)  # an arena reserves up to twice what it touches
     try:
-        library = open_library(plan.workload.library)
-        model = _LoadedModel(library, plan)
-        runtime = RuntimeInfo(str(library.path), library.version)
-        tell(Loaded(runtime, model.session.inputs, _memory("VmRSS"), _memory("VmHWM")))
+        model = load(plan)
+        runtime = RuntimeInfo(str(model.library.path), model.library.version)
+        tell(Loaded(runtime, model.session.inputs, resident("VmRSS"), resident("VmHWM")))
         while True:
             tell(model.run(receive()))
     except MemoryError:
         tell(Failure("memory"))
     except (UsageError, OrtError) as error:  # a model that does not load raises one that is both
-        if isinstance(error, OrtError) and _OUT_OF_MEMORY.search(error.message):
-            tell(Failure("memory"))
-        elif isinstance(error, UsageError):
-            tell(Failure("refused", error.problem, error.remedy))
-        else:
-            tell(Failure("run", plain_message(error)))
+        tell(failure_of(error))
+
+
+def failure_of(error: UsageError | OrtError) -> Failure:
+    if isinstance(error, OrtError) and _OUT_OF_MEMORY.search(error.message):
+        return Failure("memory")
+    if isinstance(error, UsageError):
+        return Failure("refused", error.problem, error.remedy)
+    return Failure("run", plain_message(error))
 
 
 def _create_session(library: Library, plan: RunPlan) -> Session:
@@ -288,14 +301,18 @@ def _create_session(library: Library, plan: RunPlan) -> Session:
         config=dict(entries),
         threads=plan.workload.threads,
         custom_ops=plan.workload.custom_ops,
+        provider=plan.workload.provider,
+        provider_library=plan.workload.provider_library,
+        provider_options=plan.workload.provider_options,
     )
 
 
-class _LoadedModel:
+class LoadedModel:
     """The session in a child."""
 
-    def __init__(self, library: Library, plan: RunPlan) -> None:
-        self._library, self._workload, self._digest = library, plan.workload, plan.digest
+    def __init__(self, plan: RunPlan) -> None:
+        self.library = library = open_library(plan.workload.library)
+        self._workload, self._digest = plan.workload, plan.digest
         self.session = _create_session(library, plan)
         self._outputs = [info.name for info in self.session.outputs]
         self._options = library.api.CreateRunOptions()
@@ -307,32 +324,40 @@ class _LoadedModel:
 
     def run(self, shape: Sizes) -> ShapeRun:
         """Runs one shape on every calling thread. The time includes releasing the outputs, and trimming."""
-        library, session = self._library, self.session
         with ExitStack() as stack:
-            arrays = with_values(session.example_inputs(shape, self._workload.inputs), self._workload.values)
-            feeds = create_feeds(library, stack, arrays, session.inputs)
-            del arrays  # the runtime has its own copy, and only that is to be measured
-            runs = list(self._map(self._timed_run, [feeds] * self._workload.concurrency))
-        outputs = (
-            [each for value in runs[0][1] for each in self._digest(library, value)] if self._digest else []
-        )
+            # The arrays go at once: the runtime has its own copy, and only that is to be measured.
+            runs = self.run_together(
+                create_feeds(self.library, stack, self.arrays(shape), self.session.inputs)
+            )
+        digest = self._digest
+        outputs = [each for value in runs[0][1] for each in digest(self.library, value)] if digest else []
         start = time.perf_counter()
-        for _, values in runs:
-            for value in filter(None, values):
-                library.api.ReleaseValue(value)
-        if self._trim:
-            self._trim(0)
+        self.release(runs)
         seconds = time.perf_counter() - start + statistics.mean(seconds for seconds, _ in runs)
-        return ShapeRun(seconds, _memory("VmRSS"), _memory("VmHWM"), outputs)
+        return ShapeRun(seconds, resident("VmRSS"), resident("VmHWM"), outputs)
 
-    def _timed_run(self, feeds: dict[str, Any]) -> tuple[float, list[Any]]:
+    def arrays(self, shape: Sizes) -> dict[str, Any]:
+        return with_values(self.session.example_inputs(shape, self._workload.inputs), self._workload.values)
+
+    def run_together(self, feeds: dict[str, Any]) -> list[tuple[float, list[Any]]]:
+        """Gives each calling thread's seconds and outputs."""
+        return list(self._map(self.run_alone, [feeds] * self._workload.concurrency))
+
+    def run_alone(self, feeds: dict[str, Any]) -> tuple[float, list[Any]]:
         start = time.perf_counter()
-        values = self._library.api.Run(
+        values = self.library.api.Run(
             self.session.handle, self._options, list(feeds), list(feeds.values()), self._outputs
         )
         return time.perf_counter() - start, values
 
+    def release(self, runs: Sequence[tuple[float, list[Any]]]) -> None:
+        for _, values in runs:
+            for value in filter(None, values):
+                self.library.api.ReleaseValue(value)
+        if self._trim:
+            self._trim(0)
 
-def _memory(name: str) -> int:
+
+def resident(name: str) -> int:
     """A size from this process's status. getrusage, whose peak can be the parent's, is for sandboxes."""
     return 1024 * int(status_field("self", name) or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

@@ -155,6 +155,21 @@ MMAP_THRESHOLD = _variable(
 )
 ONE_HEAP = _variable("one-heap", "all threads share one heap of malloc", "MALLOC_ARENA_MAX", 1)
 
+# The changes that ortprobe can make to a session by itself, by the names that --apply takes.
+SETTINGS = {
+    change.name: change
+    for change in (
+        NO_PATTERNS,
+        EXACT_GROWTH,
+        NO_PREPACKING,
+        SHRINKAGE,
+        NO_ARENA,
+        TRIM,
+        MMAP_THRESHOLD,
+        ONE_HEAP,
+    )
+}
+
 TAKE_TURNS = Change(
     "take-turns",
     "one run at a time",

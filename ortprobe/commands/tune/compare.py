@@ -13,10 +13,8 @@ import psutil
 from ortprobe.api.errors import model_name
 from ortprobe.commands.tune.digests import agree, digest_value
 from ortprobe.commands.tune.results import Measurement, Tuning
-from ortprobe.inputs.candidates import Choice
 from ortprobe.probes.ranges import Range, Sizes, check_ranges, guess_ranges, largest, left_out, mix
-from ortprobe.probes.search import find_inputs
-from ortprobe.probes.settings import Settings
+from ortprobe.probes.search import search_for_inputs, search_note
 from ortprobe.probes.workload import Outcome, RunPlan, Setting, Workload, run_in_turns
 from ortprobe.report.changes import (
     EXACT_GROWTH,
@@ -92,12 +90,12 @@ def compare(
     outcome, notes = _run_default(workload, [largest(ranges)]), []
     if outcome.failure and outcome.failure.kind == "run":
         progress(0, total, "searching for inputs")
-        if found := _search_for_inputs(workload, given):
+        if found := search_for_inputs(workload, largest(given)):
             ranges = [each for each in ranges if not found.dims.keys() & each.names]
             ranges += [Range((name,), range(size, size + 1)) for name, size in found.dims.items()]
             workload = replace(workload, values=found.values)
             outcome = _run_default(workload, [largest(ranges)])
-            notes.append(_search_note(found))
+            notes.append(search_note(found))
     outcome.check()
 
     shapes = mix(ranges, shape_count)
@@ -135,20 +133,6 @@ def compare(
 
 def _run_default(workload: Workload, shapes: Sequence[Sizes]) -> Outcome:
     return run_in_turns([RunPlan(workload, DEFAULT, shapes, workload.memory_limit())])[0]
-
-
-def _search_for_inputs(workload: Workload, given: Sequence[Range]) -> Choice | None:
-    """What else to change so that the model runs at the top of the user's ranges, if anything helps."""
-    settings = Settings((workload.model,), workload.custom_ops, inputs=workload.inputs, dims=largest(given))
-    with workload.fork_server() as server:
-        search = find_inputs(server, [settings], workload.library, 1, workload.timeout).get(workload.model)
-    return search.choice if search and search.choice != Choice() else None
-
-
-def _search_note(found: Choice) -> str:
-    changes = [f"{name}={size}" for name, size in found.dims.items()]
-    changes += [f"{name} filled with {value}" for name, value in found.values.items()]
-    return f"the model does not run on the first guess at its inputs, so all runs had {', '.join(changes)}"
 
 
 def _cpu_seconds_of_others() -> float:
