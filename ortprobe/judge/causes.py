@@ -120,12 +120,20 @@ def _is_sessions_own(session: SiteVerdict, part: SiteVerdict, seen: Observation)
 
 
 def _is_in_bindings_object(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
-    """Whether a binding keeps this handle beside `head`, in one object that one line of the user's makes."""
-    binding = seen.stacks.binding(head.site)
-    if not (binding and head.site.resource in binding.releases and part.site.resource in binding.internal):
+    """Whether a binding keeps this beside `head`, in one object that one line of the user's makes."""
+    stacks, binding = seen.stacks, seen.stacks.binding(head.site)
+    if not (binding and head.site.resource in binding.releases) or stacks.is_bindings_own(head.site):
         return False
-    callers, its_callers = (languages.beyond_binding(seen.stacks.whole(each.site)) for each in (head, part))
-    return bool(callers) and callers == its_callers and part.kind in (head.kind, "retained")
+    if part.kind not in (head.kind, "retained"):
+        return False
+    is_its_heap = part.site.is_clients_own and languages.binding_of(stacks.whole(part.site)) is binding
+    if not (stacks.is_bindings_own(part.site) if part.site.is_handle else is_its_heap):
+        return False
+    callers, its_callers = (languages.beyond_binding(stacks.whole(each.site)) for each in (head, part))
+    # A stack is cut off after so many frames, of which the binding takes more for one part than another.
+    if not (callers and its_callers):
+        return head.site.is_session and part.site.resource in binding.own
+    return all(a == b for a, b in zip(callers, its_callers, strict=False))
 
 
 def _is_clients_container(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
@@ -176,6 +184,7 @@ HANDLE_PARTS: tuple[Belongs, ...] = (_is_sessions_own, _is_in_bindings_object)
 HEAP_PARTS: tuple[Belongs, ...] = (
     _is_clients_container,
     _is_wrapper,
+    _is_in_bindings_object,
     _is_python_objects_own,
     _is_bookkeeping,
 )
@@ -230,12 +239,18 @@ def _can_have_parts(handle: SiteVerdict, seen: Observation) -> bool:
 
 def find_causes(seen: Observation) -> list[Cause]:
     """Judges every group, and folds each into the cause that it is a part of."""
-    keys = distinct(seen.live.keys, np.array(list(seen.series), np.int64))
+    keys = distinct(seen.live.keys, np.array([*seen.series, *seen.finalized], np.int64))
     handle_keys = keys[seen.groups.traits(keys).is_handle].tolist()
-    shapes = places.rising_handles([key for key in handle_keys if key in seen.series], seen)
+    lines = places.lines(handle_keys, seen)
+    shapes = places.rising_handles(lines, seen)
+    finalized = {key for line in lines if not seen.finalized.keys().isdisjoint(line) for key in line}
     sites = [seen.groups.group(key).site for key in handle_keys if key in seen.live or key in shapes]
     seen.stacks.prepare(site for site in sites if not site.is_python_object)
-    handles = [Cause(verdict) for key in handle_keys for verdict in judge(key, shapes.get(key), seen)]
+    handles = [
+        Cause(verdict)
+        for key in handle_keys
+        for verdict in judge(key, shapes.get(key), seen, finalized=key in finalized)
+    ]
     if any(cause.head.given_back for cause in handles):
         every_site = seen.groups.sites()
         keys = distinct(keys, every_site[seen.groups.traits(every_site).peak_sizes > 0])

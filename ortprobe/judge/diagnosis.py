@@ -54,9 +54,11 @@ def _of_handle(head: SiteVerdict, seen: Observation, has_text: HasText) -> Diagn
     plain, binding = Diagnosis(party(head.owner) or "caller", _of_c_handle(head)), seen.stacks.binding(site)
     if not binding:
         return plain
-    if site.resource in binding.internal:
-        # A binding may keep a few handles of its own for the life of the process.
-        return Diagnosis("binding", None if head.kind == "retained" else "binding-never-releases")
+    if seen.stacks.is_bindings_own(site):
+        if head.kind == "retained":
+            return Diagnosis("binding")
+        can_be_given = site.resource in binding.releases
+        return Diagnosis("binding", "binding-loses-default" if can_be_given else "binding-never-releases")
     if seen.stacks.header_at_fault(site):
         return Diagnosis("binding", "header-copies-block")
     release = binding.releases.get(site.resource)

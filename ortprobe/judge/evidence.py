@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ortprobe.report.data import NOT_HANDLES, Frame, Kind, Node
+from ortprobe.report.languages import Language
 
 Ids = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -64,7 +65,8 @@ class Call:
     """An API call from one place.
 
     `origin` is the same for every call of this function from this stack. `subject` is the origin of the call
-    that made the handle which this one works on. `python` follows `native` outwards.
+    that made the handle which this one works on. `python` follows `native` outwards, with the frames of
+    Python or of another such language. `language` is set where its runtime made the call by itself.
     `is_method`: it is a method of the Python package. `profiled`: its session's profiling was ended.
     `once`: the initialiser of a static made it.
     """
@@ -83,6 +85,7 @@ class Call:
     profiled: bool = False
     is_method: bool = False
     once: bool = False
+    language: Language | None = None
 
     @property
     def chain(self) -> list[Call]:
@@ -152,7 +155,7 @@ class Site:
             for module, _ in call.native:
                 if not (module.system or module.calls_for_python):
                     return module
-            if call.python and call.python[0].file:
+            if call.python and call.python[0].file and not call.language:
                 return Module(call.python[0].file, python=True)
         return None
 
@@ -325,6 +328,7 @@ class Groups(Protocol):
     def sites(self) -> Ids: ...
     def sessions(self) -> dict[int, SessionUse]: ...
     def modules(self) -> list[Module]: ...
+    def finalized(self) -> dict[Key, int]: ...
 
 
 @dataclass(frozen=True)

@@ -52,14 +52,18 @@ def _finding(causes: list[Cause], diagnosis: Diagnosis, seen: Observation) -> Fi
         h.shape == "larger" and h.given_back and h.site.native[:1] == head.site.native[:1] for h in heads
     )
     total = max(each) if regrown else sum(each)
-    rate = sizes.rate(causes, total, seen)
+    count = head.amount.number if regrown else sum(h.amount.number for h in heads)
+    rate, waiting = sizes.rate(causes, total, seen), 0
+    if head.evidence == "finalized":
+        total, rate = sizes.most_waiting(causes, seen), None
+        waiting = sum(h.amount.number for h in heads if not h.given_back)
     # What ORT gives back by itself in the end needs no call of anyone's.
     cached = head.kind == "growth" and head.site.by_runtime
     others = {stacks.source_place(h.site) for h in heads} - {stacks.source_place(head.site)}
     return Finding(
         head.kind,
         head.site.resource,
-        head.amount.number if regrown else sum(h.amount.number for h in heads),
+        count - waiting,
         total or None,
         fails=head.kind != "retained",
         per_iteration=rate and Rate(_rounded(rate.count), _rounded(rate.bytes or 0) if total else None),
@@ -75,6 +79,7 @@ def _finding(causes: list[Cause], diagnosis: Diagnosis, seen: Observation) -> Fi
         at_fault=diagnosis.at_fault,
         diagnosis=diagnosis.name,
         distinct_shapes=diagnosis.distinct_shapes,
+        waiting=waiting or None,
         also_at=tuple(sorted({frames[0] for frames in others if frames and head.site.is_handle}, key=str)),
     )
 

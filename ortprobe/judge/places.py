@@ -101,8 +101,8 @@ class _Places:
         return {key: shape for keys in places if (shape := self._shape(keys)) for key in keys}
 
 
-def rising_handles(keys: list[Key], seen: Observation) -> dict[Key, Shape]:
-    """The groups of handles that rise. Those from one line of source are added up."""
+def lines(keys: list[Key], seen: Observation) -> list[list[Key]]:
+    """Groups of handles, gathered by the line of source that makes them."""
     by_function: dict[Hashable, list[Key]] = defaultdict(list)
     for key in keys:
         site = seen.groups.group(key).site
@@ -112,7 +112,10 @@ def rising_handles(keys: list[Key], seen: Observation) -> dict[Key, Shape]:
     sites = {
         key: seen.groups.group(key).site
         for same in several
-        if any(seen.series[key].numbers.max() > 1 for key in same)
+        if any(
+            key in seen.finalized or (key in seen.series and seen.series[key].numbers.max() > 1)
+            for key in same
+        )
         for key in same
     }
     seen.stacks.prepare(sites.values())
@@ -120,7 +123,15 @@ def rising_handles(keys: list[Key], seen: Observation) -> dict[Key, Shape]:
     for function, same in by_function.items():
         for key in same:
             by_line[(function, seen.stacks.source_place(sites[key])) if key in sites else key].append(key)
-    return _Places(keys, seen).shapes(by_line.values())
+    return list(by_line.values())
+
+
+def rising_handles(by_line: list[list[Key]], seen: Observation) -> dict[Key, Shape]:
+    """The groups of handles that rise. A line's are added up, and rise together."""
+    moving = [[key for key in line if key in seen.series] for line in by_line]
+    shapes = _Places([key for line in moving for key in line], seen).shapes(filter(None, moving))
+    pairs = zip(by_line, moving, strict=True)
+    return {key: shapes[part[0]] for line, part in pairs if part and part[0] in shapes for key in line}
 
 
 def _may_rise(keys: list[Key], seen: Observation) -> list[Key]:

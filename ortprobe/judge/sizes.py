@@ -66,6 +66,18 @@ def size(cause: Cause, seen: Observation) -> int:
     return _with_parts(cause, head.amount.bytes, parts)
 
 
+def most_waiting(causes: Sequence[Cause], seen: Observation) -> int:
+    """The most bytes that waited for a finalizer at once.
+
+    One line has several groups as its code is compiled again, and their peaks come one after another.
+    """
+    keys = {cause.head.key for cause in causes}
+    peaks = [max(seen.groups.group(key).peak.number, seen.live.amount(key).number) for key in keys]
+    sampled = zip(*(seen.series[key].numbers.tolist() for key in keys if key in seen.series), strict=False)
+    most = max([*peaks, *map(sum, sampled)])
+    return sum(size(cause, seen) for cause in causes) * most // max(sum(peaks), 1)
+
+
 def _per_iteration(cause: Cause, seen: Observation) -> Rate | None:
     def rate_of(key: Key) -> Rate | None:
         return rising.rate(seen.series[key]) if key in seen.series else None

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 from ortprobe.contract.c_api import ALLOCATOR_BLOCK
 from ortprobe.judge.evidence import Address, Call, Module, Namer, Site
@@ -20,17 +20,22 @@ _WRAPPER = re.compile(
 _WRAPPER_FILE = re.compile(r"/onnxruntime_(?:cxx_api|cxx_inline|lite_custom_op)\.h$|/include/c\+\+/|^/rustc/")
 # What cgo generates, and Go's runtime, lie between a Go function and the C function that it calls.
 _GO_GLUE = re.compile(r"_cgo_\w+_C2?func_|runtime\.\w|[^ ]*\._C2?func_")
-# The functions in which GCC and Clang initialise the statics of a file.
-_FILE_INITIALISER = re.compile(
+# The libraries of Java and .NET, whose frames change with reflection and with the way that a task is resumed.
+_PLATFORM = re.compile(
+    r"(?:java|javax|jdk|sun|com\.sun|System|Microsoft\.AspNetCore)\.|InvokeStub_|lambda_method"
+)
+# The functions in which GCC and Clang initialise the statics of a file, and Java and .NET those of a class.
+_STATIC_INITIALISER = re.compile(
     r"_GLOBAL__sub_I_|__static_initialization_and_destruction|__cxx_global_var_init"
+    r"|\.<clinit>$|\.\.cctor$|^System\.Lazy`"
 )
 
 
 class Stacks:
-    """Names the stacks of sites as they are asked for. `modules` gives the process's libraries."""
+    """Names the stacks of sites as they are asked for."""
 
-    def __init__(self, namer: Namer, modules: Callable[[], Iterable[Module]] = tuple) -> None:
-        self._namer, self._modules = namer, modules
+    def __init__(self, namer: Namer) -> None:
+        self._namer = namer
         self._names: dict[Address, tuple[Frame, ...]] = {}
         self._system: set[str] = set()
         self._scripts: set[tuple[Frame, ...]] = set()
@@ -44,23 +49,32 @@ class Stacks:
         self._names |= {(m.path, offset): (Frame(m.name, offset=offset),) for m, offset in new}
         self._names |= self._namer({(m.path, offset) for m, offset in new if name_system or not m.system})
         self._system |= {module.name for module, _ in frames if module.system}
-        self._scripts |= {c.python for site in sites for c in site.chain if _is_javascript(c.python)}
+        self._scripts |= {_users_frames(call) for site in sites for call in site.chain} - {()}
 
     def _frames(self, native: Iterable[tuple[Module, int]]) -> list[Frame]:
         frames = [frame for module, offset in native for frame in self._names[module.path, offset]]
         return [frame for frame in frames if not _GO_GLUE.match(frame.function or "")] or frames
 
-    def _script(self, frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
-        """Cuts a JavaScript stack to its shortest known form.
-
-        An async function loses its callers at `await`.
-        """
-        if not _is_javascript(frames):
-            return frames
+    def _shortest(self, frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+        """The shortest known form of a stack. An async function loses its callers at `await`."""
         return next((frames[:n] for n in range(1, len(frames)) if frames[:n] in self._scripts), frames)
 
+    def _before_inlining(self, frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+        """The one known stack that has these frames and more. .NET leaves out the methods that it inlines."""
+        fuller = [known for known in self._scripts if _is_inlined_form(frames, known)]
+        fullest = max(fuller, key=len, default=frames)
+        return fullest if all(_is_inlined_form(known, fullest) for known in fuller) else frames
+
+    def _script(self, call: Call) -> list[Frame]:
+        """A call's frames that are not native, in a form that stays the same as the program runs."""
+        frames = [frame for frame in call.python if not _PLATFORM.match(frame.function or "")]
+        if not (users := _users_frames(call)):
+            return frames
+        above = list(takewhile(languages.CSHARP.has_frame, frames))
+        return [*above, *self._shortest(self._before_inlining(users) if call.language else users)]
+
     def _caller(self, call: Call) -> list[Frame]:
-        python = list(self._script(call.python))
+        python = self._script(call)
         # A Python callback's stack runs on into the outer call's, which is shown with that call.
         if call.outer and call.outer.python and call.outer.python[0] in python[1:]:
             del python[python.index(call.outer.python[0], 1) :]
@@ -95,7 +109,8 @@ class Stacks:
 
     def source_place(self, site: Site) -> tuple[Frame, ...]:
         """The place in the source. It is the same where the compiler has copied the code."""
-        return tuple(replace(frame, offset=None) if frame.line else frame for frame in self.inner(site))
+        frames = list(dropwhile(languages.CSHARP.has_frame, self.inner(site)))
+        return tuple(replace(frame, offset=None) if frame.line else frame for frame in frames)
 
     def whole(self, site: Site) -> tuple[Frame, ...]:
         """The stack to show: from the code that made the resource, out through each API call."""
@@ -116,12 +131,12 @@ class Stacks:
         call = site.call
         if not call or site.is_python_object:
             return None
-        if binding := languages.binding_of(self.raw(site)):
-            return binding
-        # Generated code lies in no module, and libffi's says nothing of who called it.
-        if call.python or not all(module.calls_for_python for module, _ in call.native):
-            return None
-        return languages.binding_by_interpreter(module.name for module in self._modules())
+        return languages.BY_LANGUAGE.get(call.language) or languages.binding_of(self.raw(site))
+
+    def is_bindings_own(self, site: Site) -> bool:
+        """Whether a binding made this handle for itself, so that its users cannot release it."""
+        binding = self.binding(site)
+        return bool(binding and binding.keeps_to_itself(site.resource, self.raw(site)))
 
     def language(self, site: Site) -> Language | None:
         """The language of the code that asked for a handle. For memory, that of the outermost caller."""
@@ -129,14 +144,21 @@ class Stacks:
             site = Site("handle", None, call=site.outermost)
         elif not (site.call or site.is_clients_own):
             return None
-        binding = self.binding(site)
-        return binding.language if binding else languages.language_of(self.raw(site))
+        if binding := self.binding(site):
+            return binding.language
+        native = site.call.native if site.call else ()
+        names = (
+            frame.function or "" for module, at in native for frame in self._names.get((module.path, at), ())
+        )
+        # Where Go's own frames could not be read, the glue is all that there is to know it by.
+        return "go" if any(map(_GO_GLUE.match, names)) else languages.language_of(self.raw(site))
 
     def is_in_static_initialiser(self, site: Site) -> bool:
         """Whether a handle was made as a static was initialised, which happens once."""
         if site.call and site.call.once:
             return True
-        return any(_FILE_INITIALISER.search(frame.function or "") for frame in self.whole(site))
+        frames = (*self.whole(site), *(frame for call in site.chain for frame in call.python))
+        return any(_STATIC_INITIALISER.search(frame.function or "") for frame in frames)
 
 
 def whole_stacks(sites: Collection[Site], namer: Namer) -> dict[Site, tuple[Frame, ...]]:
@@ -152,5 +174,15 @@ def whole_stacks(sites: Collection[Site], namer: Namer) -> dict[Site, tuple[Fram
     return {site: stacks.whole(site) for site in sites}
 
 
-def _is_javascript(frames: tuple[Frame, ...]) -> bool:
-    return bool(frames) and is_javascript(frames[0])
+def _users_frames(call: Call) -> tuple[Frame, ...]:
+    """The user's own frames in JavaScript and C#, where one place in the source can have several stacks."""
+    if call.language != "c#":
+        return call.python if call.python and is_javascript(call.python[0]) else ()
+    frames = (frame for frame in call.python if not _PLATFORM.match(frame.function or ""))
+    return tuple(dropwhile(languages.CSHARP.has_frame, frames))
+
+
+def _is_inlined_form(frames: tuple[Frame, ...], full: tuple[Frame, ...]) -> bool:
+    """Whether `full` has all of `frames`, in their order."""
+    rest = iter(full)
+    return all(frame in rest for frame in frames)

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from ortprobe.judge.evidence import Ages, Amount, Group, Groups, Key, Module, Series, Site, Snapshot
 from ortprobe.judge.reachability import Loss, Reach
-from ortprobe.judge.rising import Shape
+from ortprobe.judge.rising import RISES, Shape
 from ortprobe.judge.stacks import Stacks
 from ortprobe.report.data import MEASURED_IN_BYTES, Evidence
 
@@ -63,6 +63,13 @@ class Observation:
         return self.end == "exited" and any(self.groups.group(key).site.is_python_object for key in handles)
 
     @cached_property
+    def finalized(self) -> dict[Key, int]:
+        """How many handles a finalizer has released, of each group whose binding asks its users to."""
+        found = self.groups.finalized() if self.mode == "watch" else {}
+        self.stacks.prepare(self.groups.group(key).site for key in found)
+        return {key: count for key, count in found.items() if _was_left_to_finalizer(key, count, self)}
+
+    @cached_property
     def losses(self) -> dict[Key, Loss]:
         """The losses that the scan found, as far as they can be believed."""
         return {key: loss for key, loss in self.reach.losses.items() if _is_believed(key, loss, self)}
@@ -79,10 +86,23 @@ def _is_believed(key: Key, loss: Loss, seen: Observation) -> bool:
     return True
 
 
+def _was_left_to_finalizer(key: Key, count: int, seen: Observation) -> bool:
+    group = seen.groups.group(key)
+    site, binding = group.site, seen.stacks.binding(group.site)
+    if not binding or binding.only_collected or site.resource not in binding.releases:
+        return False
+    # .NET's exit handlers run on the finalizers' thread, and without frames nothing tells the two apart. But
+    # all that those release or leave was live at once, give or take the last few that no sample saw.
+    too_many_for_exit = count + seen.live.amount(key).number > group.peak.number + RISES
+    return bool(seen.stacks.raw(site) or too_many_for_exit) and not seen.stacks.is_bindings_own(site)
+
+
 class Case(NamedTuple):
     """The facts that decide the verdict on a group, or on the part of it that has been given back."""
 
     resource: Literal["handle", "python-object", "heap", "arena", "system"] = "handle"
+    # A finalizer has released some from its line, where the binding asks the program to.
+    finalized: bool = False
     lost: bool = False
     shape: Shape | None = None
     # Every handle should have been released by now; and the exit handlers have run as well.
@@ -97,7 +117,11 @@ class Case(NamedTuple):
     small: bool = False
     # It is the only one from its line, and its binding leaves what is in use open at exit.
     left_open_by_binding: bool = False
-    # Its binding keeps it inside an object of its own, and releases it when that is collected.
+    # Its binding made it for itself, so no call of the program's can release it; and in place of one
+    # that the program could have passed.
+    bindings_own: bool = False
+    bindings_default: bool = False
+    # Only the collector can release it, and the program is not known to have kept it from that.
     awaits_collector: bool = False
     # A garbage collector releases most of those that are released, and has not had its last turn.
     may_be_garbage: bool = False
@@ -125,6 +149,10 @@ class Rule(NamedTuple):
 
 
 RULES = (
+    # Those that are still live were forgotten in the same way, and the collector has not come to them yet.
+    Rule("finalized", lambda c: c.finalized, "growth", "finalized"),
+    # A program that loads its models once is healthy, even if its binding loses the options of each.
+    Rule("bindings-default", lambda c: c.bindings_default and not c.shape, "retained", None),
     # Such a binding drops its pointers at exit, so the one session that was in use to the end looks lost.
     Rule(
         "left-open", lambda c: c.left_open_by_binding and c.exited and not c.shape, "retained", "outstanding"
@@ -137,6 +165,8 @@ RULES = (
         "lost",
     ),
     Rule("awaits-collector", lambda c: c.awaits_collector and c.shape, "retained", None),
+    # Such as a binding's singletons. The program can do nothing about them, and they do not add up.
+    Rule("bindings-own", lambda c: c.bindings_own and not c.shape, "retained", None),
     Rule("small-backlog", lambda c: c.clients_own and c.small, "retained", None),
     # It may be a cache that would have filled.
     Rule("undecided", lambda c: c.out_of_time and c.is_memory, "retained", None),
@@ -217,7 +247,9 @@ def _is_due(site: Site, seen: Observation) -> bool:
     return seen.measures_own_work or seen.end == "exited"
 
 
-def _case(key: Key, shape: Shape | None, amount: Amount, seen: Observation) -> Case:
+def _case(
+    key: Key, shape: Shape | None, amount: Amount, seen: Observation, *, tidied_up: bool = False
+) -> Case:
     """The facts about what a group still has."""
     group, loss = seen.groups.group(key), seen.losses.get(key)
     site = group.site
@@ -228,6 +260,7 @@ def _case(key: Key, shape: Shape | None, amount: Amount, seen: Observation) -> C
         shape=shape,
         due=_is_due(site, seen),
         exited=seen.end == "exited",
+        tidied_up=tidied_up,
         lost_once_by_runtime=bool(
             loss and not loss.repeated and is_memory and _is_runtimes_or_vendors(site.owner)
         ),
@@ -240,11 +273,16 @@ def _case(key: Key, shape: Shape | None, amount: Amount, seen: Observation) -> C
         return case._replace(resource="python-object")
     if not site.is_handle:
         return case
-    binding = seen.stacks.binding(site)
+    binding, own = seen.stacks.binding(site), seen.stacks.is_bindings_own(site)
     return case._replace(
         resource="handle",
         left_open_by_binding=bool(binding and binding.open_at_exit and amount.number == 1),
-        awaits_collector=bool(binding and binding.collected and site.resource in binding.internal),
+        bindings_own=own,
+        bindings_default=bool(binding and own and site.resource in binding.releases),
+        awaits_collector=bool(
+            binding and binding.collected and (own or (binding.only_collected and tidied_up))
+        ),
+        may_be_garbage=not seen.collected_last if binding and binding.only_collected else case.may_be_garbage,
         made_by_static=seen.stacks.is_in_static_initialiser(site),
         another_frameworks=seen.mode == "watch" and _is_another_frameworks(site),
     )
@@ -281,24 +319,35 @@ def _given_back(key: Key, shape: Shape, live: Amount, seen: Observation) -> tupl
     return Amount(max(peak.number - live.number, 1), max(peak.bytes - live.bytes, 0)), freed_by
 
 
-def judge(key: Key, shape: Shape | None, seen: Observation) -> Iterator[SiteVerdict]:
-    """The verdict on what a group has given back late, and on what it still has."""
+def judge(
+    key: Key, shape: Shape | None, seen: Observation, *, finalized: bool = False
+) -> Iterator[SiteVerdict]:
+    """The verdict on what a group has given back late, and on what it still has.
+
+    `finalized`: a finalizer has released handles of this group, or of another from its line.
+    """
     group, live = seen.groups.group(key), seen.live.amount(key)
-    if shape and (gone := _given_back(key, shape, live, seen)):
+    if key in seen.finalized:
+        amount = Amount(seen.finalized[key], max(group.peak.bytes - live.bytes, 0))
+        rule = decide(Case(finalized=True))
+        yield SiteVerdict(key, group, rule.kind, rule.evidence, amount, shape, given_back=True)
+    elif shape and not finalized and key in seen.series and (gone := _given_back(key, shape, live, seen)):
         amount, until = gone
         tidied_up = seen.mode == "watch" and until != "exit"
-        rule = decide(_case(key, shape, amount, seen)._replace(lost=False, due=False, tidied_up=tidied_up))
+        rule = decide(_case(key, shape, amount, seen, tidied_up=tidied_up)._replace(lost=False, due=False))
         yield SiteVerdict(key, group, rule.kind, rule.evidence, amount, shape, True, until)
         shape = None
     if not live.number:
         return
-    case = _case(key, shape, live, seen)
+    case = _case(key, shape, live, seen)._replace(finalized=finalized)
     rule = decide(case)
     verdict = SiteVerdict(key, group, rule.kind, rule.evidence, live, shape, blames=rule.blames)
     if rule.evidence == "lost":
         yield replace(verdict, amount=_leaked(group, live, seen.losses[key], due=case.due))
     else:
-        yield replace(verdict, held_until="exit" if case.exited and rule.kind == "growth" else None)
+        yield replace(
+            verdict, held_until="exit" if case.exited and rule.kind == "growth" and not finalized else None
+        )
 
 
 def is_worth_a_scan(groups: Groups, live: Snapshot, *, made_repeatedly: Callable[[], bool]) -> bool:

@@ -150,6 +150,10 @@ class Ledger:
             collected=int(state["collected"]) / max(int(state["freed"]), 1),
         )
 
+    def finalized(self) -> dict[Key, int]:
+        """How many handles a garbage collector has released, for each site that has had any."""
+        return {}  # the tracer does not count them yet
+
     def exact_calls(self, key: Key) -> int:
         """How often the group's outermost call was made, with the calls that threads have yet to flush."""
         return self.ticks([int(self.log.state(key & SITE_MASK)["clock"])])[0]

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from ortprobe.judge.evidence import Call, Misuse, Module, Site
 from ortprobe.ledger import layout
-from ortprobe.report.data import Frame, Kind
+from ortprobe.ledger.places import read_place
+from ortprobe.report.data import Kind
 
 _MEMORY = {
     layout.SITE_HEAP: "heap",
@@ -165,19 +166,15 @@ class Log:
         start = self._entry(id_, layout.ENTRY_SITE)[1] + layout.SITE_KEY.itemsize
         return self.frames(struct.unpack_from(f"<{depth}Q", self._memory, start))
 
-    def _python(self, id_: int) -> tuple[Frame, ...]:
-        frames = [frame.split("\x1f", 2) for frame in (self.text(id_) or "").split("\x1e")[:-1]]
-        return tuple(Frame(os.path.basename(file), name, file, int(line)) for line, name, file in frames)
-
     def call(self, id_: int) -> Call | None:
         if id_ and id_ not in self._calls:
             key = self.identity(id_)
-            function = self.text(key.function) or ""
+            function, place = self.text(key.function) or "", read_place(self.text(key.place) or "")
             self._calls[id_] = Call(
                 function,
                 int(self.state(id_)["origin"]),
                 self._native(id_, key.depth),
-                self._python(key.place),
+                place.frames,
                 self.module(key.runtime) if key.runtime else None,
                 self.call(key.call),
                 key.subject or None,
@@ -189,6 +186,7 @@ class Log:
                 profiled=bool(key.traits & layout.TRAIT_PROFILED),
                 is_method=bool(key.traits & layout.TRAIT_PYTHON),
                 once=bool(key.traits & layout.TRAIT_ONCE),
+                language=place.language,
             )
         return self._calls.get(id_)
 

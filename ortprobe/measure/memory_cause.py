@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from ortprobe.judge import rising, sizes
 from ortprobe.judge.causes import Cause as FoundCause
@@ -15,7 +15,7 @@ from ortprobe.judge.verdict import Observation
 from ortprobe.measure.reading import Reading, Readings, SessionBytes
 from ortprobe.report.advice import advice
 from ortprobe.report.frames import Frame
-from ortprobe.report.languages import language_of
+from ortprobe.report.languages import Binding, beyond_binding, language_of
 from ortprobe.report.memory import Cause, DeviceMemory, Language, Memory, SessionMemory
 from ortprobe.report.outcome import round_size
 from ortprobe.text import plural
@@ -23,6 +23,7 @@ from ortprobe.text import plural
 # Less growth than both of these is what any program does as it warms up.
 NOTABLE_BYTES, NOTABLE_SHARE = 8_000_000, 0.05
 _HOLD_OUTPUTS = ("OrtValue", "OrtIoBinding", "IOBinding", "output-array")
+_KEPT = {"outputs-kept": "OrtValue", "sessions-kept": "OrtSession"}
 
 
 class _Candidate(NamedTuple):
@@ -33,6 +34,7 @@ class _Candidate(NamedTuple):
     explanation: list[str]
     stack: tuple[Frame, ...] = ()
     has_remedy: bool = True
+    binding: Binding | None = None
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class _Session:
 
 
 def _where(stack: Sequence[Frame]) -> str:
-    frame = next((frame for frame in stack if frame.line), stack[0])
+    frame = next((frame for frame in beyond_binding(stack) or stack if frame.line), stack[0])
     if frame.file:
         return f"{os.path.basename(frame.file)}:{frame.line}"
     return frame.function or f"{frame.module}+{frame.offset or 0:#x}"
@@ -65,6 +67,14 @@ def _language(stack: Sequence[Frame]) -> Language:
     """The language in which to give advice."""
     language = language_of(stack)
     return language if language in ("python", "c++", "javascript") else "c"
+
+
+def _remedies(found: _Candidate) -> list[str]:
+    """Lines to paste. Where there are none in the caller's language, its binding's words for releasing."""
+    binding, resource = found.binding, _KEPT.get(found.cause, "")
+    if binding and resource in binding.releases and binding.language not in get_args(Language):
+        return [binding.releases[resource].advice]
+    return advice(found.cause, _language(found.stack)) if found.has_remedy else []
 
 
 def _sessions(start: Reading, grown: Reading, seen: Observation, namer: Namer) -> list[_Session]:
@@ -106,7 +116,24 @@ def _of_causes(
         else f"{head.amount.number:,} {head.site.resource}"
     )
     sentence = words.format(round_size(size), what, _where(stack) if stack else "an unknown place")
-    return _Candidate(sum(size for size, _ in sized), cause, [sentence], stack)
+    return _Candidate(
+        sum(size for size, _ in sized), cause, [sentence], stack, binding=seen.stacks.binding(head.site)
+    )
+
+
+def _of_finalized(found: list[FoundCause], seen: Observation) -> _Candidate:
+    if not found:
+        return _Candidate(0, "outputs-kept", [])
+    site = max(found, key=lambda each: sizes.size(each, seen)).head.site
+    line = seen.stacks.source_place(site)
+    size = sizes.most_waiting(
+        [each for each in found if seen.stacks.source_place(each.head.site) == line], seen
+    )
+    stack = seen.stacks.whole(site)
+    where = _where(stack) if stack else "an unknown place"
+    sentence = f"{round_size(size)} was held by {site.resource} from {where}, which waited for a finalizer"
+    cause: Cause = "sessions-kept" if site.is_session else "outputs-kept"
+    return _Candidate(size, cause, [sentence], stack, binding=seen.stacks.binding(site))
 
 
 def _of_runs(session: _Session, size: int, *, in_arena: bool) -> _Candidate:
@@ -128,8 +155,11 @@ def _of_runs(session: _Session, size: int, *, in_arena: bool) -> _Candidate:
     return _Candidate(size, "larger-input", [first, why], shown.largest_run, in_arena)
 
 
-def _of_sessions(sessions: list[_Session], held: int, *, at_peak: bool) -> list[_Candidate]:
-    """`held` bytes of what runs took are explained already, as outputs or as findings."""
+def _of_sessions(sessions: list[_Session], held: int, waited: int, *, at_peak: bool) -> list[_Candidate]:
+    """`held` bytes of what runs took are explained already, as outputs or as findings.
+
+    `waited` bytes are those of handles that waited for a finalizer, whose space is in use or free by now.
+    """
     if not sessions:
         return []
     arena = max(sessions, key=lambda s: s.added("arena_used", "arena_free"))
@@ -137,7 +167,7 @@ def _of_sessions(sessions: list[_Session], held: int, *, at_peak: bool) -> list[
     used, free, run_heap = (
         sum(s.added(name) for s in sessions) for name in ("arena_used", "arena_free", "run_heap")
     )
-    found = [_of_runs(arena, free + max(used - held, 0), in_arena=True)]
+    found = [_of_runs(arena, free + max(used - held, 0) - waited, in_arena=True)]
     run_heap -= max(held - used, 0)
     run = heap.use.largest_run
     if at_peak and heap.after.run_heap > 2 * heap.left:
@@ -165,7 +195,8 @@ def _candidates(
     def added(part: str) -> int:
         return grown.usage.parts[part] - start.usage.parts[part]
 
-    causes = [cause for cause in causes if at_peak or not cause.head.given_back]
+    waited = _of_finalized([cause for cause in causes if cause.head.evidence == "finalized"], seen)
+    causes = [c for c in causes if c.head.evidence != "finalized" and (at_peak or not c.head.given_back)]
     device = {
         cause
         for cause in causes
@@ -201,7 +232,8 @@ def _candidates(
     own = f"{round_size(application)} is the program's own or its interpreter's, and not ORT's"
     return [
         *found,
-        *_of_sessions(single, found[0].size + found[1].size, at_peak=at_peak),
+        waited,
+        *_of_sessions(single, found[0].size + found[1].size, waited.size, at_peak=at_peak),
         _Candidate(added("allocator-free"), "freed-not-returned", [freed], stack),
         _Candidate(application, "application", [own]),
     ]
@@ -251,5 +283,4 @@ def explain(readings: Readings, causes: list[FoundCause], seen: Observation, nam
             cause="unknown",
             explanation=[f"{round_size(rest[part])} was added to `{part}`", *readings.notes],
         )
-    remedies = advice(best.cause, _language(best.stack)) if best.has_remedy else []
-    return replace(memory, cause=best.cause, explanation=best.explanation, advice=remedies)
+    return replace(memory, cause=best.cause, explanation=best.explanation, advice=_remedies(best))

@@ -68,7 +68,7 @@ class Scope:
 
     def __init__(self, ledger: Ledger, runtime: Path | None = None, *, from_start: bool = False) -> None:
         self.ledger = ledger
-        self.stacks = Stacks(name_addresses, ledger.modules)
+        self.stacks = Stacks(name_addresses)
         self._runtime = runtime
         self._counts_objects = from_start
         self._counters = {} if from_start else ledger.counters()

@@ -60,6 +60,8 @@ class Finding:
 
     For misuse, `stack` is the offending call, `misused_by` names it, and `other_stack` shows where the
     resource was `other_action` ("created", "first released", "borrowed", "allocated", "still needed").
+    For `finalized` handles, `count` is how many the collector released, `waiting` how many more were still
+    live, and `bytes` the most that they held at once.
     `baseline` is set where a baseline decided whether the finding fails.
     `node` is set where one graph node ran the code at `stack`, and `nodes` where several did.
 
@@ -96,6 +98,7 @@ class Finding:
     diagnosis: str | None = None
     distinct_shapes: int | None = None
     also_at: tuple[Frame, ...] = ()
+    waiting: int | None = None
 
     _CHECKED: ClassVar = {"fails": bool}
 
@@ -104,7 +107,7 @@ class Finding:
         """Whether these are handles or objects that the program piles up, and does not give back itself."""
         kept = self.held_until in (None, "exit") and self.at_fault in ("caller", "plugin")
         piled = self.kind == "growth" and self.resource not in NOT_HANDLES and kept
-        return piled or self.evidence == "finalized"
+        return piled or (self.evidence == "finalized" and self.at_fault != "binding")
 
     def _loaded(self, saved: dict[str, Any]) -> Finding:
         return self if saved else replace(self, fails=self.kind != "retained" and not self.suppressed)

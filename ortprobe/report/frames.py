@@ -34,7 +34,7 @@ class Frame:
         """All that is known of the frame, for full stacks."""
         source = self.file and (f"{self.file}:{self.line}" if self.line else self.file)
         named = " at ".join(part for part in (self.function, source) if part)
-        address = None if is_python(self) or is_javascript(self) else _address(self)
+        address = None if self.file and self.module == os.path.basename(self.file) else _address(self)
         return printable(f"{named} ({address})" if named and address else named or address or "unknown")
 
 

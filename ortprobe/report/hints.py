@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ortprobe.report.data import Finding
 from ortprobe.report.frames import place
-from ortprobe.report.languages import BY_LANGUAGE
+from ortprobe.report.languages import BY_LANGUAGE, beyond_binding
 
 _BY_KIND = {
     "double-release": (
@@ -43,6 +43,10 @@ BY_DIAGNOSIS = {
     "binding-never-releases": (
         "the fault is in {binding.name}, which should call {release_with}; "
         "try another version, or report it upstream"
+    ),
+    "binding-loses-default": (
+        "the fault is in {binding.name}, which makes these when it is given none and never releases them; "
+        "pass your own, and {release.advice}"
     ),
     "binding-lacks-method": (
         "the fault is in {binding.name}, which has no {release.method} method in this build, "
@@ -104,6 +108,12 @@ def _names(finding: Finding) -> dict[str, object]:
     }
 
 
+def _has_users_line(finding: Finding) -> bool:
+    """Lines of C and of assembly are those of a binding's glue."""
+    frames = beyond_binding(finding.stack)
+    return any(frame.line and not (frame.file or "").endswith((".c", ".h", ".s")) for frame in frames)
+
+
 def with_hint(finding: Finding) -> Finding:
     """The finding with its `hint` filled in."""
     template = BY_DIAGNOSIS.get(finding.diagnosis or "")
@@ -112,4 +122,7 @@ def with_hint(finding: Finding) -> Finding:
         places = ", ".join(sorted(map(place, finding.also_at)))
         others = f"references are interchangeable, and others were taken at {places}"
         hint = f"{hint}; {others}" if hint else others
+    binding = BY_LANGUAGE.get(finding.language)
+    if binding and binding.without_lines and finding.kind != "retained" and not _has_users_line(finding):
+        hint = "\n".join(filter(None, [hint, f"no line of yours is known: {binding.without_lines}"]))
     return replace(finding, hint=hint)

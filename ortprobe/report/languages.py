@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile
 from typing import Literal, NamedTuple, cast
@@ -41,22 +41,25 @@ class Binding:
     """One language's binding. `title` is the name of the language as people write it.
 
     `frames` matches the module, function or file of the binding's own code.
-
-    `interpreter` matches a library of the process, for a binding that calls ORT from code that has no frames.
     `releases` has the types that its users hold. `internal` has those that it never hands to them.
+    `own` has types that users may hold too, each with the functions that make one for its sessions.
     `open_at_exit`: it leaves what is still in use unreleased when the process exits, on purpose.
     `collected`: it releases the internal handles of its objects when the garbage collector takes those.
+    `only_collected`: its users have no call that releases anything.
+    `without_lines` says why its users' lines may be missing.
     """
 
     title: str
     name: str
     source: str
     frames: str | None = None
-    interpreter: str | None = None
     releases: Mapping[str, Release] = field(default_factory=dict)
     internal: frozenset[str] = frozenset()
+    own: Mapping[str, str] = field(default_factory=dict)
     open_at_exit: bool = False
     collected: bool = False
+    only_collected: bool = False
+    without_lines: str | None = None
 
     @property
     def language(self) -> Language:
@@ -65,6 +68,13 @@ class Binding:
     def has_frame(self, frame: Frame) -> bool:
         parts = (frame.module, frame.function, frame.file)
         return self.frames is not None and any(re.search(self.frames, part) for part in parts if part)
+
+    def keeps_to_itself(self, resource: str, stack: Sequence[Frame]) -> bool:
+        """Whether its users never get this handle. With no names to tell by, they are not accused."""
+        if resource not in self.own:
+            return resource in self.internal
+        names = [frame.function for frame in stack if frame.function]
+        return not names or any(re.match(self.own[resource], name) for name in names)
 
 
 def _each(advice: str, **classes: str) -> dict[str, Release]:
@@ -137,13 +147,14 @@ GO = Binding(
         ),
         "OrtEnv": Release("call `DestroyEnvironment()`"),
     },
-    internal=_QUERIES,
+    internal=_QUERIES | {"OrtMemoryInfo"},
+    without_lines="Go's frames could not be read; ortprobe knows those of Go 1.19 to 1.26, on x86-64",
 )
 JAVA = Binding(
     "Java",
     "ai.onnxruntime",
     "microsoft/onnxruntime, java/src/main",
-    frames=r"^libonnxruntime4j_jni\.so$",
+    frames=r"^libonnxruntime4j_jni\.so$|^ai\.onnxruntime\.",
     releases=_each(
         "call `close()` on the {}, or make it in a try-with-resources statement",
         OrtRunOptions="OrtSession.RunOptions",
@@ -151,12 +162,16 @@ JAVA = Binding(
         OrtSessionOptions="OrtSession.SessionOptions",
         OrtValue="OnnxTensor or OrtSession.Result",
     ),
+    internal=_QUERIES | {"OrtEnv", "OrtMemoryInfo", "OrtModelMetadata"},
+    own={"OrtSessionOptions": r"ai\.onnxruntime\.OrtEnvironment\.create"},
+    without_lines="Java's lines need a JVM that has JVMTI, and classes that were not compiled with -g:none",
 )
+_IN_CSHARP = r"^Microsoft\.ML\.OnnxRuntime\."
 CSHARP = Binding(
     "C#",
     "Microsoft.ML.OnnxRuntime",
     "microsoft/onnxruntime, csharp/src/Microsoft.ML.OnnxRuntime",
-    interpreter=r"^libcoreclr\.so$",
+    frames=_IN_CSHARP,
     releases=_each(
         "call `Dispose()` on the {}, or declare it with `using`",
         OrtIoBinding="OrtIoBinding",
@@ -165,6 +180,16 @@ CSHARP = Binding(
         OrtSession="InferenceSession",
         OrtSessionOptions="SessionOptions",
         OrtValue="OrtValue or the collection that Run returns",
+    ),
+    internal=_QUERIES | {"OrtEnv", "OrtModelMetadata"},
+    own={
+        "OrtMemoryInfo": _IN_CSHARP + r"OrtMemoryInfo\.(CreateCpuMemoryInfo|get_DefaultInstance)",
+        **dict.fromkeys(("OrtRunOptions", "OrtSessionOptions"), _IN_CSHARP + r".*Session\."),
+    },
+    collected=True,
+    without_lines=(
+        "C#'s lines need the program's PDB, and .NET 8 or later; "
+        "a self-contained single file or a trimmed program may have none"
     ),
 )
 RUST = Binding(
@@ -183,17 +208,29 @@ RUST = Binding(
         OrtSessionOptions="SessionBuilder",
         OrtValue="Value or SessionOutputs",
     ),
+    internal=frozenset({"OrtEnv"}),
+    own={"OrtValueInfo": r"ort::session::"},
 )
 RUBY = Binding(
     "Ruby",
     "the onnxruntime gem",
     "ankane/onnxruntime-ruby, lib/onnxruntime",
-    interpreter=r"^(?:libruby[-.]|ruby[\d.]*$)",
     releases=_each(
         "drop every reference to the {}; only the garbage collector releases it",
         OrtSession="OnnxRuntime::InferenceSession or Model",
         OrtValue="OnnxRuntime::OrtValue",
     ),
+    internal=_QUERIES
+    | {
+        "OrtCUDAProviderOptionsV2",
+        "OrtEnv",
+        "OrtMemoryInfo",
+        "OrtModelMetadata",
+        "OrtRunOptions",
+        "OrtSessionOptions",
+    },
+    collected=True,
+    only_collected=True,
 )
 
 # The C++ header comes last, since other bindings are built on it.
@@ -217,14 +254,6 @@ def binding_of(stack: Sequence[Frame]) -> Binding | None:
     return _binding_at(_from_binding(stack)[0]) if stack else None
 
 
-def binding_by_interpreter(libraries: Iterable[str]) -> Binding | None:
-    """The binding of the interpreter among these file names, for a call from code that has no frames."""
-    names = list(libraries)
-    return next(
-        (b for b in BINDINGS if b.interpreter and any(re.search(b.interpreter, n) for n in names)), None
-    )
-
-
 def language_of(stack: Sequence[Frame]) -> Language | None:
     """The language of a caller, from its frames alone. An interpreter's frames count before native ones."""
     if any(map(is_python, stack)):
@@ -245,4 +274,7 @@ def language_of(stack: Sequence[Frame]) -> Language | None:
 
 def beyond_binding(stack: Sequence[Frame]) -> tuple[Frame, ...]:
     """The stack from the first frame that is no binding's."""
-    return tuple(dropwhile(_binding_at, _from_binding(stack)))
+    # The closures of Rust's standard library lie among the crate's own frames.
+    return tuple(
+        dropwhile(lambda f: _binding_at(f) or (f.file or "").startswith("/rustc/"), _from_binding(stack))
+    )

@@ -34,6 +34,7 @@ _MOST_THREAD_PLACES = 5
 MOST_NODES = 16
 _MOST_NODES_NAMED = 3
 
+_WITH_HELPERS = (".go", ".java", ".kt", ".cs")
 _NOUNS = {
     "fd": ("fd", "fds"),
     "library": ("library", "libraries"),
@@ -117,6 +118,9 @@ def headline(finding: Finding, signal: int | None = None) -> str:
         rate = _rate(finding)
         notable = rate or finding.resource in MEASURED_IN_BYTES or (finding.bytes or 0) >= _NOTABLE_BYTES
         text = amount(finding.resource, finding.count, finding.bytes if notable else None)
+        if finding.evidence == "finalized" and notable:
+            waited = f"of which {size(finding.bytes or 0)} waited at once"
+            return f"{amount(finding.resource, finding.count, None)}, {waited}"
         return f"{text} ({rate})" if rate else text
     if finding.kind == "crash":
         cause = finding.detail or (signal_name(signal) if signal else "the process died")
@@ -171,7 +175,7 @@ def _event(verb: str | None, by: str | None, stack: tuple[Frame, ...]) -> Iterat
     # A plug-in's line says what to fix, and the Python line which of the user's calls led there.
     python = next((frame for frame in stack if is_python(frame)), None)
     # In these languages a short helper often stands between the binding and the code that keeps the handle.
-    helped = stack and (is_javascript(stack[0]) or (stack[0].file or "").endswith(".go"))
+    helped = stack and (is_javascript(stack[0]) or (stack[0].file or "").endswith(_WITH_HELPERS))
     caller = next((frame for frame in stack[1:2] if helped and readable is stack[0] and frame.line), None)
     # Inside a stripped ORT, the kernel says more than the allocator that it called.
     kernel = next((frame for frame in takewhile(lambda f: not f.line, stack) if _is_kernel(frame)), None)
@@ -274,6 +278,8 @@ def body(finding: Finding) -> list[Line]:
         lines.append(Line("fact", context))
     if finding.evidence:
         lines.append(Line("fact", f"{finding.evidence}: {_EVIDENCE[finding.evidence]}"))
+    if finding.waiting:
+        lines.append(Line("fact", f"{number(finding.waiting)} more had not been released by the end"))
     if fix := _fix(finding):
         lines.append(Line("fix", printable(fix)))
     if finding.hint and finding.hint != fix:

@@ -2,17 +2,20 @@
 
 import numpy as np
 import pytest
-from support.evidence import ORT, PLUGIN, PROGRAM, VALUE, Groups, unnamed_stacks
+from support.evidence import ORT, PLUGIN, PROGRAM, SESSION, VALUE, Groups, unnamed_stacks
 
 from ortprobe.judge import verdict
-from ortprobe.judge.evidence import Ages, Amount, Items, Series, Snapshot
+from ortprobe.judge.evidence import Ages, Amount, Call, Items, Series, Snapshot
 from ortprobe.judge.reachability import Loss, Reach
 from ortprobe.judge.verdict import RULES, Case, Observation, decide, judge
+from ortprobe.report.frames import Frame
 
 EXITED = {"due": True, "exited": True}
 NOTHING, OPEN = ("retained", None), ("retained", "outstanding")
 LOST, NEVER_RELEASED = ("leak", "lost"), ("leak", "outstanding")
 GROWTH, RISING_LEAK = ("growth", "rising"), ("leak", "rising")
+FINALIZED = ("growth", "finalized")
+DEFAULT = {"bindings_own": True, "bindings_default": True}
 
 TABLE = {
     "a handle at a signal": (Case(), OPEN),
@@ -33,6 +36,16 @@ TABLE = {
     "the same, lost before exit": (Case(left_open_by_binding=True, lost=True), LOST),
     "handles that wait for the collector": (Case(awaits_collector=True, shape="more"), NOTHING),
     "the same, lost": (Case(awaits_collector=True, shape="more", lost=True), LOST),
+    "handles that a finalizer released": (Case(finalized=True), FINALIZED),
+    "those from their line that are left": (
+        Case(finalized=True, lost=True, shape="more", **EXITED),
+        FINALIZED,
+    ),
+    "a binding's singleton": (Case(bindings_own=True, **EXITED), NOTHING),
+    "a binding's handle that is lost": (Case(bindings_own=True, lost=True), LOST),
+    "a binding's handles that pile up": (Case(bindings_own=True, shape="more", **EXITED), RISING_LEAK),
+    "the options that a binding loses with each model": (Case(**DEFAULT, lost=True, **EXITED), NOTHING),
+    "the same, again and again": (Case(**DEFAULT, lost=True, shape="stranded"), LOST),
     "objects that may be garbage": (
         Case("python-object", shape="more", may_be_garbage=True),
         "nobody's growth",
@@ -143,3 +156,37 @@ def test_handles_were_held_until_exit_if_the_shutdown_released_most(at_shutdown,
     freed_by = "exit" if at_shutdown else "ReleaseValue"
     (found,) = verdicts(key=VALUE, live=0, shape="more", seen=seen, peak=Amount(100, 0), freed_by=freed_by)
     assert (found.kind, found.held_until) == ("growth", until)
+
+
+@pytest.mark.parametrize(
+    ("language", "frames", "count", "believed"),
+    [
+        ("c#", (Frame(function="Server.Main"),), 1, True),
+        ("c#", (), 14, False),
+        ("c#", (), 15, True),
+        ("ruby", (), 15, False),
+    ],
+)
+def test_which_releases_by_a_collector_count_as_finalized(language, frames, count, believed):
+    call = Call("Run", 1, python=frames, language=language)
+    found = brief(key=VALUE, live=0, made_in=call, finalized={VALUE: count}, peak=Amount(10, 0))
+    assert found == [("growth", "finalized", count)] * believed
+
+
+@pytest.mark.parametrize(
+    ("live", "at_shutdown", "collected_last", "expected"),
+    [
+        (0, 0, True, ("retained", None, True)),
+        (0, 100, True, ("growth", "rising", True)),
+        (100, 0, False, ("growth", "rising", False)),
+    ],
+    ids=["garbage", "kept to the end", "killed before the last collection"],
+)
+def test_rubys_sessions_are_blamed_only_if_they_outlast_the_last_collection(
+    live, at_shutdown, collected_last, expected
+):
+    items = Items(*np.zeros((6, at_shutdown), np.int64), np.ones(at_shutdown, bool))
+    seen = {"ages": {SESSION: Ages(items, np.zeros(2))}, "collected_last": collected_last}
+    call = Call("CreateSession", 1, language="ruby")
+    (found,) = verdicts(key=SESSION, live=live, shape="more", seen=seen, made_in=call, peak=Amount(100, 0))
+    assert (found.kind, found.evidence, found.blames) == expected

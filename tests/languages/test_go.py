@@ -3,7 +3,7 @@
 import platform
 
 import pytest
-from support.languages import go_server, marked, places
+from support.languages import go_server, marked, newest_go, places
 from support.watching import assert_clean, only_fault, watch
 
 pytestmark = pytest.mark.downloads
@@ -13,9 +13,10 @@ CALLERS = [marked("go/server/main.go", "run"), marked("go/server/main.go", "hand
 
 
 @needs_go_frames
+@pytest.mark.parametrize("newest", [False, True], ids=["the system's Go", "the newest"])
 @pytest.mark.parametrize("flags", [(), ("-ldflags=-s -w",)], ids=["with DWARF", "stripped"])
-def test_outputs_that_are_never_destroyed_have_the_go_callers_line(flags):
-    done = watch(go_server(*flags), "outputs", "return")
+def test_outputs_that_are_never_destroyed_have_the_go_callers_line(flags, newest):
+    done = watch(go_server(*flags, go=newest_go() if newest else "go"), "outputs", "return")
     finding = only_fault(done, kind="leak", resource="OrtValue", count=100, created_by="Run")
     assert places(finding)[-2:] == CALLERS
     assert finding["per_iteration"]["count"] == 1

@@ -2,10 +2,11 @@
 
 import pytest
 from support import build
-from support.languages import FIXTURES
-from support.watching import assert_clean, installed_runtime, link_flags, only_fault, watch
 
 from ortprobe.contract.c_api import ALLOCATOR_BLOCK
+from ortprobe.judge.evidence import Call, Module, Site
+from ortprobe.judge.stacks import Stacks
+from ortprobe.ledger.places import read_place
 from ortprobe.report import languages, messages
 from ortprobe.report.data import Finding, Frame
 from ortprobe.report.hints import with_hint
@@ -15,7 +16,7 @@ def test_the_table_names_only_types_that_exist_and_gives_each_one_role():
     header = (build.CDEFS / "ort_api.h").read_text()
     for binding in languages.BINDINGS:
         assert binding.internal.isdisjoint(binding.releases), binding.language
-        names = {*binding.releases, *binding.internal} - {ALLOCATOR_BLOCK}
+        names = {*binding.releases, *binding.internal, *binding.own} - {ALLOCATOR_BLOCK}
         assert [name for name in names if f"struct {name} " not in header] == [], binding.language
 
 
@@ -78,24 +79,42 @@ def test_the_callers_language(stack, language):
     assert languages.language_of(stack) == language
 
 
-def interpreter(library):
-    source = FIXTURES / "interpreter.c"
-    ffi = build.compile_library(source, defines=["FFI"], name=library)
-    return build.compile_program(source, flags=[ffi, *link_flags(installed_runtime())])
+def csharp_site(*methods):
+    """A site with the trace that .NET gives. Each method's line is the length of its name."""
+    lines = [f"   at App.{name}(Int32 n) in /my src/App.cs:line {len(name)}" for name in methods]
+    trace = [
+        "c#",
+        "   at Microsoft.ML.OnnxRuntime.InferenceSession.Run[T](T x)",
+        *lines,
+        "   at System.Task.Run()",
+    ]
+    frames, language = read_place("\n".join(trace))
+    return Site("OrtValue", "Run", call=Call("Run", 1, python=frames, language=language))
 
 
 @pytest.mark.parametrize(
-    ("library", "words"),
+    ("others", "shown"),
     [
-        ("libruby-3.1.so.3.1", "in Ruby, drop"),
-        ("libcoreclr.so", "in C#, call `Dispose()`"),
-        ("libother.so", ""),
+        ([], ["Handle", "Main"]),
+        ([("Infer", "Handle", "Main")], ["Infer", "Handle", "Main"]),
+        ([("Infer", "Handle", "Main"), ("Embed", "Handle", "Main")], ["Handle", "Main"]),
+        ([("Infer", "Main")], ["Handle", "Main"]),
     ],
+    ids=["alone", "inlined", "either of two", "another caller"],
 )
-def test_a_caller_without_frames_is_known_by_its_interpreters_library(library, words):
-    hint = only_fault(watch(interpreter(library), "faulty"), resource="OrtSession")["hint"]
-    assert hint.startswith(words) if words else hint is None
+def test_a_csharp_stack_gets_back_the_methods_that_were_inlined(others, shown):
+    stacks, site = Stacks(lambda addresses: {}), csharp_site("Handle", "Main")
+    stacks.prepare([site, *(csharp_site(*other) for other in others)])
+    expected = tuple(Frame("App.cs", f"App.{name}", "/my src/App.cs", len(name)) for name in shown)
+    assert stacks.source_place(site) == expected
 
 
-def test_the_same_caller_is_clean_when_it_releases():
-    assert_clean(watch(interpreter("libcoreclr.so"), "fixed"))
+def test_a_go_program_whose_frames_cannot_be_read_is_told_so():
+    names = {
+        ("/app", 1): (Frame("app", "create", "/src/glue.c", 3),),
+        ("/app", 2): (Frame("app", "runtime.asmcgocall"),),
+    }
+    stacks = Stacks(lambda addresses: {address: names[address] for address in addresses})
+    site = Site("OrtValue", "Run", call=Call("Run", 1, ((Module("/app"), 1), (Module("/app"), 2))))
+    finding = Finding("leak", "OrtValue", stack=stacks.whole(site), language=stacks.language(site))
+    assert with_hint(finding).hint.startswith("no line of yours is known: Go's frames could not be read")

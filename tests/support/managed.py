@@ -4,12 +4,19 @@ import hashlib
 import io
 import json
 import os
+import signal
 import subprocess
+import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from http.client import HTTPConnection
 
 from support import cache, clients, downloads
+from support.cli import Completed
 from support.languages import FIXTURES
-from support.watching import installed_runtime
+from support.watching import installed_runtime, model_folder
 
 # For the compiler and for the programs. Their machine may have no ICU.
 os.environ.update(DOTNET_CLI_TELEMETRY_OPTOUT="1", DOTNET_SYSTEM_GLOBALIZATION_INVARIANT="1")
@@ -97,3 +104,28 @@ def csharp(source, *flags, framework="Microsoft.NETCore.App"):
 
     folder = _built([command, options, installed_runtime()], [source], fill)
     return [dotnet() / "dotnet", folder / f"{source.stem}.dll"]
+
+
+def watch_server(command, case, requests, *, env=None):
+    """Watches a server while four clients ask it for `case`, and then stops it with SIGTERM."""
+    with model_folder() as folder, ThreadPoolExecutor(4) as threads:
+        report = folder / "report.json"
+        watch = [sys.executable, "-m", "ortprobe", "watch", "--json", report, "--", *command, "serve"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(watch, cwd=folder, env=os.environ | (env or {}), **pipes) as process:
+            try:
+                pid, address = process.stdout.readline().split()
+                list(threads.map(partial(_ask, address, case), [requests // 4] * 4))
+                os.kill(int(pid), signal.SIGTERM)
+                output = process.communicate(timeout=300)
+            finally:
+                process.kill()
+        return Completed(process.returncode, *output, json.loads(report.read_text()))
+
+
+def _ask(address, case, count):
+    with closing(HTTPConnection(address.removeprefix("http://"), timeout=120)) as connection:
+        for _ in range(count):
+            connection.request("GET", f"/{case}")
+            with connection.getresponse() as response:
+                assert (response.status, response.read()) == (200, b"")

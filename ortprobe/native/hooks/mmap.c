@@ -1,5 +1,6 @@
 /* mmap, munmap and mremap. A mapping can be unmapped in parts. */
 #include <errno.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -52,7 +53,9 @@ static word on_mmap(frame *f, const binding *b) {
     int saved = errno;
     system_record record = {.size = length, .extra = f->registers[5]};
     if (is_file) system_read_path((int)f->registers[4], &record);
-    system_add(SITE_MAPPING, address, &record, creation_here(SITE_MAPPING, mmap_text, traits, &f->from));
+    /* A file in memory is anonymous memory by another name. .NET keeps its code in one, and ZGC its heap. */
+    if (strncmp(record.path, "/memfd:", 7) || system_wanted(b->data, false, &traits))
+        system_add(SITE_MAPPING, address, &record, creation_here(SITE_MAPPING, mmap_text, traits, &f->from));
     errno = saved;
     return address;
 }

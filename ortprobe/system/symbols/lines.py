@@ -28,6 +28,7 @@ _SCOPES = (_FUNCTION, _INLINED, _NAMESPACE, "DW_TAG_lexical_block", "DW_TAG_try_
 
 _GO_SECTIONS = (".gopclntab", ".data.rel.ro.gopclntab")
 _GO_MAGICS = (0xFFFFFFF0, 0xFFFFFFF1)
+_GO_TEXT_IN_MODULE = 22 * 8
 _GO_HEADER = struct.Struct("<I2xBx8Q")
 # A function's name, its tables of files and lines, and its compilation unit.
 _GO_FUNCTION = struct.Struct("<4xi12xII4xI")
@@ -207,16 +208,19 @@ def go_lines(elf: Elf, addresses: list[int]) -> dict[int, list[SourceLine]]:
     data = b"".join(map(elf.contents, _GO_SECTIONS))
     if not data:
         return {}
-    table = _GoTable(data)
+    table = _GoTable(data, elf.contents(".go.module"))
     return {address: [line] for address in addresses if (line := table.line(address))}
 
 
 class _GoTable:
     """Go's pclntab, in the layout of Go 1.18 and later."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, module: bytes) -> None:
         self._data = data
         magic, self._step, count, _, self._text, *offsets = _GO_HEADER.unpack_from(data)
+        if module and not self._text:
+            # From Go 1.26 only the runtime's `moduledata` says where the code starts.
+            (self._text,) = struct.unpack_from("<Q", module, _GO_TEXT_IN_MODULE)
         if magic not in _GO_MAGICS or not self._text:
             raise ValueError("another layout")
         self._names, self._units, self._files, self._values, self._functions = offsets

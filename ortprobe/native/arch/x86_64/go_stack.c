@@ -14,8 +14,10 @@ static word readable_pages[1024];
 
 bool go_calls_c_at(const module *m, word pc) {
     const u8 *code = (const u8 *)pc;
-    /* Every cgo build exports this name, stripped or not. runtime.asmcgocall enters C by `call *%rax`. */
-    return image_defines(m, "_cgo_topofstack") && code[-2] == 0xff && code[-1] == 0xd0;
+    /* runtime.asmcgocall enters C by `call *%rax`, or from Go 1.22 by a direct call of a function that jumps there. */
+    bool follows_call = (code[-2] == 0xff && code[-1] == 0xd0) || code[-5] == 0xe8;
+    /* Every cgo build exports this name, stripped or not. */
+    return follows_call && image_defines(m, "_cgo_topofstack");
 }
 
 /* A callback into Go can move the goroutine's stack, and then rbp leads anywhere. */
