@@ -19,7 +19,7 @@ from ortprobe.api.session import AnyPath, Session
 from ortprobe.api.values import Tensor
 from ortprobe.contract import read_pairs
 from ortprobe.errors import UsageError
-from ortprobe.ledger import attach
+from ortprobe.ledger.in_process import attach
 from ortprobe.measure.probing import measure_step
 from ortprobe.measure.scope import Policy
 from ortprobe.measure.tracking import Tracker

@@ -18,8 +18,8 @@ from ortprobe.api.ffi import address, compiled_ffi
 from ortprobe.api.library import Library
 from ortprobe.api.lifetime import Helper, hold_environment
 from ortprobe.errors import UsageError
-from ortprobe.ledger import attach
-from ortprobe.ledger.library import library_path
+from ortprobe.ledger.in_process import attach
+from ortprobe.system.tracer_library import library_path
 from ortprobe.types import OrtAllocator
 
 if TYPE_CHECKING:

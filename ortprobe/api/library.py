@@ -103,7 +103,7 @@ def _api_version(path: Path, version: str) -> int:
 
 def _api_base_in_module(path: Path) -> Any:
     """Finds the `OrtApiBase*` in the onnxruntime package's loaded module, which does not export it."""
-    from ortprobe.ledger import library as tracer  # late: every other library opens without the tracer
+    from ortprobe.system import tracer_library as tracer
 
     entry = ctypes.CDLL(str(path), os.RTLD_LAZY | os.RTLD_NOLOAD)[MODULE_ENTRY]
     find = tracer.load().ortprobe_find_api_base

@@ -40,7 +40,10 @@ def _fail_on(text: str) -> FailOn:
         raise argparse.ArgumentTypeError(f"expected {FAIL_ON_CHOICES}, not {text!r}") from None
 
 
-def add_output_arguments(parser: argparse.ArgumentParser, default_fail_on: str | None) -> None:
+def add_output_arguments(
+    parser: argparse.ArgumentParser, default_fail_on: str | None, *, of_processes: bool = False
+) -> None:
+    """Adds the flags that `Outputs` reads. `of_processes`: the results are named by command lines."""
     group = parser.add_argument_group("reports")
     for name, description in _FORMATS.items():
         group.add_argument(f"--{name}", metavar="FILE", help=f"write {description}; - is standard output")
@@ -71,6 +74,13 @@ def add_output_arguments(parser: argparse.ArgumentParser, default_fail_on: str |
         action="store_true",
         help="print the TOML that suppresses each failing finding; the report moves to standard error",
     )
+    parser.set_defaults(keep_arguments=False)
+    if of_processes:
+        group.add_argument(
+            "--keep-arguments",
+            action="store_true",
+            help="name processes by their whole command lines, with the arguments' values",
+        )
     group.add_argument(
         "-v",
         "--verbose",
@@ -159,6 +169,8 @@ class Outputs:
         return self.publish(replace(report, notes=[*report.notes, *notes], error=error))
 
     def _judge(self, results: list[Result], coverage: Coverage | None = None) -> Report:
+        if self._args.keep_arguments:
+            results = [replace(result, name=result.command or result.name) for result in results]
         report = make_report(
             results,
             suppressions=self.suppressions,

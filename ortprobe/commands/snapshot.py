@@ -19,8 +19,7 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "snapshot",
         help="report now on a process that is being watched",
-        description="Report on a process that runs under `ortprobe watch`, and leave it running. It is "
-        "paused while its memory is copied, and the report says for how long.",
+        description="Report on a process that runs under `ortprobe watch`, without pausing it.",
         epilog=_EXAMPLES,
     )
     parser.add_argument(
@@ -29,12 +28,12 @@ def add_parser(subparsers: Any) -> None:
         type=argument_types.count,
         help="the process; the id of `ortprobe watch` itself stands for all of its processes",
     )
-    add_output_arguments(parser, "piles")
+    add_output_arguments(parser, "piles", of_processes=True)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    from ortprobe.ledger.watches import snapshot
+    from ortprobe.ledger.requests import snapshot
 
     outputs = Outputs(args, sys.stdout)
     return outputs.finish(snapshot(args.pid))

@@ -191,6 +191,7 @@ class Snapshot:
     """The live amount of each group at one moment. In arrays, since ORT's statics are thousands of groups.
 
     `keys` ascend. `details` has a path for the groups that have one; `handles` and `bytes` are totals.
+    The amounts of the `estimated` groups come from a sample of their blocks.
     """
 
     keys: Ids = field(default_factory=_nothing)
@@ -199,6 +200,7 @@ class Snapshot:
     details: dict[Key, str] = field(default_factory=dict)
     handles: int = 0
     bytes: int = 0
+    estimated: frozenset[Key] = frozenset()
 
     def __iter__(self) -> Iterator[Key]:
         yield from self.keys.tolist()
@@ -233,7 +235,13 @@ class Snapshot:
         keys = distinct(self.keys, earlier.keys)
         numbers, sizes = (self._values(keys) - earlier._values(keys)).T
         rows = (numbers > 0) | (sizes > 0)
-        return Snapshot(keys[rows], np.maximum(numbers[rows], 1), np.maximum(sizes[rows], 0), self.details)
+        return Snapshot(
+            keys[rows],
+            np.maximum(numbers[rows], 1),
+            np.maximum(sizes[rows], 0),
+            self.details,
+            estimated=self.estimated,
+        )
 
 
 class Series(NamedTuple):

@@ -75,6 +75,9 @@ def _finding(causes: list[Cause], diagnosis: Diagnosis, seen: Observation) -> Fi
         detail=seen.live.details.get(head.key) or seen.paths.get(head.key),
         stack=stacks.whole(head.site),
         evidence=head.evidence,
+        estimated=any(
+            key in seen.live.estimated for cause in causes for key in (cause.head.key, *cause.parts)
+        ),
         language=stacks.language(head.site),
         at_fault=diagnosis.at_fault,
         diagnosis=diagnosis.name,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ortprobe.contract.c_api import ALLOCATOR_BLOCK
-from ortprobe.judge.evidence import Call, Groups, Ids, Key, Mask, distinct
+from ortprobe.judge.evidence import Call, Groups, Ids, Key, Mask, among, distinct
 
 _STATIC = -1
 
@@ -20,12 +20,18 @@ class Nodes:
     """The heap blocks, arena buffers and mappings, an element each.
 
     `keys` are their groups, and `handles` the group of the handle that lives in each, or 0.
-    `ticks` say which repetition of its call made each.
+    `ticks` say which call made each, and `ids` are the same for one block in every reading of the memory.
     """
 
     keys: Ids
     handles: Ids
     ticks: Ids
+    ids: Ids
+
+    @property
+    def members(self) -> Ids:
+        """The group that each is a member of. A handle's own block stands for the handle."""
+        return np.where(self.handles != 0, self.handles, self.keys)
 
 
 @dataclass(frozen=True)
@@ -44,14 +50,10 @@ class Graph:
     exact_roots: Mask
     globals: Mask
 
-    def with_handles_held_in(self, earlier: Graph) -> Graph:
-        """Adds as roots the handles that were held in an earlier state of the same memory."""
-        handles = self.nodes.handles != 0
-        return replace(
-            self,
-            roots=self.roots | (earlier.roots & handles),
-            exact_roots=self.exact_roots | (earlier.exact_roots & handles),
-        )
+    def with_roots(self, ids: Ids) -> Graph:
+        """The graph with these nodes as further roots."""
+        held = among(self.nodes.ids, ids)
+        return replace(self, roots=self.roots | held, exact_roots=self.exact_roots | held)
 
 
 class Loss(NamedTuple):
@@ -60,12 +62,16 @@ class Loss(NamedTuple):
     Of its `live` members, nothing points to `lost`, and something to the first byte of `held`.
 
     The rest are hit in the middle, most often by stale pointers. `repeated`: more than one call lost some.
+    In a process that runs, only the `confirmed` ones were missed by reading after reading, and others were
+    `found_again`.
     """
 
     live: int
     lost: int
     held: int
     repeated: bool
+    confirmed: int | None = None
+    found_again: int = 0
 
 
 @dataclass(frozen=True)
@@ -132,7 +138,8 @@ def _label_by_handle(graph: Graph, flood: _Flood, groups: Groups, statics: Mask)
     """
     nodes, nothing = graph.nodes, np.zeros_like(graph.roots)
     labels, handles = nodes.handles.copy(), distinct(nodes.handles[nodes.handles != 0]).tolist()
-    makers = made_with(groups, nodes.keys, handles)
+    keys, rows = np.unique(nodes.keys, return_inverse=True)
+    makers = made_with(groups, keys, handles)[rows]
     session_keys = [key for key in handles if groups.group(key).site.is_session]
     sessions = np.isin(nodes.handles, session_keys)
     static = (labels == 0) & (statics | (graph.globals & (makers == 0)))
@@ -166,45 +173,56 @@ def _pairs(first: Ids, second: Ids) -> tuple[Ids, Ids, Ids]:
     return packed >> 32, packed & 0xFFFFFFFF, counts
 
 
-def _counts(keys: Ids) -> dict[Key, int]:
+def count_each(keys: Ids) -> dict[Key, int]:
+    """How often each key occurs."""
     return dict(zip(*(column.tolist() for column in np.unique(keys, return_counts=True)), strict=True))
 
 
 def _owners(keys: Ids, labels: Ids) -> dict[Key, Key]:
     """The group that keeps each group alive. Its members vote, since stale pointers mislead a few."""
     owned = (labels > 0) & (labels != keys)
-    live, voters = _counts(keys), _counts(keys[owned])
+    live, voters = count_each(keys), count_each(keys[owned])
     groups, owners, votes = _pairs(keys[owned], labels[owned])
     most_last = np.argsort(votes, kind="stable")
     winners = dict(zip(groups[most_last].tolist(), owners[most_last].tolist(), strict=True))
     return {key: owner for key, owner in winners.items() if 2 * voters[key] >= live[key]}
 
 
+def _reached(graph: Graph, flood: _Flood) -> Mask:
+    marks = graph.roots.astype(np.int64)
+    flood.spread(marks, graph.roots, np.zeros_like(graph.roots))
+    return np.asarray(marks != 0)
+
+
+def reachable_nodes(graph: Graph) -> Mask:
+    """The nodes that a root leads to."""
+    return _reached(graph, _Flood(graph))
+
+
 def analyse(graph: Graph, groups: Groups) -> Reach:
     """Finds the groups that are lost, and the handle that keeps each of the others alive."""
     nodes, flood = graph.nodes, _Flood(graph)
-    marks = graph.roots.astype(np.int64)
-    flood.spread(marks, graph.roots, np.zeros_like(graph.roots))
-    reachable = marks != 0
-    traits = groups.traits(nodes.keys)
-    labels = _label_by_handle(graph, flood, groups, traits.once & reachable)
-    _label_lost(graph, flood, traits.is_mapping, labels, reachable)
+    reachable = _reached(graph, flood)
+    # Read once for each group, which takes a fraction of the memory.
+    keys, rows = np.unique(nodes.keys, return_inverse=True)
+    traits = groups.traits(keys)
+    labels = _label_by_handle(graph, flood, groups, traits.once[rows] & reachable)
+    _label_lost(graph, flood, traits.is_mapping[rows], labels, reachable)
 
     held = graph.exact_roots.copy()
     held[graph.targets[graph.exact & reachable[graph.sources]]] = True
-    # A handle's own block stands for the handle.
-    members = np.where(nodes.handles != 0, nodes.handles, nodes.keys)
+    members = nodes.members
     # An arena's own tables go only with the arena, and older builds keep their pointers to them unaligned.
-    lost = ~reachable & (labels == members) & ~traits.of_arena
+    lost = ~reachable & (labels == members) & ~traits.of_arena[rows]
 
-    live, holding = _counts(members), _counts(members[held])
-    occasions = _counts(_pairs(members[lost], nodes.ticks[lost])[0])
+    live, holding = count_each(members), count_each(members[held])
+    occasions = count_each(_pairs(members[lost], nodes.ticks[lost])[0])
     losses = {
         key: Loss(live[key], count, holding.get(key, 0), occasions[key] > 1)
-        for key, count in _counts(members[lost]).items()
+        for key, count in count_each(members[lost]).items()
     }
 
     holds = graph.exact & (nodes.handles[graph.targets] != 0) & (nodes.handles[graph.sources] == 0)
     blocks, handles, _ = _pairs(nodes.keys[graph.sources[holds]], nodes.handles[graph.targets[holds]])
     holders = frozenset(zip(blocks.tolist(), handles.tolist(), strict=True))
-    return Reach(losses, _owners(nodes.keys, labels), holders, frozenset([*live, *_counts(nodes.keys)]))
+    return Reach(losses, _owners(nodes.keys, labels), holders, frozenset([*live, *count_each(nodes.keys)]))

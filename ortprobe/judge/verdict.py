@@ -34,6 +34,7 @@ class Observation:
     `asked_to_stop`: it got a signal to stop, so its last clean-up was a shutdown.
     `collected_last`: its interpreter collected its garbage once more, as it began to shut down.
     `out_of_time`: a clock ended the probe while more iterations could have changed the answer.
+    `unread_threads`: how many threads had registers that the scan could not see.
     `paths` are those of files that are no longer open.
     """
 
@@ -47,6 +48,7 @@ class Observation:
     reach: Reach = field(default_factory=Reach)
     paths: Mapping[Key, str] = field(default_factory=dict)
     first_run: int = 0
+    unread_threads: int = 0
     asked_to_stop: bool = False
     collected_last: bool = False
     out_of_time: bool = False
@@ -83,7 +85,9 @@ def _is_believed(key: Key, loss: Loss, seen: Observation) -> bool:
         # Older losses are not the step's. And another thread may hide a pointer from the scan, but hardly
         # two.
         return loss.repeated and seen.live.amount(key).number > 1
-    return True
+    # A collector may move pointers past reading after reading, and a waiting thread may have one in a
+    # register.
+    return loss.confirmed is None or loss.confirmed > max(loss.found_again, seen.unread_threads)
 
 
 def _was_left_to_finalizer(key: Key, count: int, seen: Observation) -> bool:
@@ -247,6 +251,11 @@ def _is_due(site: Site, seen: Observation) -> bool:
     return seen.measures_own_work or seen.end == "exited"
 
 
+def is_lost_once_by_runtime(site: Site, loss: Loss) -> bool:
+    """Whether it is memory that ORT or a vendor's library lost in one call alone."""
+    return site.resource in MEASURED_IN_BYTES and not loss.repeated and _is_runtimes_or_vendors(site.owner)
+
+
 def _case(
     key: Key, shape: Shape | None, amount: Amount, seen: Observation, *, tidied_up: bool = False
 ) -> Case:
@@ -261,9 +270,7 @@ def _case(
         due=_is_due(site, seen),
         exited=seen.end == "exited",
         tidied_up=tidied_up,
-        lost_once_by_runtime=bool(
-            loss and not loss.repeated and is_memory and _is_runtimes_or_vendors(site.owner)
-        ),
+        lost_once_by_runtime=bool(loss and is_lost_once_by_runtime(site, loss)),
         clients_own=site.is_clients_own,
         small=amount.bytes < SMALL_BACKLOG,
         may_be_garbage=seen.mode == "watch" and not seen.collected_last and group.collected > MOST,

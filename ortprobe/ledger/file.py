@@ -4,47 +4,30 @@ from __future__ import annotations
 
 import mmap
 import os
-import re
-import shlex
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ortprobe.contract.pairs import Pair
 from ortprobe.errors import UsageError
 from ortprobe.ledger import layout
+from ortprobe.ledger.folder import why_not_made
 from ortprobe.ledger.reader import Ledger
 from ortprobe.ledger.sites import DamagedError
 from ortprobe.ledger.tables import TABLES
-from ortprobe.system.temporary import remedy
+from ortprobe.system import linux
 
 # Records are handed on in parts of about this many bytes, so that reading needs little memory.
-_PART = 16 << 20
+_PART = 1 << 20
 # The unit of a shard's offset.
 _PAGE = 4096
 _BLOCK_WORDS = layout.BLOCK_RECORD.itemsize // 8
 _MAGIC = layout.LEDGER_MAGIC.to_bytes(8, "little")
-
-
-def ledger_files(directory: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted(Path(directory).glob("*.ledger"))
-
-
-def why_not_made(path: Path) -> UsageError | None:
-    """For the empty file that the tracer leaves in place of a ledger, with an errno in its name."""
-    failure = re.search(r"\.errno(\d+)\.ledger$", path.name)
-    if not failure:
-        return None
-    return UsageError(
-        f"its ledger could not be made in the temporary folder ({os.strerror(int(failure[1]))})",
-        remedy(int(failure[1]))
-        or "raise `ulimit -n` and `ulimit -v` if they are low, or set TMPDIR to another folder",
-    )
 
 
 class LedgerFile(Ledger):
@@ -61,6 +44,7 @@ class LedgerFile(Ledger):
             super().__init__(mmap.mmap(file.fileno(), min(size, layout.LOG_END), access=mmap.ACCESS_READ))
 
         self.pid = int(self.header["pid"])
+        self._handed_over = np.zeros(0, np.uint64)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -75,8 +59,51 @@ class LedgerFile(Ledger):
             ) from None
 
     @property
-    def command(self) -> str:
-        return shlex.join(os.fsdecode(word) for word in bytes(self.header["command"]).split(b"\0"))
+    def arguments(self) -> list[str]:
+        """The process's command line, as far as the ledger has room for it."""
+        return [os.fsdecode(word) for word in bytes(self.header["command"]).split(b"\0")]
+
+    def is_asking(self, request: int) -> bool:
+        """Whether a thread of the process waits for this request: see native/ledger/watcher.h."""
+        return bool(self.header["requests"][request])
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.header["requests"].any())
+
+    @property
+    def crash_signal(self) -> int | None:
+        return int(self.header["crash_signal"]) or None
+
+    @property
+    def forked_while_holding_handles(self) -> bool:
+        return bool(self.header["forked_at"] and self.totals()[0])
+
+    def answer(self, request: int, text: str | None = None) -> None:
+        """Lets the thread that waits for this request go on. `text` is cut to the room that there is."""
+        fields: Any = layout.LEDGER_HEADER.fields
+        word = fields["requests"][1] + 4 * request
+        with suppress(OSError), open(self.path, "r+b", buffering=0) as file:
+            if text is not None:
+                room, offset = fields["answer"][:2]
+                os.pwrite(file.fileno(), os.fsencode(text)[: room.itemsize - 1] + b"\0", offset)
+            os.pwrite(file.fileno(), bytes(4), word)
+        linux.futex_wake(self.header["requests"].ctypes.data + 4 * request)
+
+    def hand_over(self, counts: NDArray[Any] | int) -> None:
+        """Excuses the oldest handles from before the last fork, so many of each type.
+
+        A child has them now.
+        """
+        live = np.concatenate([records for _, records in self.tables.handle_records()])
+        live = np.sort(live[live["epoch"] < self.header["forked_at"]], order="epoch")
+        counts = np.broadcast_to(counts, self.header["inherited_releases"].shape)
+        self._handed_over = np.concatenate(
+            [
+                live["key"][:0],
+                *(live["key"][live["type"] == each][: counts[each]] for each in set(live["type"])),
+            ]
+        )
 
     def call_in_progress(self) -> str | None:
         with self.reading():
@@ -108,9 +135,14 @@ class LedgerFile(Ledger):
                     part += young[index, :, :_BLOCK_WORDS].tobytes()
                 part += self._slots(file.fileno(), table, index)
                 if len(part) > _PART:
-                    yield _taken(part, table)
+                    yield self._marked(_taken(part, table), table)
                     part = bytearray()
-        yield _taken(part, table)
+        yield self._marked(_taken(part, table), table)
+
+    def _marked(self, records: NDArray[Any], table: str) -> NDArray[Any]:
+        if table == "handles" and len(self._handed_over):
+            records["flags"][np.isin(records["key"], self._handed_over)] |= layout.HANDLE_EXCUSED
+        return records
 
 
 def _taken(part: bytearray, table: str) -> NDArray[Any]:
@@ -118,3 +150,31 @@ def _taken(part: bytearray, table: str) -> NDArray[Any]:
     taken = np.flatnonzero(slots["key"])
     # A record that was being moved is there twice.
     return slots.take(taken[np.unique(slots["key"][taken], return_index=True)[1]])
+
+
+_ADVICE = "check the spelling, and that it is called from another library than its own, or through dlsym"
+
+
+class PairSightings:
+    """Which functions of the user's pairs have appeared. A misspelt one would otherwise pass as clean."""
+
+    def __init__(self, pairs: Sequence[Pair] = ()) -> None:
+        self._pairs = pairs
+        self._seen: set[str] | None = None
+
+    def look_in(self, ledger: LedgerFile) -> None:
+        if self._pairs:
+            with suppress(UsageError), ledger.reading():  # judging reports a damaged ledger
+                self._seen = ledger.hooked() | (self._seen or set())
+
+    def notes(self) -> Iterator[str]:
+        """A note on each function that no process has used."""
+        if self._seen is None:
+            return
+        for pair in self._pairs:
+            if pair.create not in self._seen:
+                effect = f"so nothing that it makes was followed as {pair.resource}"
+                yield f"--pairs: {pair.create} never appeared, {effect}; {_ADVICE}"
+            elif pair.destroy and self._seen.isdisjoint(pair.destroy):
+                effect = f"so no {pair.resource} was seen to be destroyed"
+                yield f"--pairs: {' or '.join(pair.destroy)} never appeared, {effect}; {_ADVICE}"

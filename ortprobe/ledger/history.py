@@ -66,7 +66,7 @@ def _live_items(ledger: Ledger) -> Iterator[tuple[Live, Ids, NDArray[np.bool_]]]
 
 
 def _items(ledger: Ledger, sites: Ids, epochs: Ids, times: Ids) -> dict[int, Items]:
-    """The items of these sites. The epochs between two samples are evenly spaced, which dates each item."""
+    """The items of these sites. Each is dated to the middle of its epoch, and epochs are evenly spaced."""
     clocks = np.append(
         ledger.log.state(int(ledger.header["any_call"]))["ticks"], ledger.header["threads"]["clock"]
     )
@@ -80,7 +80,7 @@ def _items(ledger: Ledger, sites: Ids, epochs: Ids, times: Ids) -> dict[int, Ite
             ticks = live.ticks[own].astype(np.int64)
             threads = ticks >> layout.TICK_BITS
             ages = (clocks[threads] - ticks) & _TICK_MASK
-            born = np.interp(live.epochs[own], epochs, times).astype(np.int64) + 1
+            born = np.interp(live.epochs[own] + 0.5, epochs, times).astype(np.int64) + 1
             calls = np.maximum(clocks[threads], ages)
             parts[site].append(
                 Items(born, threads, ages, calls, models[own], live.sizes[own], at_shutdown[own])
@@ -121,14 +121,14 @@ def read_history(ledger: Ledger, live: Snapshot) -> History:
         if not ledger.full:
             series = Series(*map(np.append, series, (now, *live.amount(key))))
         if ledger.log.identity(site).kind in (layout.SITE_FD, layout.SITE_MAPPING):
-            series = _of_files(ledger, key, series, live)
+            series, items[site] = _of_files(ledger, key, series, items[site], live)
         lives = np.append(lives[: len(series.times) - 1], ledger.log.state(site)["longest_life"])
         history.series[key], history.ages[key] = series, Ages(items[site], lives)
     return history
 
 
-def _of_files(ledger: Ledger, key: Key, series: Series, live: Snapshot) -> Series:
-    """The series of descriptors or mappings, as far as it says anything about a leak."""
+def _of_files(ledger: Ledger, key: Key, series: Series, items: Items, live: Snapshot) -> tuple[Series, Items]:
+    """The history of descriptors or mappings, as far as it says anything about a leak."""
     site = ledger.log.site(key)
     if is_applications(site) and key in live:
         # The samples count every file from that place, and `live` only the commonest.
@@ -138,5 +138,7 @@ def _of_files(ledger: Ledger, key: Key, series: Series, live: Snapshot) -> Serie
         # What stops rising because the process has run out has not levelled off.
         end = series.times.searchsorted(refused_at, "right")
         if end < len(series.times) and series.numbers[end:].min() >= series.numbers[end - 1]:
-            return Series(*(values[:end] for values in series))
-    return series
+            since = items.ages.min() if len(items.ages) else 0
+            items = items._replace(ages=items.ages - since, thread_calls=items.thread_calls - since)
+            return Series(*(values[:end] for values in series)), items
+    return series, items

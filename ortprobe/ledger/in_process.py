@@ -19,12 +19,13 @@ from numpy.typing import NDArray
 from ortprobe import contract
 from ortprobe.contract.pairs import Pair
 from ortprobe.errors import UsageError
-from ortprobe.ledger import layout, library
-from ortprobe.ledger.file import ledger_files, why_not_made
+from ortprobe.ledger import layout
+from ortprobe.ledger.folder import ledger_files, why_not_made
 from ortprobe.ledger.python_frames import INTERRUPTED, PythonFrames
 from ortprobe.ledger.reader import Ledger
 from ortprobe.ledger.tables import TABLES
 from ortprobe.ledger.vendor_pairs import encode
+from ortprobe.system import tracer_library
 
 _PYTHON_MODULE = "onnxruntime.capi.onnxruntime_pybind11_state"
 
@@ -32,7 +33,7 @@ _PYTHON_MODULE = "onnxruntime.capi.onnxruntime_pybind11_state"
 class Tracer(Ledger):
     def __init__(self, directory: Path | None) -> None:
         self.directory = directory
-        self._library = library.load()
+        self._library = tracer_library.load()
         if self._library.ortprobe_header_size() != layout.LEDGER_HEADER.itemsize:
             raise UsageError(
                 "the tracer was built from other sources", "install the package again: pip install ."

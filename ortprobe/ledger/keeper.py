@@ -1,67 +1,72 @@
-"""The keeper, which holds on to the memory of a process that has ended: see native/ledger/keeper.h."""
+"""Opens another process's memory, which a keeper holds after a sudden end: see native/ledger/keeper.h."""
 
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 import signal
-import struct
+import time
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
-from ortprobe.ledger.reader import Ledger
+from ortprobe.ledger.file import LedgerFile
 from ortprobe.ledger.scan import ScanError
+from ortprobe.system import linux
 from ortprobe.system.process import ProcessMemory
+from ortprobe.system.tracer_library import KEEPER
 
-NAME = "ortprobe-keeper"
-_PIDFD_GET_INFO, _INFO_EXIT = 0xC040FF0B, 1 << 3
-
-
-def is_keeper(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.name() == NAME
-    return False
+# The keeper's descriptor for the process whose memory it keeps.
+_PIDFD = 1
+_DYING_SECONDS = 10.0
 
 
 class Keeper:
-    """Closing it ends the keeper, and so lets the memory go."""
+    """The memory of a ledger's process. Closing this ends the keeper, and so lets the memory go.
 
-    def __init__(self, ledger: Ledger, field: str = "keeper") -> None:
-        self._ledger, self._field = ledger, field
+    `ancestor` is the process that has adopted the keeper, and `opener` is as for `ProcessMemory`.
+    """
+
+    def __init__(
+        self,
+        ledger: LedgerFile,
+        ancestor: int | None = None,
+        opener: Callable[[int], int] = linux.open_memory,
+    ) -> None:
+        self._ledger, self._ancestor, self._opener = ledger, ancestor or os.getpid(), opener
         self._process: psutil.Process | None = None
         self._memory: ProcessMemory | None = None
+        self._pidfd: int | None = None
 
     def _find(self) -> psutil.Process | None:
-        if not self._process and self._ledger.header[self._field]:
+        pid = int(self._ledger.header["keeper"])
+        if pid and not (self._process and self._process.pid == pid):
             # The program could have written any number there, or one from a PID namespace of its own.
             with suppress(psutil.Error, OverflowError):
-                process = psutil.Process(int(self._ledger.header[self._field]))
-                if is_keeper(process) and psutil.Process() in process.parents():
+                process = psutil.Process(pid)
+                if process.name() == KEEPER and self._ancestor in (each.pid for each in process.parents()):
                     self._process = process
         return self._process
 
-    def memory(self) -> ProcessMemory:
-        """Raises `ScanError` if it cannot be read."""
-        if self._memory is None:
-            process = self._find()
-            if process is None:
-                raise ScanError(self._why_missing())
-            try:
-                self._memory = ProcessMemory(process.pid)
-            except PermissionError:
-                raise ScanError(
-                    "the system does not let ortprobe read it; see kernel.yama.ptrace_scope"
-                ) from None
-            except OSError:
-                raise ScanError(self._why_missing()) from None
+    def memory(self, *, alive: bool = False) -> ProcessMemory:
+        """The memory. A process that is `alive` needs no keeper. Raises `ScanError` if it cannot be read."""
+        keeper = self._find()
+        try:
+            if self._memory is None and (source := self._ledger.pid if alive else keeper and keeper.pid):
+                self._memory = ProcessMemory(source, self._opener)
+        except PermissionError:
+            raise ScanError(
+                "the system does not let ortprobe read it; see kernel.yama.ptrace_scope"
+            ) from None
+        except OSError:
+            raise ScanError(self._why_missing()) from None
+        with suppress(OSError):
+            if self._memory and keeper:
+                self._memory.follow(keeper.pid)
+        if not (self._memory and self._memory.resident()[0] and (alive or keeper)):
+            raise ScanError(self._why_missing())
         return self._memory
-
-    def before_shutdown(self) -> Keeper:
-        """The keeper of the memory from before Python shut down. Most processes have none."""
-        return Keeper(self._ledger, "copy_keeper")
 
     def _why_missing(self) -> str:
         error = int(self._ledger.header["keeper_error"])
@@ -73,28 +78,35 @@ class Keeper:
             return f"the process that keeps it could not be started ({os.strerror(error)})"
         return "it was gone, as after the out-of-memory killer"
 
-    def has_outlived(self, pid: int) -> bool:
-        """Whether that process has replaced its program. A new one has a new auxiliary vector."""
+    def has_outlived_program(self) -> bool:
+        """Whether the process has replaced its program while the keeper still has the old one's memory."""
         with suppress(OSError):
-            if process := self._find():
-                kept, now = (Path(f"/proc/{each}/auxv").read_bytes() for each in (process.pid, pid))
-                return bool(kept and any(now) and kept != now)
+            if keeper := self._find():
+                return linux.have_different_programs(keeper.pid, self._ledger.pid)
         return False
 
     def saw_sigkill(self) -> bool:
-        """Whether the process is known to have died of SIGKILL, which Linux tells from 6.15."""
-        info = bytearray(struct.pack("<Q56x", _INFO_EXIT))
-        with suppress(OSError):
-            if process := self._find():
-                with open(f"/proc/{process.pid}/fd/1", "rb", buffering=0) as pidfd:
-                    fcntl.ioctl(pidfd, _PIDFD_GET_INFO, info)
-        return bool(struct.unpack("<60xi", info)[0] == signal.SIGKILL)
+        """Whether the process is known to have died of SIGKILL.
+
+        It must have been reaped, and the keeper dismissed.
+        """
+        return self._pidfd is not None and linux.wait_status(self._pidfd) == signal.SIGKILL
+
+    def dismiss(self, *, wait: bool = False) -> None:
+        """Ends the keeper. With `wait`, it no longer has the memory when this returns."""
+        with suppress(psutil.Error):
+            if keeper := self._find():
+                with suppress(OSError):
+                    self._pidfd = self._pidfd or linux.reopen(keeper.pid, _PIDFD)
+                keeper.kill()
+                deadline = time.monotonic() + _DYING_SECONDS
+                while wait and keeper.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                    time.sleep(0.0005)
 
     def close(self) -> None:
-        if self._field == "keeper":
-            self.before_shutdown().close()
+        self.dismiss()
         if self._memory:
             self._memory.close()
-        if process := self._find():
-            with suppress(psutil.Error):
-                process.kill()
+        if self._pidfd is not None:
+            os.close(self._pidfd)
+        self._memory = self._pidfd = None

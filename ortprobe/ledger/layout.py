@@ -12,7 +12,9 @@ def _struct(size: int, *fields: tuple[str, int, Any]) -> np.dtype[Any]:
 
 BLOCK_FAMILY_SHIFT = 0x25
 BLOCK_IS_HANDLE = 0x8000000000
-BLOCK_LARGEST = 0x1FFFFFFFFF
+BLOCK_IS_SAMPLED = 0x1000000000
+BLOCK_LARGEST = 0xFFFFFFFFF
+BLOCK_LEVEL_SHIFT = 0x1F
 BLOCK_SITE_SHIFT = 0x28
 ENTRY_HOOKED = 0x7
 ENTRY_MODULE = 0x2
@@ -62,6 +64,12 @@ MODULE_SYSTEM = 0x1
 MODULE_VENDOR = 0x40
 MOST_NODES = 0x10
 OFFSET_BITS = 0x28
+REQUEST_EXEC = 0x3
+REQUEST_EXIT = 0x2
+REQUEST_KINDS = 0x5
+REQUEST_PYTHON_SHUTDOWN = 0x1
+REQUEST_REGION = 0x4
+REQUEST_SHUTDOWN = 0x0
 SHARDS = 0x100
 SITE_ARENA = 0x4
 SITE_BORROWED_RELEASE = 0xC
@@ -90,6 +98,7 @@ STATUS_UNHOOKED = 0x2
 SYSTEM_KIND_SHIFT = 0x38
 TICK_BITS = 0x16
 TRAIT_ARENA = 0x400
+TRAIT_CLIENT = 0x2000
 TRAIT_DEFERRED = 0x40
 TRAIT_HARMLESS = 0x10
 TRAIT_HELPER = 0x8
@@ -298,7 +307,7 @@ YOUNG_BLOCK = _struct(
 )
 
 LEDGER_HEADER = _struct(
-    1216784,
+    1226048,
     ("magic", 0, "<u8"),
     ("pid", 8, "<u4"),
     ("status", 12, "<u4"),
@@ -325,17 +334,24 @@ LEDGER_HEADER = _struct(
     ("command", 384, "S256"),
     ("crash_node", 640, "<u4"),
     ("last_stopped", 644, "<u4"),
-    ("copy_keeper", 648, "<u4"),
+    ("client_blocks", 648, "<u4"),
     ("first_run", 652, "<u4"),
-    ("runtimes", 656, (RUNTIME_ENTRY, (32,))),
-    ("types", 1168, (HANDLE_TYPE, (256,))),
-    ("called", 3216, ("<u1", (1024,))),
-    ("blocks", 4240, (SHARD, (256,))),
-    ("handles", 20624, (SHARD, (256,))),
-    ("buffers", 37008, (SHARD, (256,))),
-    ("links", 53392, (SHARD, (256,))),
-    ("system", 69776, (SHARD, (1,))),
-    ("sessions", 69840, (SHARD, (1,))),
-    ("threads", 69904, (THREAD_SLOT, (512,))),
-    ("young", 168208, (YOUNG_BLOCK, (32768,))),
+    ("requests", 656, ("<u4", (5,))),
+    ("question", 676, "<u4"),
+    ("parked", 680, "<u4"),
+    ("forked_at", 684, "<u4"),
+    ("inherits_from", 688, "<u4"),
+    ("inherited_releases", 704, ("<u4", (256,))),
+    ("answer", 1728, "S8192"),
+    ("runtimes", 9920, (RUNTIME_ENTRY, (32,))),
+    ("types", 10432, (HANDLE_TYPE, (256,))),
+    ("called", 12480, ("<u1", (1024,))),
+    ("blocks", 13504, (SHARD, (256,))),
+    ("handles", 29888, (SHARD, (256,))),
+    ("buffers", 46272, (SHARD, (256,))),
+    ("links", 62656, (SHARD, (256,))),
+    ("system", 79040, (SHARD, (1,))),
+    ("sessions", 79104, (SHARD, (1,))),
+    ("threads", 79168, (THREAD_SLOT, (512,))),
+    ("young", 177472, (YOUNG_BLOCK, (32768,))),
 )

@@ -9,7 +9,6 @@ from __future__ import annotations
 import mmap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
@@ -23,17 +22,16 @@ from ortprobe.system.glibc_heap import GlibcHeap, Range, in_plain_thread_cache
 from ortprobe.system.process import Mapping, ProcessMemory
 
 _DISGUISE = (1 << 56) + (1 << 46)
+# A large odd number, which keeps an address and a tick apart in one word.
+_SPREAD = 0x5851F42D4C957F2D
 # Programs keep tags in the bits above these.
 _ADDRESS_BITS = (1 << 48) - 1
 # A vendor's handle is in the bits of its key below these.
 _VENDOR_TAG_SHIFT = 48
-_CHUNK = 2 << 20
-# Finding the used pages of this much address space takes seconds. Only a sanitizer's shadow memory is larger.
-_LARGEST_MAPPING = 1 << 40
+# The search's arrays are some ten times this size.
+_CHUNK = 256 << 10
 # Code may keep data this far below the stack pointer.
 _RED_ZONE = 128
-# Thread libraries put a guard of a few pages below each stack. malloc's reserves are far larger.
-_LARGEST_GUARD = 1 << 20
 # A Python int has digits of 30 bits. The word before them counts them, times 8 from Python 3.12.
 _DIGIT_BITS = 30
 # glibc keeps freed blocks of up to this size in a cache for each thread.
@@ -44,14 +42,6 @@ _MOST_SUSPECTS = 4096
 
 class ScanError(Exception):
     """Why the memory could not be scanned."""
-
-
-@dataclass(frozen=True)
-class Threads:
-    """What is known of the threads: the words in their registers, and their stack pointers."""
-
-    registers: bytes = b""
-    stack_pointers: Sequence[int] = field(default_factory=tuple)
 
 
 class _Ranges:
@@ -75,7 +65,7 @@ def _ranges(spans: Sequence[Range] | Ids) -> _Ranges:
 
 
 def _joined(parts: Iterable[Live]) -> Live:
-    empty = Live(*(np.zeros(0, kind) for kind in (np.int64, np.int64, np.uint32, np.uint64, np.uint32)))  # type: ignore[arg-type]
+    empty = [np.zeros(0, kind) for kind in (np.int64, np.int64, np.uint32, np.uint64, np.uint32, np.uint8)]
     return Live(*map(np.concatenate, zip(empty, *parts, strict=True)))
 
 
@@ -104,9 +94,9 @@ class _Blocks:
         # One more element, for the -1 that stands for no node.
         traits = np.append(ledger.column("traits", self.live.keys), 0)
         self.of_arena, self.is_region = traits & layout.TRAIT_ARENA != 0, traits & layout.TRAIT_REGION != 0
-        self.nodes = Nodes(
-            self.live.keys, self._handles(_joined(tables.handles())), self.live.ticks.astype(np.int64)
-        )
+        ticks = self.live.ticks.astype(np.int64)
+        ids = self.starts * _SPREAD + ticks
+        self.nodes = Nodes(self.live.keys, self._handles(_joined(tables.handles())), ticks, ids)
 
     def find(self, addresses: Ids, skip_buffers: Mask | bool = False) -> Ids:
         inner = self._inner.find(addresses)
@@ -161,28 +151,23 @@ def _pointers(words: Ids, near: Mask) -> tuple[Ids, Ids]:
     return np.concatenate([plain, tagged, one, two]), np.concatenate([addresses, *decoded])
 
 
-def searched(mappings: list[Mapping]) -> Iterator[Mapping]:
-    for mapping in mappings:
-        shared = mapping.access[3] == "s"
-        used = mapping.resident if shared and mapping.access[1] == "w" else mapping.anonymous
-        # Reading a device's memory can have effects.
-        device = mapping.path.startswith("/dev/") and not mapping.path.startswith(("/dev/zero", "/dev/shm/"))
-        if (
-            (used or mapping.swapped or "hugepage" in mapping.path)
-            and not device
-            and ".ledger" not in mapping.path
-        ):
-            if mapping.end - mapping.start > _LARGEST_MAPPING:
-                raise ScanError("it has more than 1 TB of address space in one mapping, as under a sanitizer")
-            yield mapping
+def _is_searched(mapping: Mapping) -> bool:
+    """Whether a mapping may hold the program's pointers. Reading a device's memory can have effects."""
+    device = mapping.path.startswith("/dev/") and not mapping.path.startswith(("/dev/zero", "/dev/shm/"))
+    return not device and ".ledger" not in mapping.path
 
 
-def _dead_stacks(mappings: list[Mapping], stack_pointers: Sequence[int]) -> Iterator[Range]:
-    for before, mapping in pairwise(mappings):
-        guarded = before.access == "---p" and before.end == mapping.start <= before.start + _LARGEST_GUARD
-        inside = [pointer for pointer in stack_pointers if mapping.start <= pointer < mapping.end]
-        if inside and (mapping.path == "[stack]" or (guarded and not mapping.path)):
-            yield mapping.start, min(inside) - _RED_ZONE
+def _dead_stack(mappings: list[Mapping], stack_pointer: int) -> list[Range]:
+    """The part of the main stack that lies below the pointer.
+
+    Any other mapping may hold many fibers' stacks.
+    """
+    stacks = (mapping for mapping in mappings if mapping.path == "[stack]")
+    return [
+        (stack.start, stack_pointer - _RED_ZONE)
+        for stack in stacks
+        if stack.start <= stack_pointer < stack.end
+    ]
 
 
 def _globals(mappings: list[Mapping]) -> Iterator[Range]:
@@ -214,25 +199,28 @@ def _newest_outside(ledger: Ledger, blocks: _Blocks) -> Mask:
 
 
 class Scan:
-    """Feed it memory with `search`, then ask for the `graph`."""
+    """Builds the graph of pointers. Feed it memory with `search`, then ask for the `graph`."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._blocks = _Blocks(ledger)
         self._near = self._blocks.coarse_filter()
         self._roots = _in_flight(ledger, self._blocks)
         self._exact_roots, self._globals = np.zeros_like(self._roots), np.zeros_like(self._roots)
-        self._edges = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, bool))]
+        self._edges = [(np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros(0, bool))]
         self._unused = self._global_ranges = _ranges([])
 
     def describe(self, mappings: list[Mapping], unused: Ids) -> None:
-        """`unused` ranges hold nothing but stale pointers, and malloc's own."""
+        """Notes the process's layout. `unused` ranges hold nothing but stale pointers, and malloc's own."""
         self._unused, self._global_ranges = _ranges(unused), _ranges(list(_globals(mappings)))
 
-    def search(self, address: int, data: memoryview | bytes) -> None:
+    def search(self, address: int, data: memoryview) -> None:
+        """Notes the pointers in the memory at this address."""
         blocks = self._blocks
         indices, pointers = _pointers(np.frombuffer(data, np.int64), self._near)
         targets = blocks.find(pointers)
         hit = targets >= 0
+        if not hit.any():
+            return
         places, pointers, targets = _DISGUISE + address + 8 * indices[hit], pointers[hit], targets[hit]
         sources = blocks.find(places)
         # An arena's tables point to every buffer in it, which keeps the region but none of the buffers.
@@ -244,13 +232,16 @@ class Scan:
         self._exact_roots[targets[root & exact]] = True
         self._globals[targets[root & (self._global_ranges.find(places) >= 0)]] = True
         edge = (sources >= 0) & (sources != targets) & ~blocks.is_region[sources]
-        self._edges.append((sources[edge], targets[edge], exact[edge]))
+        if edge.any():
+            self._edges.append((sources[edge].astype(np.int32), targets[edge].astype(np.int32), exact[edge]))
 
     def pardon_freed(self, ledger: Ledger, memory: ProcessMemory, mappings: list[Mapping]) -> None:
-        """A client may free through an address of `free` that it took before the hooks were in place."""
+        """Takes clients' blocks that malloc holds free for roots.
+
+        They were freed through an unhooked pointer.
+        """
         starts, keys = self._blocks.starts, self._blocks.live.keys
-        traits = ledger.traits(keys)
-        clients = traits.is_heap & (traits.calls == 0)
+        clients = (ledger.column("kind", keys) == layout.SITE_HEAP) & (ledger.column("call", keys) == 0)
         mapped = _ranges([(mapping.start, mapping.end) for mapping in mappings if mapping.access[0] == "r"])
         self._roots |= clients & ((self._unused.find(starts) >= 0) | (mapped.find(starts) < 0))
         suspects = clients & ~self._roots & (self._blocks.live.sizes <= _LARGEST_CACHED)
@@ -275,20 +266,23 @@ class Scan:
         )
 
 
-def scan(ledger: Ledger, memory: ProcessMemory, threads: Threads) -> Graph:
-    """The process must stand still meanwhile, or a pointer that it moves can be missed."""
-    found, heap = Scan(ledger), GlibcHeap(memory)
-    mappings = memory.mappings(measured=True)
+def scan(ledger: Ledger, memory: ProcessMemory) -> Graph:
+    """Reads the memory once.
+
+    In a process that runs meanwhile, a pointer that is being moved can be missed.
+    """
+    found, heap, mappings = Scan(ledger), GlibcHeap(memory), memory.mappings()
     if not mappings:
         raise ScanError("its memory was gone")
-    others = np.array([*heap.states(), *_dead_stacks(mappings, threads.stack_pointers)], np.int64)
+    others = np.array([*heap.states(), *_dead_stack(mappings, int(ledger.header["exit_stack"]))], np.int64)
     found.describe(mappings, np.concatenate([others.reshape(-1, 2), heap.free_ranges()]))
-    found.search(0, threads.registers)
-    # Mapped after the list was read, so that a process never scans this copy of its own memory.
     with mmap.mmap(-1, _CHUNK) as buffer, memoryview(buffer) as room:
-        for mapping in searched(mappings):
-            for first, end in memory.written_ranges(mapping):
-                for start in range(first, end, _CHUNK):
-                    found.search(start, room[: memory.read_into(room[: end - start], start)])
+        # A process must not scan this copy of its own memory.
+        own = np.frombuffer(room, np.uint8).ctypes.data if memory.is_own else None
+        for first, end in memory.written(lambda mapping: _is_searched(mapping) and mapping.start != own):
+            for start in range(first, end, _CHUNK):
+                found.search(start, room[: memory.read_into(room[: end - start], start)])
+    if not memory.resident()[0]:
+        raise ScanError("its memory went while it was read")
     found.pardon_freed(ledger, memory, mappings)
     return found.graph()

@@ -32,13 +32,17 @@ Records = Callable[[str], Iterator[NDArray[Any]]]
 
 
 class Live(NamedTuple):
-    """Live resources, an element each. Addresses are `inverted`, as in the ledger."""
+    """Live resources, an element each. Addresses are `inverted`, as in the ledger.
+
+    One that was sampled stands for 2 to the power of its level.
+    """
 
     keys: NDArray[np.int64]
     sizes: NDArray[np.int64]
     ticks: NDArray[np.uint32]
     inverted: NDArray[np.uint64]
     epochs: NDArray[np.uint32]
+    levels: NDArray[np.uint8]
 
 
 class Tables:
@@ -55,7 +59,9 @@ class Tables:
             part = part[part["epoch"] >= epoch] if epoch else part
             sites = (part["packed"] >> layout.BLOCK_SITE_SHIFT).astype(np.int64)
             sizes = part["packed"].astype(np.int64) & layout.BLOCK_LARGEST
-            yield Live(sites, sizes, part["tick"], part["key"], part["epoch"])
+            levels = np.where(part["packed"] & layout.BLOCK_IS_SAMPLED, sizes >> layout.BLOCK_LEVEL_SHIFT, 0)
+            sizes -= levels << layout.BLOCK_LEVEL_SHIFT
+            yield _live(part, sites, sizes)._replace(levels=levels.astype(np.uint8))
 
     def handle_records(
         self, epoch: int = 0, *, with_shutdown: bool = False
@@ -70,7 +76,7 @@ class Tables:
             excused = np.where(part["flags"] & layout.HANDLE_EXCUSED, EXCUSED, 0)
             sizes = np.where(part["traits"] & layout.TRAIT_DEFERRED, 0, part["size"].astype(np.int64))
             keys = part["site"].astype(np.int64) | returned | excused
-            yield Live(keys, sizes, part["tick"], part["key"], part["epoch"]), part
+            yield _live(part, keys, sizes), part
 
     def handles(self, epoch: int = 0) -> Iterator[Live]:
         return (live for live, _ in self.handle_records(epoch))
@@ -80,13 +86,7 @@ class Tables:
         for part in self._records("system"):
             part = part[_kinds(part) == kind]
             inverted = part["key"] | np.uint64(0xFF << layout.SYSTEM_KIND_SHIFT)
-            yield Live(
-                part["site"].astype(np.int64),
-                part["size"].astype(np.int64),
-                part["tick"],
-                inverted,
-                part["epoch"],
-            )
+            yield _live(part, part["site"], part["size"])._replace(inverted=inverted)
 
     def system(self, epoch: int = 0) -> Iterator[Live]:
         """The mappings, descriptors, threads and libraries."""
@@ -101,13 +101,14 @@ class Tables:
             # same one again counts.
             own = {key for key in commonest if is_applications(self._log.site(key))}
             part = part[np.array([key not in own or commonest[key] == piece for key, piece in named], bool)]
-            yield Live(
-                part["site"].astype(np.int64),
-                part["size"].astype(np.int64),
-                part["tick"],
-                part["key"],
-                part["epoch"],
-            )
+            yield _live(part, part["site"], part["size"])
+
+    def pool_threads(self) -> int:
+        """How many threads were started inside API calls, and have not been joined."""
+        sites = np.concatenate(
+            [part["site"][_kinds(part) == layout.SITE_THREAD] for part in self._records("system")]
+        )
+        return int(np.count_nonzero(self._log.column("call", sites.astype(np.int64))))
 
     def made_repeatedly(self) -> bool:
         """Whether any group has live blocks or buffers from more than one repetition of its call."""
@@ -122,7 +123,10 @@ class Tables:
     def snapshot(self, epoch: int = 0, *, handles_only: bool = False) -> Snapshot:
         """What is live and was made in `epoch` or later."""
         handles = [_grouped(live) for live in self.handles(epoch)]
-        blocks = [] if handles_only else [_binned(live) for live in self.blocks("blocks", epoch)]
+        blocks, estimated = [], set()
+        for live in () if handles_only else self.blocks("blocks", epoch):
+            blocks.append(_grouped(live))
+            estimated.update(distinct(live.keys[live.levels > 0]).tolist())
         buffers = [] if handles_only else [_grouped(live) for live in self.blocks("buffers", epoch)]
         system = [] if handles_only else [_grouped(live) for live in self.system(epoch)]
         whole = _joined([*handles, *blocks, *buffers, *system])
@@ -131,9 +135,18 @@ class Tables:
         return dataclasses.replace(
             whole,
             details=details,
+            estimated=frozenset(estimated),
             handles=sum(int(part.numbers[part.keys & EXCUSED == 0].sum()) for part in handles),
             bytes=heap + sum(whole.amount(key).bytes for key in details),
         )
+
+
+def _live(records: NDArray[Any], keys: NDArray[Any], sizes: NDArray[Any]) -> Live:
+    """Copies the columns, so that the records themselves can go."""
+    ticks, inverted, epochs = (records[name].copy() for name in ("tick", "key", "epoch"))
+    return Live(
+        keys.astype(np.int64), sizes.astype(np.int64), ticks, inverted, epochs, np.zeros(len(keys), np.uint8)
+    )
 
 
 def is_applications(site: Site) -> bool:
@@ -146,14 +159,8 @@ def _kinds(records: NDArray[Any]) -> NDArray[np.int64]:
 
 
 def _grouped(live: Live) -> Snapshot:
-    return _joined([Snapshot(live.keys, np.ones(len(live.keys), np.int64), live.sizes)])
-
-
-def _binned(live: Live) -> Snapshot:
-    """Adds up by key without sorting, for keys that are bare sites. Sums below 2**53 are exact as floats."""
-    numbers = np.bincount(live.keys)
-    keys = np.flatnonzero(numbers != 0)
-    return Snapshot(keys, numbers[keys], np.bincount(live.keys, live.sizes)[keys].astype(np.int64))
+    weights = 1 << live.levels.astype(np.int64)
+    return _joined([Snapshot(live.keys, weights, live.sizes * weights)])
 
 
 def _joined(parts: list[Snapshot]) -> Snapshot:

@@ -1,13 +1,10 @@
-"""Create/destroy pairs: the form that native/hooks/vendor.c reads, and which of them a run has seen."""
+"""Create/destroy pairs in the form that native/hooks/vendor.c reads."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 
 from ortprobe.contract.pairs import SIZE_FORMULAS, Location, Pair
-from ortprobe.errors import UsageError
-from ortprobe.ledger.file import LedgerFile
 
 _SUCCESS = ("zero", "pointer", "always")
 _NONE = -1  # in place of an argument's index: the return value for a handle, and otherwise nothing
@@ -34,31 +31,3 @@ def _lines(pair: Pair) -> Iterator[str]:
 
 def encode(pairs: Iterable[Pair]) -> bytes:
     return "".join(dict.fromkeys(line for pair in pairs for line in _lines(pair))).encode()
-
-
-_ADVICE = "check the spelling, and that it is called from another library than its own, or through dlsym"
-
-
-class PairSightings:
-    """Which functions of the user's pairs have appeared. A misspelt one would otherwise pass as clean."""
-
-    def __init__(self, pairs: Sequence[Pair] = ()) -> None:
-        self._pairs = pairs
-        self._seen: set[str] | None = None
-
-    def look_in(self, ledger: LedgerFile) -> None:
-        if self._pairs:
-            with suppress(UsageError), ledger.reading():  # judging reports a damaged ledger
-                self._seen = ledger.hooked() | (self._seen or set())
-
-    def notes(self) -> Iterator[str]:
-        """A note on each function that no process has used."""
-        if self._seen is None:
-            return
-        for pair in self._pairs:
-            if pair.create not in self._seen:
-                effect = f"so nothing that it makes was followed as {pair.resource}"
-                yield f"--pairs: {pair.create} never appeared, {effect}; {_ADVICE}"
-            elif pair.destroy and self._seen.isdisjoint(pair.destroy):
-                effect = f"so no {pair.resource} was seen to be destroyed"
-                yield f"--pairs: {' or '.join(pair.destroy)} never appeared, {effect}; {_ADVICE}"

@@ -10,8 +10,9 @@ import numpy as np
 
 from ortprobe import contract
 from ortprobe.judge.evidence import Snapshot, among
-from ortprobe.ledger import Ledger, layout
+from ortprobe.ledger import layout
 from ortprobe.ledger.history import amounts_at
+from ortprobe.ledger.reader import Ledger
 from ortprobe.measure.reading import Reading, SessionBytes
 from ortprobe.report.memory import PARTS, Usage
 from ortprobe.system.glibc_heap import GlibcHeap, other_malloc

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from ortprobe.ledger import Ledger
+from ortprobe.ledger.reader import Ledger
 from ortprobe.measure.accounts import Accounts
 from ortprobe.measure.reading import Reading, Readings
 from ortprobe.report.data import Point
@@ -53,6 +53,7 @@ class MemoryLog:
         self._accounts = Accounts(ledger, memory)
         self._timeline: Timeline[Usage] = Timeline()
         self._due = 0.0
+        self._has_ended = False
         self._device_peak = 0
         self._start: Reading | None = None
         self._peak: Reading | None = None
@@ -67,6 +68,8 @@ class MemoryLog:
 
     def read(self, at: float, *, is_start: bool = False) -> None:
         """Does nothing if the memory has gone. Growth counts from the first reading, or from `is_start`."""
+        if self._has_ended:
+            return
         began = time.process_time()
         with suppress(OSError, ValueError):
             reading = self._latest = self._accounts.read(at)
@@ -77,6 +80,11 @@ class MemoryLog:
             if not self._peak or reading.usage.rss >= self._peak.usage.rss:
                 self._peak = reading
         self._due = time.monotonic() + _WAIT * (time.process_time() - began)
+
+    def read_end(self, at: float) -> None:
+        """Takes the last reading, before a shutdown frees what the program has kept."""
+        self.read(at)
+        self._has_ended = True
 
     @property
     def has_session(self) -> bool:

@@ -10,21 +10,23 @@ from typing import Literal
 from ortprobe.judge.evidence import Snapshot
 from ortprobe.judge.findings import crash_finding, explains_crash
 from ortprobe.judge.verdict import Observation
-from ortprobe.ledger import Ledger, LedgerFile, layout
+from ortprobe.ledger import layout
+from ortprobe.ledger.file import LedgerFile
 from ortprobe.ledger.history import read_history
 from ortprobe.ledger.keeper import Keeper
 from ortprobe.ledger.nodes import crashed_node
+from ortprobe.ledger.reader import Ledger
 from ortprobe.measure.probing import Recording
 from ortprobe.measure.process_totals import process_notes
 from ortprobe.measure.reading import Readings
-from ortprobe.measure.scanning import Scanned, scan_ended, scan_running
+from ortprobe.measure.scanning import Scanned, Scanner
 from ortprobe.measure.scope import MethodNames, Scope, name_addresses
 from ortprobe.measure.threads import threads_at_time_out
+from ortprobe.report.command_line import process_result
 from ortprobe.report.data import Finding, Point, Result
+from ortprobe.system.linux import STOP_SIGNALS
 from ortprobe.text import signal_name
 
-# How servers are stopped.
-STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP}
 
 
@@ -95,7 +97,8 @@ def judge_probe(name: str, ledger: LedgerFile, recording: Recording | None, endi
                 seen, live=recording.last, series=recording.series, out_of_time=recording.out_of_time
             )
         if recording and _exited(ledger, ending):
-            scanned = scan_ended(ledger, keeper, left)
+            scanner = Scanner(ledger, keeper)
+            scanned = scanner.at_rest() if scanner.is_worth_a_scan() else scanned
             seen = replace(seen, live=left, end="exited", reach=scanned.reach, paths=recording.last.details)
         elif recording:
             # Whatever the exit handlers would have released is no leak, but it has piled up all the same.
@@ -148,61 +151,49 @@ def _observe(
         ages,
         scanned.reach,
         first_run=first_run,
+        unread_threads=scanned.unread_threads,
         asked_to_stop=ending.asked_to_stop,
         collected_last=scope.ledger.has(layout.STATUS_EXITING),
     )
 
 
+def has_crashed(ledger: LedgerFile, ending: Ending) -> bool:
+    """Whether the process died of a fault, which may have left its memory in any state."""
+    return ending.signal in _FAULTS or ledger.has(layout.STATUS_OWN_CRASH)
+
+
 def judge_watched(
-    ledger: LedgerFile, keeper: Keeper, ending: Ending | None, readings: Readings | None = None
+    ledger: LedgerFile, scanned: Scanned, ending: Ending | None, readings: Readings | None
 ) -> Result:
-    """For a watched process that has ended. `ending` is None if it was not our child, or called exec."""
-    with ledger.reading():
-        fault = int(ledger.header["crash_signal"])
-        ending = ending or Ending(signal=fault or (signal.SIGKILL if keeper.saw_sigkill() else None))
-        if problem := own_crash(ledger):
-            return Result(ledger.command, error=problem, signal=ending.signal, pid=ledger.pid)
-        scope, left = Scope(ledger, from_start=True), ledger.tables.snapshot()
-        # A crash may have left the memory in any state.
-        scanned = Scanned() if ending.signal in _FAULTS else scan_ended(ledger, keeper, left)
-        seen = _observe(scope, left, scanned, "exited" if _exited(ledger, ending) else "stopped", ending)
-        findings = _crash(scope, ledger, ending) + scope.findings(
-            seen, retained=None if ending.signal in _FAULTS else left
-        )
-        stopped = ending.signal in STOP_SIGNALS and not scanned.refusal
-        error = None if stopped else _why_inconclusive(ledger, ending)
-        if scanned.refusal and (seen.python_survived or seen.end != "exited") and not ledger.full:
-            error = (
-                error or "the process ended without releasing everything, and its memory could not be scanned"
-            )
-        return scope.result(
-            ledger.command,
-            findings,
-            scope.outstanding(left),
-            error=error,
-            notes=scanned.notes,
-            exit_code=ending.exit_code,
-            signal=ending.signal,
-            pid=ledger.pid,
-            **scope.memory(readings, seen),
-        )
+    """Judges a watched process by its ledger and its scan. Without an `ending` it is still running."""
+    empty = process_result(ledger.arguments, ledger.pid)
+    running, ending = ending is None, ending or Ending()
+    if problem := own_crash(ledger):
+        return replace(empty, error=problem, signal=ending.signal)
+    scope, live = Scope(ledger, from_start=True), ledger.tables.snapshot()
+    end: Literal["running", "stopped", "exited"] = "exited" if _exited(ledger, ending) else "stopped"
+    seen = _observe(scope, live, scanned, "running" if running else end, ending)
+    retained = None if running or has_crashed(ledger, ending) else live
+    findings = _crash(scope, ledger, ending) + scope.findings(seen, retained=retained)
 
-
-def judge_running(ledger: LedgerFile, readings: Readings | None = None) -> Result:
-    """For a watched process as it is now. It is stopped while its memory is copied."""
-    with ledger.reading():
-        scanned, ledger = scan_running(ledger)
-        scope, live = Scope(ledger, from_start=True), ledger.tables.snapshot()
-        seen = _observe(scope, live, scanned, "running", Ending())
-        findings = scope.findings(seen)
-        error = "its memory could not be scanned" if scanned.refusal else None
-        return scope.result(
-            ledger.command,
-            findings,
-            scope.outstanding(live),
-            error=error,
-            notes=scanned.notes,
-            paused=scanned.paused and round(scanned.paused, 4),
-            pid=ledger.pid,
-            **scope.memory(readings, seen),
-        )
+    error = (
+        None if ending.signal in STOP_SIGNALS and not scanned.refusal else _why_inconclusive(ledger, ending)
+    )
+    if scanned.refusal and running:
+        error = f"its memory could not be scanned: {scanned.refusal}"
+    elif scanned.refusal and (seen.python_survived or end != "exited") and not ledger.full:
+        error = error or "the process ended without releasing everything, and its memory could not be scanned"
+    return scope.result(
+        empty.name,
+        findings,
+        scope.outstanding(live),
+        error=error,
+        notes=scanned.notes,
+        exit_code=ending.exit_code,
+        signal=ending.signal,
+        pid=ledger.pid,
+        command=empty.command,
+        running=running,
+        paused=0.0 if running else None,
+        **scope.memory(readings, seen),
+    )

@@ -23,7 +23,7 @@ from ortprobe.judge.causes import find_causes
 from ortprobe.judge.evidence import Key, Series, Snapshot
 from ortprobe.judge.patience import QUIET
 from ortprobe.judge.verdict import Observation
-from ortprobe.ledger import attach
+from ortprobe.ledger.in_process import attach
 from ortprobe.measure.memory_log import MemoryLog
 from ortprobe.measure.process_totals import Totals, process_notes
 from ortprobe.measure.reading import Readings

@@ -15,8 +15,9 @@ from ortprobe.judge.evidence import Address, Key, Misuse, Module, Site, Snapshot
 from ortprobe.judge.findings import misuse_findings, resource_findings, retained_findings
 from ortprobe.judge.stacks import Stacks
 from ortprobe.judge.verdict import Observation
-from ortprobe.ledger import Ledger, layout
+from ortprobe.ledger import layout
 from ortprobe.ledger.nodes import nodes_of
+from ortprobe.ledger.reader import Ledger
 from ortprobe.ledger.tables import SITE_MASK
 from ortprobe.measure.memory_cause import explain
 from ortprobe.measure.reading import Readings

@@ -11,7 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from ortprobe.judge.stacks import Stacks
-from ortprobe.ledger import LedgerFile
+from ortprobe.ledger.file import LedgerFile
 from ortprobe.ledger.nodes import StoppedThread, stopped_threads
 from ortprobe.ledger.python_frames import is_users
 from ortprobe.measure.scope import MethodNames, name_addresses

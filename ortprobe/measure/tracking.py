@@ -10,7 +10,7 @@ from typing import Any
 from ortprobe.errors import UsageError
 from ortprobe.judge.evidence import Snapshot
 from ortprobe.judge.verdict import Observation
-from ortprobe.ledger import attach
+from ortprobe.ledger.in_process import attach
 from ortprobe.measure.scanning import Scanned, scan_self
 from ortprobe.measure.scope import Policy, Scope
 from ortprobe.report.data import Counts, Report

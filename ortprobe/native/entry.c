@@ -1,5 +1,5 @@
 /* The tracer's entry points: for Python, which loads it, and for the loader, when it is preloaded.
- * ortprobe/ledger/library.py declares the same functions. */
+ * ortprobe/system/tracer_library.py declares the same functions. */
 #include <fcntl.h>
 #include <limits.h>
 #include <pthread.h>
@@ -25,7 +25,7 @@
 #include "ort/refcounts.h"
 #include "python/methods.h"
 #include "python/stack.h"
-#include "region/region.h"
+#include "region.h"
 
 static char directory[PATH_MAX];
 static bool started, preloaded, ignored;
@@ -34,6 +34,7 @@ static bool started, preloaded, ignored;
  * could deadlock, so the child makes the other locks anew, and starts with empty tables. */
 static void before_fork(void) {
     libraries_lock();
+    if (recording()) STORE(ledger->forked_at, LOAD(ledger->epoch) + 1);
     self.busy += !storage_closes_at_fork();
 }
 
@@ -97,7 +98,7 @@ static void start(const char *where, bool is_preloaded) {
  * That makes it the one place to attach that needs no wrapper around dlopen. */
 EXPORT void __gmon_start__(void) {
     const char *where = started ? NULL : getenv("ORTPROBE_WATCH");
-    if (where) start(where, true);
+    if (where) process_wait_at_exit(), start(where, true);
     libraries_update();
 }
 

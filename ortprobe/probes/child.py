@@ -21,7 +21,7 @@ from ortprobe.api.library import open_library
 from ortprobe.api.search import find_library
 from ortprobe.contract.pairs import Pair
 from ortprobe.errors import InconclusiveError, UnsupportedError, UsageError
-from ortprobe.ledger import attach
+from ortprobe.ledger.in_process import attach
 from ortprobe.measure.probing import Recording, Step, checked, record
 from ortprobe.probes.catalog import PREFIX, Probe
 from ortprobe.probes.fixture import InputsError

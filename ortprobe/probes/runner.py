@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from ortprobe.contract.pairs import Pair
 from ortprobe.errors import InconclusiveError, UsageError
-from ortprobe.ledger import LedgerFile, ledger_files
-from ortprobe.ledger.vendor_pairs import PairSightings
+from ortprobe.ledger.file import LedgerFile, PairSightings
+from ortprobe.ledger.folder import ledger_files
 from ortprobe.measure.other_process import Ending, judge_probe, own_crash
 from ortprobe.probes.catalog import PREFIX, Probe
 from ortprobe.probes.child import ProbeAnswer, identify_build, list_probes, run_probe

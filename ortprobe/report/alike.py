@@ -19,7 +19,7 @@ def _likeness(result: Result) -> object:
         if f.kind != "retained" or f.evidence
     )
     cause = result.memory and result.memory.cause
-    return result.name, result.error, result.exit_code, result.signal, cause, findings
+    return result.command or result.name, result.error, result.exit_code, result.signal, cause, findings
 
 
 def _weight(result: Result) -> tuple[int, int]:

@@ -64,6 +64,7 @@ class Finding:
     live, and `bytes` the most that they held at once.
     `baseline` is set where a baseline decided whether the finding fails.
     `node` is set where one graph node ran the code at `stack`, and `nodes` where several did.
+    `estimated`: its bytes, and a count of blocks, come from a sample of the program's own heap.
 
     `hint` is made last, from the other fields: see hints.py. It rests on `diagnosis`, which names what the
     evidence shows beyond the kind, on `distinct_shapes` for a cache of shapes, and on `also_at`, the other
@@ -99,6 +100,7 @@ class Finding:
     distinct_shapes: int | None = None
     also_at: tuple[Frame, ...] = ()
     waiting: int | None = None
+    estimated: bool = False
 
     _CHECKED: ClassVar = {"fails": bool}
 
@@ -166,7 +168,8 @@ class Result:
     `threads` says where they stood at a time-out.
 
     The rest are for watched processes. `recording` is the same in all reports from one watch of one process.
-    `running`: it had not ended. `paused`: the seconds that it stood still for this result. `processes`: how
+    `command` has the arguments that its `name` leaves out, and is never saved.
+    `running`: it had not ended. `paused`: 0, except in reports of 0.2. `processes`: how
     many alike ones this result stands for. `since`: amounts are the increase since that many `seconds`.
     """
 
@@ -192,6 +195,7 @@ class Result:
     processes: int = 1
     since: float | None = None
     threads: list[Threads] = field(default_factory=list)
+    command: str | None = field(default=None, compare=False, metadata={"saved": False})
 
     _DERIVED: ClassVar = ("name", "verdict")
     _CHECKED: ClassVar = {"verdict": Verdict}

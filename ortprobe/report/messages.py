@@ -280,6 +280,10 @@ def body(finding: Finding) -> list[Line]:
         lines.append(Line("fact", f"{finding.evidence}: {_EVIDENCE[finding.evidence]}"))
     if finding.waiting:
         lines.append(Line("fact", f"{number(finding.waiting)} more had not been released by the end"))
+    if finding.estimated:
+        lines.append(
+            Line("fact", "the heap's figures are estimates, from a sample of the program's many blocks")
+        )
     if fix := _fix(finding):
         lines.append(Line("fix", printable(fix)))
     if finding.hint and finding.hint != fix:

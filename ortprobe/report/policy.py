@@ -89,7 +89,9 @@ def _reopened(finding: Finding, fail_on: FailOn | None, new_baseline: bool) -> F
 
 
 def _suppressed(finding: Finding, result: Result, used: dict[Suppression, bool]) -> Finding:
-    matching = [suppression for suppression in used if suppression.matches(finding, result.name)]
+    matching = [
+        suppression for suppression in used if suppression.matches(finding, result.name, result.command)
+    ]
     if not matching:
         return finding
     used.update(dict.fromkeys(matching, True))

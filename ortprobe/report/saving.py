@@ -36,7 +36,8 @@ class _MalformedError(Exception):
 
 @functools.cache
 def _keys(cls: type) -> tuple[str, ...]:
-    return tuple(dict.fromkeys([*getattr(cls, "_DERIVED", ()), *(f.name for f in dataclasses.fields(cls))]))
+    saved = (f.name for f in dataclasses.fields(cls) if f.metadata.get("saved", True))
+    return tuple(dict.fromkeys([*getattr(cls, "_DERIVED", ()), *saved]))
 
 
 def _plain(value: Any) -> Any:
@@ -69,6 +70,7 @@ def _fields(cls: type) -> list[tuple[str, Any, bool]]:
     return [
         (f.name, hints[f.name], f.default is missing and f.default_factory is missing)
         for f in dataclasses.fields(cls)
+        if f.metadata.get("saved", True)
     ]
 
 
@@ -183,6 +185,11 @@ def _parse(name: str) -> Any:
     except (ValueError, RecursionError):
         cause = "a value is too long or too deeply nested"
     raise UsageError(f"the report {name} is cut short or damaged: {cause}", "save it again with --json FILE")
+
+
+def decode(data: dict[str, Any], cls: type) -> Any:
+    """The report that `encode` made this from."""
+    return _record(data, cls, "")
 
 
 def load(path: str | os.PathLike[str], cls: Any) -> Any:

@@ -48,13 +48,16 @@ class Suppression:
     reason: str | None = None
     origin: str = field(default="suppress=", compare=False)
 
-    def matches(self, finding: Finding, probe: str = "") -> bool:
+    def matches(self, finding: Finding, probe: str = "", command: str | None = None) -> bool:
         """Whether every pattern matches. Those on a frame's fields must all match one frame of the stack."""
         on_frame = []
         for key, pattern in self.patterns:
             if key in _FRAME_KEYS:
                 on_frame.append((key, pattern))
-            elif not _matches(key, pattern, probe if key == "probe" else getattr(finding, key)):
+            elif key == "probe":
+                if not any(_matches(key, pattern, name) for name in (probe, command or probe)):
+                    return False
+            elif not _matches(key, pattern, getattr(finding, key)):
                 return False
         if finding.evidence is None:
             keys = dict(self.patterns)

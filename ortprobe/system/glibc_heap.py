@@ -13,7 +13,7 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from ortprobe.ledger import library
+from ortprobe.system import tracer_library
 from ortprobe.system.process import Mapping, ProcessMemory
 
 # Where `malloc_state` has its members, in words, as in native/reader/free_lists.c.
@@ -90,13 +90,11 @@ class GlibcHeap:
         Leaves out each thread's small cache, and the rest of a list that is being changed.
         """
         arenas = np.array(self._arenas(self._main), np.int64)
-        descriptor, pieces = self._memory.source()
-        source = (descriptor, pieces.ctypes.data, len(pieces))
         count = _USUAL_CHUNKS
         while True:
             room = np.empty((2 * count, 2), np.int64)
-            count = library.reader().ortprobe_free_ranges(
-                arenas.ctypes.data, len(arenas), *source, room.ctypes.data, len(room)
+            count = tracer_library.reader().ortprobe_free_ranges(
+                arenas.ctypes.data, len(arenas), self._memory.descriptor, room.ctypes.data, len(room)
             )
             if count < 0:
                 raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))

@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import ctypes
+import fcntl
+import glob
 import math
 import os
 import re
 import signal
+import struct
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ortprobe.errors import UsageError
 from ortprobe.text import signal_name
 
+# How servers are stopped.
+STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+
+_PIDFD_GET_INFO, _INFO_EXIT = 0xC040FF0B, 1 << 3
+_CPUCLOCK_SCHED = 2
+_SYS_FUTEX, _FUTEX_WAIT, _FUTEX_WAKE = {"x86_64": 202, "aarch64": 98}, 0, 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 # By the controller's name in /proc/self/cgroup, which is empty in version 2:
@@ -107,3 +118,131 @@ def status_field(task: int | str, name: str) -> str | None:
     status = Path(f"/proc/{task}/status").read_bytes()
     found = re.search(rf"^{name}:\s*(\S+)".encode(), status, re.MULTILINE)
     return found[1].decode() if found else None
+
+
+def name_of(pid: int) -> str | None:
+    """A process's short name, or None if it has gone."""
+    with suppress(OSError):
+        return status_field(pid, "Name")
+    return None
+
+
+def descendants(pid: int, *, without: int | None = None) -> list[int]:
+    """All processes below this one, less one and its own.
+
+    The cost follows their number, not the machine's.
+    """
+    found, waiting = [], [pid]
+    while waiting:
+        for listing in glob.glob(f"/proc/{waiting.pop()}/task/*/children"):
+            with suppress(OSError):
+                children = [
+                    child for child in map(int, Path(listing).read_bytes().split()) if child != without
+                ]
+                found += children
+                waiting += children
+    return found
+
+
+def living_process(pid: int) -> int:
+    """The id of the process that has this id or this thread. Raises `UsageError` if it has ended."""
+    try:
+        pid = int(status_field(pid, "Tgid") or pid)
+        if has_ended(pid):
+            raise UsageError(f"process {pid} has ended", "find the id of a running one with ps or pgrep")
+    except OSError:
+        raise UsageError(f"there is no process {pid}", "find its id with ps or pgrep") from None
+    return pid
+
+
+def has_ended(pid: int) -> bool:
+    """Whether all threads of a process have ended, even if its parent has yet to reap it."""
+    with suppress(OSError):
+        return status_field(pid, "State") in ("Z", "X") and status_field(pid, "Threads") in ("0", "1")
+    return True
+
+
+def initial_environment(pid: int) -> dict[str, str]:
+    """A process's environment as it was given, before the process added to it."""
+    entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+    return dict(entry.partition("=")[::2] for entry in entries)
+
+
+def descriptor_path(descriptor: int) -> str:
+    """A short path that stands for an open file or folder of this process."""
+    return f"/proc/self/fd/{descriptor}"
+
+
+def as_seen_by(pid: int, path: str) -> Path:
+    """A path of another process's, as this one can open it. This also reaches into a container."""
+    return Path(f"/proc/{pid}/root{path}")
+
+
+def open_files(pid: int) -> list[str]:
+    """The paths that a process has open."""
+    paths = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(OSError):
+            paths.append(os.readlink(link))
+    return paths
+
+
+def mapped_files(pid: int) -> set[str]:
+    """The paths that a process has mapped. It takes less permission than reading its memory does."""
+    lines = os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes()).splitlines()
+    return {line[line.index("/") :].removesuffix(" (deleted)") for line in lines if " /" in line}
+
+
+def shares_namespace(pid: int, kind: str) -> bool:
+    """Whether a process is in this one's namespace of that kind, such as "mnt"."""
+    return os.readlink(f"/proc/{pid}/ns/{kind}") == os.readlink(f"/proc/self/ns/{kind}")
+
+
+def have_different_programs(one: int, other: int) -> bool:
+    """Whether one of two processes that shared their memory has called exec. That changes its auxv."""
+    first, second = (Path(f"/proc/{pid}/auxv").read_bytes() for pid in (one, other))
+    return any(first) and any(second) and first != second
+
+
+def reopen(pid: int, descriptor: int) -> int:
+    """A descriptor of this process's for what another has open."""
+    return os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDONLY)
+
+
+def wait_status(pidfd: int) -> int:
+    """How a process ended that has been reaped. It is 0 before Linux 6.15, which does not tell."""
+    info = bytearray(struct.pack("<Q56x", _INFO_EXIT))
+    with suppress(OSError):
+        fcntl.ioctl(pidfd, _PIDFD_GET_INFO, info)
+    return int(struct.unpack("<60xi", info)[0])
+
+
+def cpu_time(pid: int) -> int:
+    """The nanoseconds that all threads of a process have run."""
+    return time.clock_gettime_ns(~pid << 3 | _CPUCLOCK_SCHED)
+
+
+def volunteer_for_out_of_memory_killer() -> None:
+    """Makes this process the first to be killed when memory runs out."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def futex_wait(address: int, value: int, seconds: float) -> None:
+    """Sleeps while the shared word at `address` has this value, until it is woken or the time is over."""
+    timeout = (ctypes.c_long * 2)(int(seconds), int(seconds % 1 * 1e9))
+    _futex(address, _FUTEX_WAIT, value, ctypes.addressof(timeout))
+
+
+def futex_wake(address: int) -> None:
+    """Wakes a thread of any process that waits on the shared word at `address`."""
+    _futex(address, _FUTEX_WAKE, 1, 0)
+
+
+def _futex(*arguments: int) -> None:
+    ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_SYS_FUTEX[os.uname().machine], *arguments)))
+
+
+def open_memory(pid: int) -> int:
+    """A descriptor from which a process's memory can be read."""
+    return os.open(f"/proc/{pid}/mem", os.O_RDONLY)

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+import ctypes
+import fcntl
 import mmap
 import os
 import struct
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ortprobe.system.linux import open_memory
+
 PAGE = mmap.PAGESIZE
+
 _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
-# pagemap has 8 bytes for each page, so a look at this much address space reads 2 MB.
-_PAGEMAP_STEP = 1 << 30
+# pagemap has 8 bytes for each page, so a look at this much address space reads 512 kB.
+_PAGEMAP_STEP = 1 << 28
+# The request that lists pages and skips the holes between them, from Linux 6.7; and its kinds of page.
+_PAGEMAP_SCAN = 0xC0606610
+_IS_FILE, _IS_PRESENT, _IS_SWAPPED, _IS_ZERO = 4, 8, 16, 32
+# The kernel holds up the process's own calls of mmap while it lists pages, so it lists few at a time.
+_PAGES_AT_ONCE, _RANGES_AT_ONCE = 1 << 14, 512
 
 
 class Mapping(NamedTuple):
@@ -31,42 +42,62 @@ class Mapping(NamedTuple):
 
 
 class ProcessMemory:
-    """Raises OSError where the system refuses. Once open, it stays readable if permissions change."""
+    """Reads a process's memory, without stopping it or ending the sharing of any page.
 
-    def __init__(self, pid: int) -> None:
+    Raises OSError where the system refuses. Once open, it stays readable if permissions change. `opener` is
+    for systems that let only an ancestor open a process's memory.
+    """
+
+    def __init__(self, pid: int, opener: Callable[[int], int] = open_memory) -> None:
         self.is_own = pid == os.getpid()
-        self._folder = Path(f"/proc/{pid}")
-        self._files: dict[str, int] = {}
+        self._files: dict[tuple[int, str], int] = {}
+        self._tasks: list[int] = []
         try:
-            for name in ("mem", "pagemap", "smaps", "maps", "statm"):
-                self._files[name] = os.open(self._folder / name, os.O_RDONLY)
+            self.descriptor = self._files[pid, "mem"] = opener(pid)
+            self._pagemap = self._files[pid, "pagemap"] = os.open(f"/proc/{pid}/pagemap", os.O_RDONLY)
+            self.follow(pid)
         except OSError:
             self.close()
             raise
 
+    def follow(self, pid: int) -> None:
+        """From now on asks this process about the memory, which it shares.
+
+        It may be the one to live longer.
+        """
+        if pid not in self._tasks:
+            for name in ("smaps", "maps", "statm"):
+                self._files[pid, name] = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
+            self._tasks.insert(0, pid)
+
     def close(self) -> None:
         while self._files:
             os.close(self._files.popitem()[1])
+        self._tasks = []
 
-    def _lines(self, name: str) -> list[str]:
-        os.lseek(self._files[name], 0, os.SEEK_SET)
-        with open(self._files[name], "rb", closefd=False) as file:
-            return os.fsdecode(file.read()).split("\n")[:-1]
+    def _lines(self, name: str) -> Iterator[str]:
+        """The lines of a file of the first task that still has the memory."""
+        for pid in self._tasks:
+            with suppress(ProcessLookupError), open(self._files[pid, name], "rb", closefd=False) as file:
+                file.seek(0)
+                if file.peek(2)[:2] not in (b"", b"0 "):
+                    yield from (os.fsdecode(line[:-1]) for line in file)
+                    return
 
     def resident(self) -> tuple[int, int]:
         """RSS, and how much of it is files and shared memory."""
-        _, resident, shared, *_ = self._lines("statm")[0].split()
+        _, resident, shared, *_ = next(self._lines("statm"), "0 0 0").split()
         return int(resident) * PAGE, int(shared) * PAGE
 
     def mappings(self, *, measured: bool = False) -> list[Mapping]:
-        """With `measured`, the kernel counts the pages of each, which takes time."""
+        """Its mappings. With `measured`, the kernel counts the pages of each, which takes time."""
         rows: list[tuple[list[str], dict[str, str]]] = []
         for line in self._lines("smaps" if measured else "maps"):
             fields = line.split(None, 5)
-            if fields[0].endswith(":"):
-                rows[-1][1][fields[0]] = fields[1]
-            else:
+            if not fields[0].endswith(":"):
                 rows.append((fields, {}))
+            elif fields[0] in ("Rss:", "Anonymous:", "Swap:", "Private_Hugetlb:"):
+                rows[-1][1][fields[0]] = fields[1]
         found = []
         for (span, access, *rest), sizes in rows:
             start, end = (int(address, 16) for address in span.split("-"))
@@ -78,8 +109,8 @@ class ProcessMemory:
         return found
 
     def read(self, address: int, size: int) -> bytes:
-        """Raises OSError unless all of it is mapped."""
-        data = os.pread(self._files["mem"], size, address) if 0 <= address < 1 << 62 else b""
+        """The bytes at an address. Raises OSError unless all of them are mapped."""
+        data = os.pread(self.descriptor, size, address) if 0 <= address < 1 << 62 else b""
         if len(data) != size:
             raise OSError(f"nothing is mapped at {address:#x}")
         return data
@@ -87,22 +118,16 @@ class ProcessMemory:
     def words(self, address: int, count: int) -> tuple[int, ...]:
         return struct.unpack(f"<{count}Q", self.read(address, 8 * count))
 
-    def source(self) -> tuple[int, NDArray[np.int64]]:
-        """For native code: a descriptor to read from; or -1, and rows of start, end and a copy's address."""
-        return self._files["mem"], np.zeros((0, 3), np.int64)
-
     def read_into(self, buffer: memoryview, address: int) -> int:
-        """How many bytes could be read."""
+        """Fills a buffer, and returns how many bytes could be read."""
         try:
-            return os.preadv(self._files["mem"], [buffer], address)
+            return os.preadv(self.descriptor, [buffer], address)
         except OSError:
             return 0
 
     def _pages(self, start: int, end: int) -> NDArray[np.uint64]:
         first, count = start // PAGE, -(-end // PAGE) - start // PAGE
-        return np.frombuffer(
-            os.pread(self._files["pagemap"], 8 * count, 8 * first).ljust(8 * count, b"\0"), np.uint64
-        )
+        return np.frombuffer(os.pread(self._pagemap, 8 * count, 8 * first).ljust(8 * count, b"\0"), np.uint64)
 
     def resident_bytes(self, start: int, end: int) -> int:
         """How much of a range is in memory."""
@@ -111,14 +136,48 @@ class ProcessMemory:
             return 0
         return int(present.sum() * PAGE - present[0] * (start % PAGE) - present[-1] * (-end % PAGE))
 
-    def written_ranges(self, mapping: Mapping) -> Iterator[tuple[int, int]]:
-        """The parts of a mapping that the process may have stored something in."""
-        for start in range(mapping.start, mapping.end, _PAGEMAP_STEP):
+    def written(self, wanted: Callable[[Mapping], bool]) -> Iterator[tuple[int, int]]:
+        """The ranges of the `wanted` mappings that the process may have stored something in."""
+        for mapping in filter(wanted, self.mappings(measured=not self._skips_holes)):
+            if mapping.access[3] == "p" or mapping.access[1] == "w":
+                yield from self._listed(mapping) if self._skips_holes else self._searched(mapping)
+
+    @cached_property
+    def _skips_holes(self) -> bool:
+        with suppress(OSError):
+            return not list(self._listed(Mapping(0, PAGE, "---p", "")))
+        return False
+
+    def _listed(self, mapping: Mapping) -> Iterator[tuple[int, int]]:
+        unwanted = _IS_ZERO | (_IS_FILE if mapping.access[3] == "p" else 0)
+        ranges, start = (ctypes.c_uint64 * (3 * _RANGES_AT_ONCE))(), mapping.start
+        # [vsyscall] lies beyond the addresses that the kernel accepts.
+        while start < mapping.end < 1 << 62:
+            where = (start, mapping.end, 0, ctypes.addressof(ranges), _RANGES_AT_ONCE, _PAGES_AT_ONCE)
+            request = bytearray(
+                struct.pack("<12Q", 96, 0, *where, unwanted, unwanted, _IS_PRESENT | _IS_SWAPPED, 0)
+            )
+            count = fcntl.ioctl(self._pagemap, _PAGEMAP_SCAN, request)
+            yield from ((ranges[3 * index], ranges[3 * index + 1]) for index in range(count))
+            if not count:
+                return
+            start = max(struct.unpack_from("<Q", request, 32)[0], ranges[3 * count - 2])
+
+    def _searched(self, mapping: Mapping) -> Iterator[tuple[int, int]]:
+        """Looks at each page in turn, until it has found as many as the mapping has."""
+        is_private = mapping.access[3] == "p"
+        left = mapping.swapped + (
+            mapping.anonymous if is_private and "hugepage" not in mapping.path else mapping.resident
+        )
+        for start in range(mapping.start, mapping.end if left else 0, _PAGEMAP_STEP):
             pages = self._pages(start, min(start + _PAGEMAP_STEP, mapping.end))
             written = pages & (_PRESENT | _SWAPPED) != 0
-            if mapping.access[3] == "p":
+            if is_private:
                 written &= pages & _OF_A_FILE == 0
-            edges = np.flatnonzero(np.diff(written, prepend=False, append=False))
-            yield from (
-                (start + first * PAGE, start + last * PAGE) for first, last in edges.reshape(-1, 2).tolist()
-            )
+            edges = np.flatnonzero(np.diff(written, prepend=False, append=False)).reshape(-1, 2)
+            yield from ((start + first * PAGE, start + last * PAGE) for first, last in edges.tolist())
+            # A page that was only read is present and not counted, so the search ends in a step that has
+            # none.
+            left -= int(written.sum()) * PAGE
+            if left <= 0 and not written.any():
+                return

@@ -7,7 +7,6 @@ import fcntl
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,19 +18,11 @@ from ortprobe.errors import UsageError
 MAKE_ROOM = "make room there, or set TMPDIR to a folder that has some"
 _SHARED_MEMORY = "/dev/shm"
 _LOCK = "held"
-# Ten million live blocks take 640 MB. Containers often have a /dev/shm of only 64 MB.
+# Ten million live handles take about 1 GB. Containers often have a /dev/shm of only 64 MB.
 _AMPLE_BYTES = 2 << 30
 
 # Outlives a SIGKILL of ortprobe, and removes the directories once the last lease on them is closed.
-_CLEANER = """
-import os, signal, sys
-for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-    signal.signal(number, signal.SIG_IGN)
-os.read(0, 1)
-import shutil
-for path in sys.argv[1:]:
-    shutil.rmtree(path, ignore_errors=True)
-"""
+_CLEANER = 'trap "" HUP INT TERM; read -r line; PATH=$PATH:/bin:/usr/bin exec rm -rf -- "$@"'
 
 
 def remedy(number: int | None) -> str | None:
@@ -66,6 +57,7 @@ class Workspace:
     files: Path
     lease: int
     cleaner: int
+    _lock: int
 
     @needing_room()
     def watch_directory(self) -> Path:
@@ -83,6 +75,10 @@ class Workspace:
     def share_lock(self, directory: Path) -> None:
         """Lets the processes with a ledger in `directory` have a keeper, while this workspace lasts."""
         os.link(self.ledgers / _LOCK, directory / "lock")
+
+    def end_keepers(self) -> None:
+        """Has all keepers go, and any later one too."""
+        fcntl.flock(self._lock, fcntl.LOCK_UN)
 
 
 def _ledger_parent() -> str | None:
@@ -110,7 +106,7 @@ def workspace() -> Iterator[Workspace]:
         directories.append(_make(_ledger_parent()))
         directories.append(_make(None))
         cleaner = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _CLEANER, *directories],
+            ["/bin/sh", "-c", _CLEANER, "ortprobe-cleaner", *directories],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -122,7 +118,9 @@ def workspace() -> Iterator[Workspace]:
         with open(directories[0] / _LOCK, "wb") as lock:
             os.fchmod(lock.fileno(), 0o644)
             fcntl.flock(lock, fcntl.LOCK_EX)
-            yield Workspace(directories[0], directories[1], cleaner.stdin.fileno(), cleaner.pid)
+            yield Workspace(
+                directories[0], directories[1], cleaner.stdin.fileno(), cleaner.pid, lock.fileno()
+            )
     finally:
         for directory in directories:
             shutil.rmtree(directory, ignore_errors=True)

@@ -9,7 +9,8 @@ from typing import Any
 
 import psutil
 
-from ortprobe.ledger.watches import ledger_of, snapshot
+from ortprobe.ledger.folder import ledger_of
+from ortprobe.ledger.requests import snapshot
 from ortprobe.report.data import Result
 
 from . import markdown
@@ -40,11 +41,6 @@ def _clean_snapshot(pid: int) -> Result:
     faults = [finding for finding in result.findings if finding.kind != "retained"]
     _require(not faults and not result.error, f"a snapshot was not clean: {result.error or faults}")
     return result
-
-
-def _pauses(results: list[Result]) -> str:
-    pauses = [result.paused or 0 for result in results]
-    return f"median {markdown.duration(statistics.median(pauses))}, longest {markdown.duration(max(pauses))}"
 
 
 def _megabytes(pid: int) -> str:
@@ -118,12 +114,15 @@ def _snapshots(count: int) -> list[list[str]]:
                 )
         served = server.tell("serve 1")
         _require(server.finish() == 0, f"the watch failed: {server.errors}")
-    return [[f"{count:,} snapshots, {served:,} requests", f"paused: {_pauses(results)}"], *rows]
+    return [[f"{count:,} snapshots, {served:,} requests", "all clean"], *rows]
 
 
 def _large(megabytes: int, count: int) -> list[str]:
     progress(f"snapshots of {megabytes} MB")
     serving = _support("serving")
     with serving.serving(serving.native("fixed", _THREADS, megabytes), watch=[]) as server:
-        results = [_clean_snapshot(server.pid) for _ in range(count)]
-        return [f"{count} snapshots of {_megabytes(server.pid)}", f"paused: {_pauses(results)}"]
+        began = time.monotonic()
+        for _ in range(count):
+            _clean_snapshot(server.pid)
+        each = markdown.duration((time.monotonic() - began) / count)
+        return [f"{count} snapshots of {_megabytes(server.pid)}", f"{each} each"]

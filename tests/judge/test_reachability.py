@@ -13,7 +13,7 @@ def reach(keys, edges=(), roots=(), handles=None, statics=()):
 
     sources, targets = np.array(edges, np.int64).reshape(-1, 2).T
     in_nodes = np.array([(handles or {}).get(node, 0) for node in range(len(keys))])
-    nodes = Nodes(np.array(keys), in_nodes, np.arange(len(keys)))
+    nodes = Nodes(np.array(keys), in_nodes, np.arange(len(keys)), np.arange(len(keys)))
     held = mask([*roots, *statics])
     return analyse(
         Graph(nodes, sources, targets, np.ones(len(sources), bool), held, held, mask(statics)), Groups()

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 from support import build, watching
 
 from ortprobe import UsageError
-from ortprobe.ledger import LedgerFile, layout, ledger_files, preload_environment
-from ortprobe.ledger.keeper import Keeper
+from ortprobe.ledger import layout
+from ortprobe.ledger.file import LedgerFile
+from ortprobe.ledger.folder import ledger_files, preload_environment
 from ortprobe.measure.other_process import Ending, judge_watched
+from ortprobe.measure.scanning import Scanned
 
 
 def test_the_generated_layout_is_up_to_date():
@@ -68,7 +70,8 @@ def copy(ledger, target):
 
 def judged(path):
     ledger = LedgerFile(path)
-    return judge_watched(ledger, Keeper(ledger), Ending(exit_code=0))
+    with ledger.reading():
+        return judge_watched(ledger, Scanned(), Ending(exit_code=0), None)
 
 
 def test_an_undamaged_ledger_is_read(ledger):

@@ -13,8 +13,9 @@ from support import models
 from support.cli import run_ortprobe
 from support.processes import Background, wait_until, write_script
 
-from ortprobe.ledger.keeper import is_keeper
+from ortprobe.system import linux
 from ortprobe.system.temporary import workspace
+from ortprobe.system.tracer_library import KEEPER
 
 pytestmark = pytest.mark.slow
 
@@ -87,7 +88,7 @@ def test_the_loss_of_the_launcher_is_inconclusive_and_ends_its_children(tmp_path
     with Background(tmp_path, "run", messy, "--only", "hangs") as run:
         wait_until((tmp_path / "hanging").exists)
         (launcher,) = [child for child in psutil.Process(run.pid).children() if child.children()]
-        (probe,) = [child for child in launcher.children() if not is_keeper(child)]
+        (probe,) = [child for child in launcher.children() if linux.name_of(child.pid) != KEEPER]
         launcher.kill()
         assert run.finish() == 3
         assert run.stderr == "inconclusive: the process that starts the probes was killed by SIGKILL\n"

@@ -1,4 +1,4 @@
-"""The chunks that malloc holds free, read from a process and from a copy of its memory."""
+"""The chunks that malloc holds free, read from another process."""
 
 import json
 import subprocess
@@ -8,8 +8,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from ortprobe.ledger.memory_copy import MemoryCopy
 from ortprobe.system import glibc_heap
+from ortprobe.system.process import ProcessMemory
 
 # Frees every other block of a size for the fastbins, and of one for the ordinary bins.
 PROGRAM = """
@@ -30,17 +30,13 @@ os.read(0, 1)
 
 
 @pytest.mark.parametrize("lists", ["sound", "circle"])
-@pytest.mark.parametrize("copied", [False, True])
-def test_freed_blocks_are_free_and_no_others(monkeypatch, copied, lists):
+def test_freed_blocks_are_free_and_no_others(monkeypatch, lists):
     monkeypatch.setattr(glibc_heap, "_USUAL_CHUNKS", 10)
     command = [sys.executable, "-S", "-c", PROGRAM, lists]
     with subprocess.Popen(command, stdin=-1, stdout=-1, text=True) as program:
         blocks = np.array(json.loads(program.stdout.readline()))
         program.stdout.readline()
-        with closing(MemoryCopy(program.pid)) as memory:
-            if copied:
-                memory.make_room()
-                assert memory.take()
+        with closing(ProcessMemory(program.pid)) as memory:
             starts, ends = glibc_heap.GlibcHeap(memory).free_ranges().T
         program.kill()
     is_free = ((starts <= blocks[:, None]) & (blocks[:, None] < ends)).any(axis=1)

@@ -137,7 +137,8 @@ def test_without_the_scan_an_abrupt_ending_is_inconclusive_and_says_why():
     done = play("unscannable", ending="term")
     assert (done.returncode, accused(done)) == (3, [])
     assert "not scanned" in explanation(done.results[0]) and "adopts orphans" in explanation(done.results[0])
-    only_fault(play("unscannable"), kind="leak", evidence="outstanding", count=4)
+    # At exit it waits for its scan, and needs no keeper.
+    only_fault(play("unscannable"), kind="leak", evidence="lost", count=4)
 
 
 @pytest.mark.slow

@@ -9,9 +9,6 @@ import socket
 import struct
 import sys
 import termios
-from contextlib import closing
-from pathlib import Path
-from unittest import mock
 
 import pyte
 import pytest
@@ -21,9 +18,6 @@ from support.cli import run_ortprobe
 from support.processes import wait_until
 from support.serving import native, serving
 
-from ortprobe.commands.watch.fork_brake import ForkBrake
-from ortprobe.commands.watch.process_table import ProcessTable
-from ortprobe.ledger.vendor_pairs import PairSightings
 from ortprobe.report.alike import MOST_KEPT, AlikeResults
 from ortprobe.report.data import Finding, Result
 from ortprobe.report.memory import PARTS
@@ -33,7 +27,9 @@ pytestmark = pytest.mark.slow
 
 def samples(path):
     families = text_string_to_metric_families(path.read_text() if path.exists() else "")
-    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+    found = [sample for family in families for sample in family.samples]
+    assert all(sample.labels.pop("watch") == path.stem for sample in found)
+    return {(sample.name, *sample.labels.values()): sample.value for sample in found}
 
 
 def test_files_and_metrics_are_current_when_everything_is_killed():
@@ -109,31 +105,6 @@ def test_a_child_for_each_request_makes_one_line():
     assert len(results) == 21
     assert len([line for line in shown.splitlines() if "(pid " in line]) == 2  # the parent has its own
     assert "and 19 more like it" in shown and "21 processes" in shown
-
-
-def test_a_fork_waits_for_the_brake():
-    with serving(native("fixed", 0), watch=[]) as server:
-        (file,) = server.folder.rglob("brake")
-        with closing(ForkBrake(file.parent)) as brake:
-            brake.apply()
-            print("fork 1", file=server.process.stdin, flush=True)
-            waiting = rf"-> FLOCK .*:{file.stat().st_ino} "
-            wait_until(lambda: re.search(waiting, Path("/proc/locks").read_text()))
-        assert server.finish() == 0
-
-
-@pytest.mark.parametrize(("children", "brakes"), [(40, True), (20, False)])
-def test_the_brake_is_applied_only_while_many_ended_children_wait(tmp_path, children, brakes):
-    with serving(native("fixed", 0), watch=[]) as server:
-        server.process.send_signal(signal.SIGSTOP)
-        server.tell(f"fork {children}")
-        for ledger in server.folder.rglob("*.ledger"):
-            os.link(ledger, tmp_path / ledger.name)
-    with closing(ForkBrake(tmp_path)) as real:
-        brake = mock.Mock(wraps=real)
-        ProcessTable(tmp_path, PairSightings(), brake).update({})
-    assert brake.apply.called == brakes
-    assert brake.mock_calls[-1] == mock.call.release()
 
 
 def test_only_many_alike_results_are_folded_and_the_worst_stands_for_them():

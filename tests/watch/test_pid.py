@@ -19,7 +19,7 @@ from support.watching import FIXTURES, assert_clean, faults, marked, only_fault,
 
 from ortprobe.commands.watch import target
 from ortprobe.errors import UsageError
-from ortprobe.ledger.keeper import is_keeper
+from ortprobe.system.tracer_library import KEEPER
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def test_a_server_that_drops_tensors_is_found_and_left_running():
         with attaching(server.pid) as attachment:
             server.tell("serve 4000")
             only_fault(server.snapshot(pid=attachment.process.pid), evidence="lost")
-            keepers = [p for p in psutil.process_iter(["cmdline"]) if is_keeper(p)]
+            keepers = [p for p in psutil.process_iter(["cmdline", "name"]) if p.info["name"] == KEEPER]
             assert [p for p in keepers if p.info["cmdline"] == psutil.Process(server.pid).cmdline()] == []
             result = attachment.finish()
             assert list(attachment.folder.glob("ortprobe-*")) == []
@@ -129,7 +129,7 @@ def test_recording_ends_when_ortprobe_is_killed_and_children_are_not_recorded():
             wait_until(lambda: not server.traces() and not list(attachment.folder.glob("ortprobe-*")))
         server.tell("fork 3")
         with attaching(server.pid, "--duration", 0.2) as attachment:
-            assert "did not call ONNX Runtime" in attachment.finish(None)["error"]
+            assert "calls went unseen" in attachment.finish(None)["error"]
         assert server.finish() == 0
 
 

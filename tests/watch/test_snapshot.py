@@ -12,8 +12,8 @@ from support.serving import native, serving
 from support.watching import assert_clean, faults, only_fault
 
 from ortprobe.errors import InconclusiveError, UsageError
-from ortprobe.ledger.keeper import is_keeper
-from ortprobe.ledger.watches import snapshot
+from ortprobe.ledger.requests import snapshot
+from ortprobe.system.tracer_library import KEEPER
 
 
 def functions(finding):
@@ -29,8 +29,6 @@ def test_a_server_that_drops_tensors_is_reported_and_goes_on():
     assert "drop_a_tensor" in functions(found)
     (result,) = done.results
     assert (done.returncode, result["pid"], result["running"]) == (1, server.pid, True)
-    assert result["paused"] > 0
-    assert "the process was paused for" in done.stdout
     assert sum(result["memory"]["end"]["parts"].values()) == result["memory"]["end"]["rss"]
 
 
@@ -48,7 +46,7 @@ def test_a_healthy_server_is_clean_with_requests_in_flight(behind_a_shell):
 def test_any_id_of_the_watch_leads_to_the_server(behind_a_shell):
     server = psutil.Process(behind_a_shell.pid)
     watch = psutil.Process(behind_a_shell.process.pid)
-    (keeper,) = filter(is_keeper, watch.children())
+    (keeper,) = (child for child in watch.children() if child.name() == KEEPER)
     for pid in (watch.pid, keeper.pid, server.ppid(), server.threads()[-1].id):
         assert [result.pid for result in snapshot(pid)] == [server.pid]
 

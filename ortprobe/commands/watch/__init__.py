@@ -7,6 +7,7 @@ from typing import Any
 
 from ortprobe.commands import argument_types
 from ortprobe.commands.output_flags import add_output_arguments
+from ortprobe.commands.watch import metrics
 from ortprobe.errors import UsageError
 from ortprobe.system.imports import importing
 
@@ -16,10 +17,6 @@ _EXAMPLES = """examples:
   ortprobe watch --interval 60 -- python server.py
   ortprobe watch --interval 60 --metrics ortprobe.prom -- ./server
   ortprobe watch --pid 4242 --duration 300"""
-# How often the metrics are written if --interval does not say.
-_METRICS_INTERVAL = 60.0
-# What showing a report imports.
-_SHOWING = ("rich.text", "rich.console", "ortprobe.commands.watch.interim")
 
 
 def add_parser(subparsers: Any) -> None:
@@ -42,7 +39,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--metrics",
         metavar="FILE",
-        help=f"keep a Prometheus text file up to date (default --interval: {_METRICS_INTERVAL:g})",
+        help=f"keep a Prometheus text file up to date (default --interval: {metrics.INTERVAL:g})",
     )
     parser.add_argument(
         "--pid", type=argument_types.count, help="attach to this running process; it takes gdb"
@@ -61,7 +58,7 @@ def add_parser(subparsers: Any) -> None:
         help="time that the program gets to stop after Ctrl-C, before it is killed (default: 10)",
     )
     argument_types.add_pairs_argument(parser)
-    add_output_arguments(parser, "piles")
+    add_output_arguments(parser, "piles", of_processes=True)
     parser.set_defaults(run=run)
 
 
@@ -81,29 +78,20 @@ def _check(args: argparse.Namespace, command: list[str]) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ortprobe.commands.watch.live_outputs import LiveOutputs
-    from ortprobe.commands.watch.signals import Signals
+    with importing():
+        from ortprobe.commands.watch.launch import watch
+        from ortprobe.commands.watch.live_outputs import LiveOutputs
+        from ortprobe.commands.watch.signals import Signals
 
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     _check(args, command)
-    outputs = LiveOutputs(args)
-    pairs = argument_types.pairs(args)
-    interval = args.interval or (None if args.metrics is None else _METRICS_INTERVAL)
+    outputs, pairs = LiveOutputs(args), argument_types.pairs(args)
     with Signals() as signals, outputs:
-        # Only now: importing numpy can start threads.
-        with importing():
-            from ortprobe.ledger.vendor_pairs import PairSightings
-
-        sightings = PairSightings(pairs)
         if args.pid is None:
-            with importing():
-                from ortprobe.commands.watch.launch import Options, watch
-
-            options = Options(args.grace, interval, pairs, tuple(args.suppress), _SHOWING)
-            results = watch(command, options, signals, outputs.interim, sightings)
+            watched = watch(command, pairs, args.grace, signals, outputs)
         else:
-            from ortprobe.commands.watch.attach import Visit, attach
+            # Only now: importing numpy can start threads.
+            from ortprobe.commands.watch.attach import attach
 
-            visit = Visit(args.pid, args.duration, interval, pairs)
-            results = attach(visit, signals, outputs.interim, outputs.say, sightings)
-    return outputs.finish(results, sightings.notes())
+            watched = attach(args.pid, pairs, args.duration, signals, outputs)
+    return outputs.finish(watched.results, watched.notes, error=watched.error)

@@ -16,7 +16,7 @@ from ortprobe.report.formats.comparison import Builds
 from ortprobe.report.formats.lines import aligned
 from ortprobe.report.formats.terminal import is_shown
 from ortprobe.report.frames import place
-from ortprobe.text import printable, size
+from ortprobe.text import paragraph, printable, size
 
 Held = Mapping[tuple[int | None, str], int]
 
@@ -44,6 +44,10 @@ def _headline(finding: Finding, result: Result) -> str:
     return f"{finding.kind}: {messages.headline(finding, result.signal)}"
 
 
+def _why_not_looked(result: Result) -> list[str]:
+    return paragraph(f"inconclusive: {result.error}") if result.error else []
+
+
 def lines(report: Report, before: Held, seconds: float) -> list[Text]:
     builds = Builds(report)
     prefix = Text.assemble((f"ortprobe at {seconds:,.1f} s: ", "bold"))
@@ -51,6 +55,7 @@ def lines(report: Report, before: Held, seconds: float) -> list[Text]:
     for result in report.results:
         live = f"; {size(result.timeline[-1].bytes)} live" if result.timeline else ""
         found.append(prefix + f"{builds.name(result)} holds {_handles(result, before)}{live}")
+        found += [Text("  " + line, "yellow") for line in _why_not_looked(result)]
         for finding in _findings(result):
             found.append(Text("  " + _headline(finding, result), "yellow"))
             found += [Text("    " + line.text) for line in messages.body(finding) if line.role == "fact"]
@@ -64,8 +69,7 @@ def _details(result: Result) -> Iterator[Text]:
         yield Text(_headline(finding, result) + where, "red" if finding.fails else "yellow")
     if result.memory and result.memory.cause:
         yield Text(f"{outcome.memory_change(result.memory)} ({result.memory.cause})", "yellow")
-    if result.error:
-        yield Text(f"inconclusive: {printable(result.error)}", "yellow")
+    yield from (Text(line, "yellow") for line in _why_not_looked(result))
 
 
 def table(report: Report, before: Held, seconds: float) -> list[Text]:
@@ -74,12 +78,11 @@ def table(report: Report, before: Held, seconds: float) -> list[Text]:
     title = Text(f"ortprobe at {seconds:,.1f} s: {state}", "reverse")
     if not report.results:
         return [title]
-    rows = [[Text.assemble((name, "bold")) for name in ("pid", "resident", "paused", "holds")]]
+    rows = [[Text.assemble((name, "bold")) for name in ("pid", "resident", "holds")]]
     below = []
     for result in report.results:
         resident = outcome.round_size(result.memory.end.rss) if result.memory else ""
-        paused = "" if result.paused is None else f"{result.paused * 1000:,.0f} ms"
-        rows.append([Text(cell) for cell in (str(result.pid), resident, paused, _handles(result, before))])
+        rows.append([Text(cell) for cell in (str(result.pid), resident, _handles(result, before))])
         below += [Text(f"{result.pid}  ") + line for line in _details(result)]
     for result in report.results:
         if result.memory:

@@ -2,99 +2,80 @@
 
 from __future__ import annotations
 
-import dataclasses
 import errno
 import os
-import resource
-import shlex
 import subprocess
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
 
-from ortprobe.commands.watch.fork_brake import ForkBrake
-from ortprobe.commands.watch.process_table import ProcessTable
-from ortprobe.commands.watch.reporter import Interim, Reporter
+from ortprobe.commands.watch.live_outputs import LiveOutputs
 from ortprobe.commands.watch.signals import Signals
 from ortprobe.commands.watch.supervisor import Supervisor
+from ortprobe.commands.watch.watcher_process import SupervisorLink, Watched, WatcherProcess
 from ortprobe.contract.pairs import Pair
 from ortprobe.errors import UsageError
-from ortprobe.ledger import preload_environment
+from ortprobe.ledger.bell import Bell
+from ortprobe.ledger.folder import ledger_files, pid_of, preload_environment
 from ortprobe.ledger.requests import Requests
-from ortprobe.ledger.vendor_pairs import PairSightings
-from ortprobe.measure.other_process import STOP_SIGNALS
+from ortprobe.report.command_line import process_result
 from ortprobe.report.data import Result
 from ortprobe.system import executables, linux
 from ortprobe.system.executables import Executable
+from ortprobe.system.imports import importing
 from ortprobe.system.temporary import workspace
 
 # A service takes its sockets and its watchdog only if these hold its own id.
 _SYSTEMD_IDS = ("LISTEN_PID", "WATCHDOG_PID")
-# What judging imports, in steps short enough for the processes to be sampled in between.
-_JUDGING = ("ortprobe.measure.scope", "ortprobe.measure.other_process", "ortprobe.system.symbols")
-
-
-@dataclass(frozen=True)
-class Options:
-    """`grace` is the seconds that a program gets to stop after Ctrl-C.
-
-    `imports` are modules that the caller will need. They are imported while the program runs.
-    """
-
-    grace: float
-    interval: float | None = None
-    pairs: tuple[Pair, ...] = ()
-    suppress: tuple[str, ...] = ()
-    imports: tuple[str, ...] = ()
 
 
 def watch(
-    command: Sequence[str], options: Options, signals: Signals, interim: Interim, sightings: PairSightings
-) -> list[Result]:
-    """One result for each process that used ONNX Runtime, and one for a command that failed without it."""
+    command: Sequence[str], pairs: tuple[Pair, ...], grace: float, signals: Signals, outputs: LiveOutputs
+) -> Watched:
+    """Runs the command to its end. `grace` is the seconds that it gets to stop after Ctrl-C.
+
+    There is one result for each process that used ONNX Runtime, and one for a command that failed without it.
+    """
     executable = executables.find(command[0])
     with workspace() as folders, ExitStack() as stack:
         directory = folders.watch_directory()
         folders.share_lock(directory)
         requests = stack.enter_context(Requests(directory))
-        signals.wake_on(requests.descriptors)
+        bell = stack.enter_context(closing(Bell(directory)))
         environment = _given_environment()
         if not executable.foreign:
-            environment = preload_environment(directory, options.pairs, environment, options.suppress)
-        processes = ProcessTable(directory, sightings, stack.enter_context(closing(ForkBrake(directory))))
-        linux.adopt_orphans()
-        try:
-            program = _spawn(command, executable, environment, signals)
-            if program is None:
-                return [Result(shlex.join(command), error=executable.obstacle)]
-            # Each live ledger costs a descriptor. The program has already inherited the usual limit.
-            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            with suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-            processes.command = program.pid
-            supervisor = Supervisor(program, processes, signals, folders, options.grace)
-            ahead = [*_JUDGING, *options.imports]
-            returncode = supervisor.run(Reporter(processes, requests, interim, options.interval, ahead))
-        finally:
-            linux.adopt_orphans(False)
-        results = processes.finish()
+            environment = preload_environment(directory, pairs, environment)
 
-    results = _account_for_command(results, command, executable, program.pid, returncode, processes.seen > 0)
-    return [
-        dataclasses.replace(result, notes=[*result.notes, supervisor.killed[result.pid]])
-        if result.pid in supervisor.killed
-        else result
-        for result in results
-    ]
+        def work(supervisor: SupervisorLink) -> Watched:
+            with importing():
+                from ortprobe.commands.watch.watcher import watch_until_over
+
+            return watch_until_over(supervisor, directory, bell, requests, outputs, pairs)
+
+        def leave_nothing_waiting() -> None:
+            """Frees what would wait for a watcher. One of those ledgers may also be what it failed on."""
+            folders.end_keepers()
+            for path in ledger_files(directory):
+                if linux.has_ended(pid_of(path)):
+                    path.unlink(missing_ok=True)
+
+        watcher = stack.enter_context(WatcherProcess(work, bell, leave_nothing_waiting))
+        linux.adopt_orphans()
+        stack.callback(linux.adopt_orphans, False)
+        program = _spawn(command, executable, environment, signals)
+        if program is None:
+            return Watched([replace(process_result(command, None), error=executable.obstacle)])
+        watched = Supervisor(program, watcher, signals, [folders.cleaner], grace).run()
+    return replace(
+        watched, results=_account_for_command(watched, command, executable, program.pid, program.returncode)
+    )
 
 
 def _given_environment() -> dict[str, str]:
     """Ours, less what this process has set for its own use. Python sets LC_CTYPE in the C locale."""
     environment = dict(os.environ)
     with suppress(OSError):
-        entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
-        given = dict(entry.partition("=")[::2] for entry in entries)
+        given = linux.initial_environment(os.getpid())
         for name in ("LC_CTYPE", "OPENBLAS_NUM_THREADS"):
             environment.pop(name, None)
             if name in given:
@@ -148,29 +129,27 @@ def _spawn(
 
 
 def _account_for_command(
-    results: list[Result],
-    command: Sequence[str],
-    executable: Executable,
-    pid: int,
-    returncode: int,
-    loaded: bool,
+    watched: Watched, command: Sequence[str], executable: Executable, pid: int, returncode: int
 ) -> list[Result]:
     """The command's own process may have no result, as a shell has none. Its failure must still show."""
+    results = watched.results
     if any(result.pid == pid and (result.exit_code, result.signal) != (None, None) for result in results):
         return results
     ended = linux.describe_exit(returncode)
     only_launched = bool(results) and not executable.holds_runtime
-    if only_launched and (returncode == 0 or -returncode in STOP_SIGNALS):
+    if only_launched and (returncode == 0 or -returncode in linux.STOP_SIGNALS):
         if executable.obstacle is None:
             return results
         note = f"only the command's children were watched: {executable.obstacle}"
-        return [dataclasses.replace(result, notes=[*result.notes, note]) for result in results]
-    if only_launched:
+        return [replace(result, notes=[*result.notes, note]) for result in results]
+    if only_launched or watched.error:
         error = f"the command {ended}"
     elif executable.obstacle is not None:
         error = executable.obstacle
     else:
-        error = "the program never used ONNX Runtime" + (", although it loaded it" if loaded else "")
+        error = "the program never used ONNX Runtime" + (
+            ", although it loaded it" if watched.has_loaded_runtime else ""
+        )
         error += f"; it {ended}" if returncode else ""
     exit_code, number = (returncode, None) if returncode >= 0 else (None, -returncode)
-    return [Result(shlex.join(command), error=error, exit_code=exit_code, signal=number, pid=pid), *results]
+    return [replace(process_result(command, pid), error=error, exit_code=exit_code, signal=number), *results]

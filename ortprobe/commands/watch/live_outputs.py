@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from ortprobe.commands.output_flags import Outputs
 from ortprobe.commands.watch import metrics
@@ -23,8 +24,10 @@ class LiveOutputs(Outputs):
 
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__(args, sys.stderr, more_files=["metrics"])
+        self.interval: float | None = args.interval
         if args.metrics is not None:
             metrics.check_installed()
+            self.interval = self.interval or metrics.INTERVAL
         self._footer = Footer(self._screen)
         self._started = time.monotonic()
         self._held: dict[tuple[int | None, str], int] = {}
@@ -78,4 +81,5 @@ class LiveOutputs(Outputs):
     def _document(self, name: str, report: Report, *, final: bool = True) -> str:
         if name != "metrics":
             return super()._document(name, report)
-        return metrics.render(report, [result for result in report.results if final or result.running])
+        current = [result for result in report.results if final or result.running]
+        return metrics.render(report, current, Path(self._files[name]).stem)

@@ -9,9 +9,11 @@ from typing import get_args
 
 from ortprobe.errors import UsageError
 from ortprobe.report.data import Kind, Report, Result
-from ortprobe.report.formats import memory
 from ortprobe.report.memory import PARTS
 from ortprobe.text import printable
+
+# How often the file is written if --interval does not say, in seconds.
+INTERVAL = 60.0
 
 
 def check_installed() -> None:
@@ -23,19 +25,24 @@ def check_installed() -> None:
         ) from None
 
 
-def render(report: Report, current: list[Result]) -> str:
-    """Findings come from the whole report. Handles and memory are those of the `current` results."""
+def render(report: Report, current: list[Result], watch: str) -> str:
+    """Findings come from the whole report. Handles and memory are those of the `current` results.
+
+    `watch` labels every line. node_exporter drops a file that has the same series as another.
+    """
     from prometheus_client import CollectorRegistry, Gauge, generate_latest
+
+    from ortprobe.report.formats import memory
 
     registry = CollectorRegistry()
 
     def single(name: str, meaning: str, value: float) -> None:
-        Gauge(f"ortprobe_{name}", meaning, registry=registry).set(value)
+        Gauge(f"ortprobe_{name}", meaning, ["watch"], registry=registry).labels(printable(watch)).set(value)
 
     def labelled(name: str, meaning: str, label: str, keys: Iterable[str], values: Mapping[str, int]) -> None:
-        gauge = Gauge(f"ortprobe_{name}", meaning, [label], registry=registry)
+        gauge = Gauge(f"ortprobe_{name}", meaning, [label, "watch"], registry=registry)
         for key in keys:
-            gauge.labels(printable(key)).set(values.get(key, 0))
+            gauge.labels(printable(key), printable(watch)).set(values.get(key, 0))
 
     handles, parts, kinds, sizes = (Counter[str]() for _ in range(4))
     for result in current:
@@ -55,6 +62,5 @@ def render(report: Report, current: list[Result]) -> str:
     labelled("finding_bytes", "The bytes of those findings.", "kind", get_args(Kind), sizes)
     single("processes", "Running processes that use ONNX Runtime.", sum(r.running for r in current))
     single("inconclusive", "1 if the verdict is inconclusive.", report.verdict == "inconclusive")
-    single("pause_seconds", "The longest pause for this update.", max([0, *(r.paused or 0 for r in current)]))
     single("updated_timestamp_seconds", "When this file was written.", round(time.time(), 3))
     return generate_latest(registry).decode()

@@ -16,7 +16,6 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from ortprobe.system import linux
 
@@ -57,8 +56,6 @@ class Signals:
         self._on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignoring it would discard statuses
         self.ignores_interrupts = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
         self._descriptor = linux.signal_descriptor(_TAKEN)
-        self._poller = select.poll()
-        self._poller.register(self._descriptor, select.POLLIN)
         self._detector = _start_detector()
         self._group_signals: set[int] = set()
         return self
@@ -74,20 +71,21 @@ class Signals:
     def detector(self) -> int | None:
         return self._detector.pid if self._detector else None
 
-    def wake_on(self, descriptors: Iterable[int]) -> None:
-        """Have `wait` return as soon as one of these is readable."""
-        for descriptor in descriptors:
-            self._poller.register(descriptor, select.POLLIN)
-
     def restore(self) -> None:
         """Go back to the dispositions that ortprobe was given. The program does so between fork and exec."""
         signal.signal(signal.SIGCHLD, self._on_child)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
-    def wait(self, seconds: float) -> Received | None:
-        """The next signal for the program. None after `seconds`, or as soon as a child has ended."""
+    def wait(self, seconds: float, descriptors: Iterable[int] = ()) -> Received | None:
+        """The next signal for the program.
+
+        None after `seconds`, or once a child ends or a descriptor is readable.
+        """
+        poller = select.poll()
+        for descriptor in (self._descriptor, *descriptors):
+            poller.register(descriptor, select.POLLIN)
         # Not sigtimedwait's own timeout: after Ctrl-Z and `fg`, Python's returns an uninitialised record.
-        self._poller.poll(max(seconds, 0) * 1000)
+        poller.poll(max(seconds, 0) * 1000)
         info = signal.sigtimedwait(_TAKEN, 0)
         if info is None or info.si_signo == signal.SIGCHLD:
             self._forget_stale()
@@ -137,8 +135,6 @@ def _stop(detector: subprocess.Popen[bytes] | None) -> None:
 
 def _pending(pid: int) -> set[int]:
     with suppress(OSError):
-        for line in Path(f"/proc/{pid}/status").read_bytes().splitlines():
-            if line.startswith(b"ShdPnd:"):
-                bits = int(line.split()[1], 16)
-                return {number for number in _RELAYED if bits >> (number - 1) & 1}
+        bits = int(linux.status_field(pid, "ShdPnd") or "0", 16)
+        return {number for number in _RELAYED if bits >> (number - 1) & 1}
     return set()

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import re
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
-from elftools.common.exceptions import ELFError
-from elftools.elf.elffile import ELFFile
 
-from ortprobe.commands.watch.debugger import Range, no_permission
 from ortprobe.errors import UsageError
 from ortprobe.ledger import requests
-from ortprobe.ledger.library import library_path
-from ortprobe.ledger.watches import ledger_of, living_process
+from ortprobe.ledger.folder import ledger_of
+from ortprobe.system import linux
+from ortprobe.system.elf import Elf
 from ortprobe.system.process import Mapping, ProcessMemory
+from ortprobe.system.tracer_library import library_path
+
+Range = tuple[int, int]
 
 _LIBC = re.compile(r"lib(c|pthread)(-[\d.]+)?\.so")
 # Code that may hold a lock which loading a library needs.
@@ -28,19 +27,19 @@ _LOCKING = re.compile(r"ld-|lib(c|pthread|dl|gcc_s|ortprobe)[.-]|lib\w*(malloc|s
 
 @dataclass(frozen=True)
 class Target:
-    """`libc` is where its threads wait, and `harmless` the code where one may be interrupted."""
+    """A thread may be entered if it waits for work in the code `waits_in`, or runs in `harmless`."""
 
-    process: psutil.Process
+    pid: int
     gdb: str
-    libc: list[Range]
+    waits_in: list[Range]
     harmless: list[Range]
 
 
 def inspect(pid: int) -> Target:
     """Raises `UsageError` with the reason why the process cannot be entered."""
-    process = living_process(pid)
-    pid = process.pid
+    pid = linux.living_process(pid)
     try:
+        process = psutil.Process(pid)
         _check_access(process)
         code = _code(pid)
         _check_state(process, code)
@@ -64,12 +63,17 @@ def inspect(pid: int) -> Target:
         )
     if not (gdb := shutil.which("gdb")):
         raise UsageError("attaching needs gdb, which is not on PATH", "install it, as with: apt install gdb")
-    # Go code runs on stacks that are too small for a call into C.
-    unfit = program if _is_go(pid) else None
-    harmless = [
-        (m.start, m.end) for m in code if m.path != unfit and not _LOCKING.match(os.path.basename(m.path))
-    ]
-    return Target(process, gdb, libc, harmless)
+    unlocking = [m for m in code if not _LOCKING.match(os.path.basename(m.path))]
+    # Go makes its own system calls. While its code runs, its scheduler may come to interrupt it.
+    go = [(m.start, m.end) for m in unlocking if m.path == program and _is_go(program)]
+    return Target(pid, gdb, libc + go, [(m.start, m.end) for m in unlocking if (m.start, m.end) not in go])
+
+
+def no_permission(pid: int) -> UsageError:
+    return UsageError(
+        f"the system does not let you attach to process {pid}",
+        "run as root (in a container, with --cap-add SYS_PTRACE), or set kernel.yama.ptrace_scope to 0",
+    )
 
 
 def _check_access(process: psutil.Process) -> None:
@@ -80,11 +84,26 @@ def _check_access(process: psutil.Process) -> None:
             "run this as that user, or as root",
         )
     for kind, name in (("mnt", "mount"), ("pid", "PID")):
-        if os.readlink(f"/proc/{pid}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}"):
+        if not linux.shares_namespace(pid, kind):
             raise UsageError(
                 f"process {pid} is in another {name} namespace, as in a container or a sandboxed service",
                 f"run ortprobe there, by `docker exec`, `kubectl exec` or `nsenter --target {pid} --all`",
             )
+    # A filter cannot be read. Those that ortprobe has too, as in a container, have let it come this far.
+    if _filters(pid) > _filters("self"):
+        raise UsageError(
+            f"process {pid} has a seccomp filter of its own, which may kill it for a system call of the "
+            "tracer's",
+            f"see what it holds with `ortprobe inspect {pid}`, or start it under `ortprobe watch`",
+        )
+
+
+def _filters(task: int | str) -> int:
+    """How many seccomp filters a process has. Before Linux 5.9 that is only known to be none or some."""
+    return max(
+        int(linux.status_field(task, "Seccomp_filters") or 0),
+        linux.status_field(task, "Seccomp") not in (None, "0"),
+    )
 
 
 def _code(pid: int) -> list[Mapping]:
@@ -102,9 +121,8 @@ def _check_state(process: psutil.Process, code: list[Mapping]) -> None:
         raise UsageError(
             f"process {pid} is being watched already", f"ask for its report: ortprobe snapshot {pid}"
         )
-    tracer = re.search(rb"^TracerPid:\s*([1-9]\d*)", Path(f"/proc/{pid}/status").read_bytes(), re.MULTILINE)
-    if tracer:
-        raise UsageError(f"a debugger (pid {int(tracer[1])}) is attached to process {pid}", "detach it first")
+    if debugger := int(linux.status_field(pid, "TracerPid") or 0):
+        raise UsageError(f"a debugger (pid {debugger}) is attached to process {pid}", "detach it first")
     if process.status() == psutil.STATUS_STOPPED:
         raise UsageError(f"process {pid} is stopped", f"let it go on first: kill -CONT {pid}")
     ours = os.path.realpath(library_path())
@@ -120,17 +138,13 @@ def _has_runtime(code: list[Mapping]) -> bool:
     if any("onnxruntime" in os.path.basename(mapping.path) for mapping in code):
         return True
     for path in {mapping.path for mapping in code if "/libortprobe.so" not in mapping.path}:
-        with (
-            suppress(OSError, ValueError),
-            open(path, "rb") as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-        ):
-            if data.find(b"N11onnxruntime") >= 0:
+        with suppress(OSError, ValueError):
+            if Elf(path).contains(b"N11onnxruntime"):
                 return True
     return False
 
 
-def _is_go(pid: int) -> bool:
-    with suppress(OSError, ELFError), open(f"/proc/{pid}/exe", "rb") as file:
-        return ELFFile(file).get_section_by_name(".go.buildinfo") is not None
+def _is_go(program: str) -> bool:
+    with suppress(OSError, ValueError):
+        return ".go.buildinfo" in Elf(program).sections
     return False

@@ -28,6 +28,12 @@ INLINE word arch_thread_pointer(void) {
     __asm__("mov %%fs:0, %0" : "=r"(pointer));
     return pointer;
 }
+/* Returns a negative errno, and leaves the thread's own errno alone. */
+INLINE long arch_system_call(long number, word first, word second, word third, word fourth) {
+    register word r10 __asm__("r10") = fourth;
+    __asm__ volatile("syscall" : "+a"(number) : "D"(first), "S"(second), "d"(third), "r"(r10) : "rcx", "r11", "memory");
+    return number;
+}
 #elif defined(__aarch64__)
 #define SECCOMP_ARCHITECTURE AUDIT_ARCH_AARCH64
 enum {
@@ -40,6 +46,13 @@ enum {
 };
 
 INLINE word arch_thread_pointer(void) { return (word)__builtin_thread_pointer(); }
+INLINE long arch_system_call(long number, word first, word second, word third, word fourth) {
+    register long x8 __asm__("x8") = number;
+    register word x0 __asm__("x0") = first, x1 __asm__("x1") = second, x2 __asm__("x2") = third;
+    register word x3 __asm__("x3") = fourth;
+    __asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3) : "memory");
+    return (long)x0;
+}
 #else
 #error "ortprobe runs on x86-64 and aarch64 only"
 #endif

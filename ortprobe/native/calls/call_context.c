@@ -66,10 +66,8 @@ void calls_prepare(call *c, bool from_python) {
     if (finder && (from_python || by_ffi)) ask_python(c, finder);
     if (by_ffi && LOAD(note_ffi_call)) note_ffi_call();
     if (!c->place && LOAD(find_other_place)) c->place = find_other_place();
-    if (!self.enrolled) {
-        thread_enrol();
-        keeper_start();
-    }
+    if (!self.enrolled || self.loaded) keeper_start();
+    if (!self.enrolled) thread_enrol();
     if (self.in_statics) c->traits |= TRAIT_ONCE;
     if (self.loaded) calls_update_libraries();
     if (valgrind_listens && !self.call) valgrind_enter(c->function);
@@ -80,8 +78,21 @@ creation calls_outside(void) {
     return shared ? (creation){(u32)(shared >> 32), (u32)shared} : (creation){0, thread_tick()};
 }
 
+/* Each place that calls the API gets its own copy of ORT's stacks, some 250 kB for a session. A test suite has
+ * thousands of such places. Only work that repeats can leak repeatedly, so beyond the log's first megabytes each
+ * further one doubles the number of calls that a place needs before the stacks inside ORT are kept for it. */
+static bool is_worth_a_stack(const site_key *key, const caller *from) {
+    enum { FREE_MEGABYTES = 8, MOST_DOUBLINGS = 12 };
+    int doublings = (int)(LOAD(ledger->log_used) / ((1 << 20) / LOG_UNIT)) - FREE_MEGABYTES;
+    if (doublings <= 0 || !key->call || (key->kind != SITE_HEAP && key->kind != SITE_ARENA)) return true;
+    u32 calls = LOAD(site_at(site_at(key->call)->clock)->ticks);
+    return calls > 1u << (doublings < MOST_DOUBLINGS ? doublings : MOST_DOUBLINGS) ||
+           !(module_flags_at(from->pc) & (MODULE_RUNTIME | MODULE_SYSTEM));
+}
+
 u32 calls_learn_site(u8 kind, u32 function, u16 traits, u32 in_call, const caller *from, u64 tag) {
     site_key key = {.kind = kind, .traits = traits, .function = function, .call = in_call};
+    if (!is_worth_a_stack(&key, from)) return nodes_note(site_for(&key, NULL));
     if (!self.node || !tag || !self.scratch) return nodes_note(site_learn(&key, from, tag));
     /* While a site may yet meet another node, it is cached under a second tag, so that each use comes here. */
     const known_stack *known = site_recall(~tag, from);

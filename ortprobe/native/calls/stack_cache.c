@@ -107,10 +107,12 @@ static u32 look_up(const site_key *key, const word *pcs, int depth) {
 }
 
 static int unwind(const site_key *key, const caller *from, word *pcs, word *places) {
-    /* ORT's own statics would be tens of thousands of stacks that nobody reads. */
-    if (!from ||
-        (key->traits & TRAIT_ONCE && key->call && module_flags_at(from->pc) & (MODULE_RUNTIME | MODULE_SYSTEM)))
-        return 0;
+    if (!from) return 0;
+    /* ORT's own statics would be tens of thousands of stacks that nobody reads. Outside a call, one frame says whose
+     * they are. */
+    u32 flags = key->traits & TRAIT_ONCE ? module_flags_at(from->pc) : 0;
+    if (key->call && flags & (MODULE_RUNTIME | MODULE_SYSTEM)) return 0;
+    if (key->kind == SITE_HEAP && flags & MODULE_RUNTIME) return pcs[0] = from->pc, places[0] = 0, 1;
     return arch_unwind(from, pcs, places, key->kind == SITE_CALL ? CALL_FRAMES : RESOURCE_FRAMES);
 }
 

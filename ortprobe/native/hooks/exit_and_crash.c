@@ -1,6 +1,9 @@
 #include "hooks/exit_and_crash.h"
 
+#include <linux/futex.h>
 #include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 #include <unwind.h>
@@ -8,13 +11,19 @@
 #include "calls/nodes.h"
 #include "hooks/os_resources.h"
 #include "hooks/own_crash.h"
+#include "ledger/keeper.h"
+#include "ledger/watcher.h"
 
 extern int __cxa_thread_atexit_impl(void (*)(void *), void *, void *);
 extern void *__dso_handle;
 
-static void on_exit_begun(UNUSED void *unused) {
-    if (system_recording()) storage_mark(STATUS_EXITING);
+void process_begin_shutdown(int request) {
+    if (!system_recording() || LOAD(ledger->status) & STATUS_EXITING) return;
+    watcher_ask(request);
+    storage_mark(STATUS_EXITING);
 }
+
+static void on_exit_begun(UNUSED void *unused) { process_begin_shutdown(REQUEST_SHUTDOWN); }
 
 static word on_exit_called(frame *f, const binding *b) {
     on_exit_begun(NULL);
@@ -29,9 +38,44 @@ INLINE void note_last_thread(void) {
     if (self.slot && !self.call) self.slot->making = 0;
 }
 
+/* glibc keeps this signal for itself, and so lets no program block it. Nothing needs it this late. */
+enum { PARKING_SIGNAL = 33, SA_HAS_RESTORER = 0x04000000 };
+
+static void send_parking_signals(int count) {
+    while (count--) arch_system_call(SYS_kill, ledger->pid, PARKING_SIGNAL, 0, 0);
+}
+
+static void park(UNUSED int number) {
+    /* Atomic, because all threads come here at once. */
+    ADD(ledger->parked, 1);
+    send_parking_signals(2);
+    for (u32 never = 0;;) arch_system_call(SYS_futex, (word)&never, FUTEX_WAIT_PRIVATE, 0, 0);
+}
+
+/* Stops the other threads for good, as the exit that comes next would. They must not run on among destroyed statics
+ * while the scan lasts. The signal goes to any thread that has not had it, and puts its registers on its stack. */
+static void park_other_threads(void) {
+    u64 all = ~(u64)0;
+    arch_system_call(SYS_rt_sigprocmask, SIG_SETMASK, (word)&all, 0, sizeof all);
+    if (__libc_single_threaded) return;
+    word action[] = {(word)park, SA_ONSTACK | SA_HAS_RESTORER, (word)park, all}; /* the kernel's struct sigaction */
+    if (!arch_system_call(SYS_rt_sigaction, PARKING_SIGNAL, (word)action, 0, sizeof all)) send_parking_signals(16);
+}
+
+static bool can_wait_for_scan(void) {
+    return watcher_is_interested() && !(ledger->status & STATUS_SANITIZER) && !keeper_is_under_valgrind();
+}
+
+static void wait_for_scan_and_exit(word status) {
+    park_other_threads();
+    watcher_ask(REQUEST_EXIT);
+    arch_system_call(SYS_exit_group, status, 0, 0, 0);
+}
+
 static word on_immediate_exit(frame *f, const binding *b) {
     if (!system_recording()) return pass_through(f, b);
     note_last_thread();
+    if (can_wait_for_scan()) wait_for_scan_and_exit(f->registers[0]);
     return call_original(f, b);
 }
 
@@ -40,6 +84,28 @@ static __attribute__((destructor)) void on_exit_handlers(void) {
     note_last_thread();
     descriptors_verify();
     storage_mark(STATUS_EXITING | STATUS_FINISHED);
+}
+
+/* All that exit() would still do is to flush the streams, which a parked thread could have locked. */
+static void after_exit_handlers(int status, UNUSED void *unused) {
+    if (!can_wait_for_scan()) return;
+    fcloseall();
+    note_last_thread();
+    wait_for_scan_and_exit((word)status);
+}
+
+void process_wait_at_exit(void) { on_exit(after_exit_handlers, NULL); }
+
+/* The call may fail, so the other threads go on. The watcher takes them for those of a running process. */
+static word on_exec(frame *f, const binding *b) {
+    if (can_wait_for_scan() && watcher_ask(REQUEST_EXEC)) keeper_forget();
+    watcher_ring();
+    return pass_through(f, b);
+}
+
+static word on_spawn(frame *f, const binding *b) {
+    watcher_ring();
+    return pass_through(f, b);
 }
 
 static _Unwind_Reason_Code note_frame(struct _Unwind_Context *context, void *reached_fault) {
@@ -78,4 +144,10 @@ void process_start(void) {
     imports_add("exit", FRAMED(on_exit_called), 0, 0);
     imports_add("_exit", FRAMED(on_immediate_exit), 0, HOOK_BY_DLSYM);
     imports_add("_Exit", FRAMED(on_immediate_exit), 0, HOOK_BY_DLSYM);
+    static const char *const execs[] = {"execve", "execv",  "execvp",  "execvpe", "execl",
+                                        "execlp", "execle", "fexecve", "execveat"};
+    static const char *const spawns[] = {"posix_spawn", "posix_spawnp", "system", "popen"};
+    for (size_t i = 0; i < LENGTH(execs); i++) imports_add(execs[i], FRAMED(on_exec), 0, 0);
+    for (size_t i = 0; i < LENGTH(spawns); i++) imports_add(spawns[i], FRAMED(on_spawn), 0, 0);
+    watcher_start();
 }

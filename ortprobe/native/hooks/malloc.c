@@ -13,9 +13,6 @@ extern int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile voi
                                                      void (*)(const volatile void *)) __attribute__((weak));
 extern int __sanitizer_get_ownership(const volatile void *) __attribute__((weak));
 
-/* From this size on a block is counted at once, which costs little beside filling it. */
-enum { LARGE = 64 << 10 };
-
 typedef word (*heap_function)(word, word, word);
 
 /* A stub's data, from the top: the function's name, ALIGNED, its family, and IMPORTER_OWNED. */
@@ -42,7 +39,7 @@ static __attribute__((noinline)) void remember_any(word address, u64 size, const
     creation created = creation_here(SITE_HEAP, name_of(b), traits, from);
     if (!created.site) return;
     u32 epoch = LOAD(ledger->epoch);
-    bool lasting = size >= LARGE || traits & TRAIT_REGION || series_is_eager(created.site, epoch);
+    bool lasting = size >= LARGE_BLOCK || traits & TRAIT_REGION || series_is_eager(created.site, epoch);
     blocks_insert(address, pack(created.site, size < BLOCK_LARGEST ? size : BLOCK_LARGEST, b), epoch, created.tick,
                   lasting);
     if (traits & TRAIT_REGION) arena_add_region(address, size, created);
@@ -51,7 +48,7 @@ static __attribute__((noinline)) void remember_any(word address, u64 size, const
 /* `created` is from creation_from_cache(). */
 INLINE void remember_known(word address, u64 size, const binding *b, const caller *from, creation created) {
     u32 epoch = LOAD(ledger->epoch);
-    if (UNLIKELY(!created.site || !address || size >= LARGE || series_is_eager(created.site, epoch) ||
+    if (UNLIKELY(!created.site || !address || size >= LARGE_BLOCK || series_is_eager(created.site, epoch) ||
                  !blocks_try_insert(address, pack(created.site, size, b), epoch, created.tick)))
         remember_any(address, size, b, from);
 }
@@ -95,7 +92,7 @@ INLINE void stop_allocating(UNUSED const bool *mark) { self.allocating = false; 
 INLINE word allocate(const binding *b, word first, word second, word third) {
     ON_LEAVING(stop_allocating) UNUSED const bool mark = self.allocating = true;
     if (LIKELY(b->original == OBSERVE(shortcuts.plain_new) && first)) {
-        word block = ((word(*)(word))LOAD(shortcuts.malloc))(first);
+        word block = ((word (*)(word))LOAD(shortcuts.malloc))(first);
         if (LIKELY(block)) return block;
     }
     return ((heap_function)b->original)(first, second, third);
@@ -116,7 +113,8 @@ INLINE bool wanted_from_client(const frame *f) {
 static void remember_for_client(word address, u64 size, const binding *b, const caller *from) {
     if (working_for_runtime()) return remember(address, size, b, from);
     /* With no family: how a program pairs `new` and `delete` among its own blocks is no concern of ORT's. */
-    remember_any(address, size, &(binding){.data = (word)name_of(b) << 8}, from);
+    creation created = address ? creation_here(SITE_HEAP, name_of(b), TRAIT_CLIENT, from) : (creation){0};
+    if (created.site) blocks_insert_sampled(address, size, created);
     newest_block = address;
 }
 
@@ -187,7 +185,7 @@ INLINE word forward_free(word address, word second, word third, const binding *b
     word original = b->original;
     if (LIKELY(original == OBSERVE(shortcuts.sized_delete) || original == OBSERVE(shortcuts.plain_delete) ||
                original == OBSERVE(shortcuts.aligned_delete) || original == LOAD(shortcuts.free)))
-        return ((word(*)(word))LOAD(shortcuts.free))(address);
+        return ((word (*)(word))LOAD(shortcuts.free))(address);
     return free_through_hooks(address, second, third, b);
 }
 

@@ -80,6 +80,7 @@ enum {
     TRAIT_LENT = 512,          /* of a misuse: the handle was borrowed */
     TRAIT_ARENA = 1024,        /* of a heap block: an arena took it, as a region or for its own tables */
     TRAIT_REGION = 2048,       /* of a heap block: an arena hands out buffers from it */
+    TRAIT_CLIENT = 8192,       /* of a heap block: a client took it outside any call, so it may be sampled */
     TRAIT_PYTHON = 4096,       /* of a call: a method of the Python package, whose handles are Python objects */
 };
 
@@ -111,14 +112,14 @@ typedef struct {
     u32 live_count, peak_count, sampled_count;
     u32 longest_life, sampled_life; /* of a resource that has ended, in calls of the thread that made it */
     u32 freed, collected;           /* how many have ended, and how many of those inside a garbage collector */
-    u32 next_changed; /* links the sites that changed since the last sample; 0 if this one did not */
-    u32 eager_until;  /* the epoch up to which new resources are counted at once */
-    u32 freed_by;     /* a text: the API function in progress at the latest free; or FREED_AT_EXIT */
-    u32 freed_with;   /* the site of the handle whose release has freed most, as far as one counter can tell */
-    u32 votes;        /* that counter: see series.c */
-    u32 nodes;        /* the newest of the graph nodes that it was used in, which the lock does not guard */
+    u32 next_changed;               /* links the sites that changed since the last sample; 0 if this one did not */
+    u32 eager_until;                /* the epoch up to which new resources are counted at once */
+    u32 freed_by;                   /* a text: the API function in progress at the latest free; or FREED_AT_EXIT */
+    u32 freed_with; /* the site of the handle whose release has freed most, as far as one counter can tell */
+    u32 votes;      /* that counter: see series.c */
+    u32 nodes;      /* the newest of the graph nodes that it was used in, which the lock does not guard */
     u16 node_count, outside_nodes; /* the second: it was also used outside any node, or in an unknown one */
-} site;               /* followed by its site_key */
+} site;                            /* followed by its site_key */
 
 enum { FREED_AT_EXIT = 1 };
 
@@ -160,7 +161,10 @@ typedef struct {
 
 enum { BLOCK_FAMILY_SHIFT = 37, BLOCK_SITE_SHIFT = 40 };
 #define BLOCK_IS_HANDLE 0x8000000000
-#define BLOCK_LARGEST 0x1fffffffff
+#define BLOCK_LARGEST 0xfffffffff
+/* A sampled block stands for 2 to the power of its level, which takes the place of its size's highest bits. */
+#define BLOCK_IS_SAMPLED 0x1000000000
+enum { BLOCK_LEVEL_SHIFT = 31 };
 
 /* A handle's key is its address, or one of these tags above a number. */
 #define KEY_VENDOR 0x4000000000000000u
@@ -232,10 +236,10 @@ typedef struct {
 
 typedef struct {
     u32 taken;
-    u32 function;   /* a text: the outermost call in progress */
-    u32 clock;      /* the tick of its latest outermost call that was no release */
-    u32 making;     /* the tick of its latest call that made something, or 0 */
-    u32 batch;      /* how many ticks it may have pending for one site */
+    u32 function; /* a text: the outermost call in progress */
+    u32 clock;    /* the tick of its latest outermost call that was no release */
+    u32 making;   /* the tick of its latest call that made something, or 0 */
+    u32 batch;    /* how many ticks it may have pending for one site */
     pending_ticks pending[16];
     u8 padding[44];
 } thread_slot;
@@ -272,6 +276,9 @@ enum {
     STATUS_OWN_CRASH = 256, /* the tracer's own code faulted, at the first of `crash_frames` */
 };
 
+/* What a process waits for its watcher to do: see watcher.h. */
+enum { REQUEST_SHUTDOWN, REQUEST_PYTHON_SHUTDOWN, REQUEST_EXIT, REQUEST_EXEC, REQUEST_REGION, REQUEST_KINDS };
+
 typedef struct {
     u64 magic;
     u32 pid, status;
@@ -295,8 +302,16 @@ typedef struct {
     u64 crash_frames[MAX_FRAMES];
     char command[256];
     u32 crash_node, last_stopped;
-    u32 copy_keeper; /* the process id of the keeper that has a copy of the memory from before the end */
-    u32 first_run;   /* the epoch in which a session was first run, plus 1 */
+    u32 client_blocks;           /* how many records with TRAIT_CLIENT have lasted */
+    u32 first_run;               /* the epoch in which a session was first run, plus 1 */
+    u32 requests[REQUEST_KINDS]; /* not 0 while a thread waits */
+    u32 question;                /* a text, for REQUEST_REGION */
+    u32 parked;                  /* how many threads stand still, for REQUEST_EXIT */
+    u32 forked_at;               /* the epoch of its latest fork, plus 1 */
+    u32 inherits_from;           /* the id of its nearest ancestor that had used ORT before the fork */
+    u8 padding[12];
+    u32 inherited_releases[MAX_TYPES]; /* how many handles from before the fork it has released, by type */
+    char answer[8192];                 /* the watcher's, to a question */
     runtime_entry runtimes[MAX_RUNTIMES];
     handle_type types[MAX_TYPES];
     u8 called[MAX_FUNCTIONS]; /* whether each function of the C API has been called, in the order of cdefs/ */

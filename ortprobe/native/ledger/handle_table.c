@@ -25,7 +25,7 @@ INLINE_AT_LINK handle_record *handles_prepare(shard *s, u64 key) {
 
 static void count(handle_record *r) {
     r->flags |= HANDLE_COUNTED;
-    series_add(r->site, handle_bytes(r));
+    series_add(r->site, 1, handle_bytes(r));
 }
 
 INLINE_AT_LINK void handles_fill(shard *s, handle_record *slot, u64 key, handle_record record) {

@@ -29,7 +29,7 @@ INLINE u64 handle_bytes(const handle_record *r) { return r->traits & TRAIT_DEFER
 /* Takes a live record out of its shard's total and its site's series. */
 INLINE void handles_uncount(shard *s, handle_record *r) {
     STORE(s->weight, s->weight - 1);
-    if (UNLIKELY(r->flags & HANDLE_COUNTED)) series_remove(r->site, handle_bytes(r), r->tick);
+    if (UNLIKELY(r->flags & HANDLE_COUNTED)) series_remove(r->site, 1, handle_bytes(r), r->tick);
     r->flags &= (u8)~HANDLE_COUNTED;
 }
 

@@ -4,9 +4,17 @@
 
 int (*heap_sanitizer_owns)(const volatile void *address);
 
+/* `sign` is 1 or -1. Returns the bytes that the record stands for. */
+static u64 weigh(shard *s, u64 packed, int sign) {
+    u64 bytes = block_size(packed) * block_weight(packed);
+    STORE(s->weight, s->weight + (u64)sign * bytes);
+    /* Atomic, because the blocks lie in every shard. */
+    if (key_of(block_site(packed))->traits & TRAIT_CLIENT) ADD(ledger->client_blocks, (u32)sign);
+    return bytes;
+}
+
 static void uncount(shard *s, const block_record *record) {
-    STORE(s->weight, s->weight - block_size(record->packed));
-    series_remove(block_site(record->packed), block_size(record->packed), record->tick);
+    series_remove(block_site(record->packed), block_weight(record->packed), weigh(s, record->packed, -1), record->tick);
 }
 
 void blocks_insert_old(shard *s, word address, block_record record) {
@@ -14,8 +22,7 @@ void blocks_insert_old(shard *s, word address, block_record record) {
     if (!slot) return;
     /* A record that is still there belongs to a block whose end was not seen. */
     if (slot->key) uncount(s, slot);
-    STORE(s->weight, s->weight + block_size(record.packed));
-    series_add(block_site(record.packed), block_size(record.packed));
+    series_add(block_site(record.packed), block_weight(record.packed), weigh(s, record.packed, 1));
     slot->packed = record.packed;
     slot->epoch = record.epoch;
     slot->tick = record.tick;
@@ -37,6 +44,32 @@ void blocks_insert(word address, u64 packed, u32 epoch, u32 tick, bool lasting) 
     fill_young(s, slot, address, packed, epoch, tick);
     if (lasting) blocks_age(s, slot);
     spin_unlock(&s->lock);
+}
+
+/* All of the clients' blocks are recorded up to this many. So is any block that its record would hardly add to. */
+enum { EXACT_CLIENT_BLOCKS = 1 << 15, ALWAYS_RECORDED = 8 << 10 };
+/* Beyond that a site gets about this many records for each doubling of its blocks, which is exact to some 3%. Each time
+ * that there are another HALVING records, it gets half as many. So there are about 100,000 records at most. */
+enum { RECORDS_PER_DOUBLING = 1024, HALVING = 8192 };
+
+/* A block of this site is recorded with a chance of one in 2 to the power of this. */
+static u32 sampling_level(u32 site, u64 size) {
+    u32 records = LOAD(ledger->client_blocks);
+    if (records < EXACT_CLIENT_BLOCKS || size >= ALWAYS_RECORDED) return 0;
+    u32 halvings = (records - EXACT_CLIENT_BLOCKS) / HALVING;
+    u32 quota = halvings < 31 && RECORDS_PER_DOUBLING >> halvings ? RECORDS_PER_DOUBLING >> halvings : 1;
+    u32 times_over = LOAD(site_at(site)->live_count) / quota;
+    return times_over ? 31 - (u32)__builtin_clz(times_over) : 0;
+}
+
+void blocks_insert_sampled(word address, u64 size, creation created) {
+    static __thread u64 dice __attribute__((tls_model("initial-exec")));
+    u32 level = sampling_level(created.site, size), epoch = LOAD(ledger->epoch);
+    if (level && (dice = mix(dice + 1, address)) >> (64 - level)) return;
+    u64 packed = (u64)created.site << BLOCK_SITE_SHIFT | (size < BLOCK_LARGEST ? size : BLOCK_LARGEST);
+    if (level) packed |= BLOCK_IS_SAMPLED | (u64)level << BLOCK_LEVEL_SHIFT;
+    blocks_insert(address, packed, epoch, created.tick,
+                  level || size >= LARGE_BLOCK || series_is_eager(created.site, epoch));
 }
 
 block_record blocks_extract_old(shard *s, word address) {

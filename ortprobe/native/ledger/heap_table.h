@@ -6,10 +6,18 @@
 #pragma once
 
 #include "ledger/hash_table.h"
+#include "ledger/thread.h"
 
 #define BLOCK sizeof(block_record)
 
-INLINE u64 block_size(u64 packed) { return packed & BLOCK_LARGEST; }
+/* From this size on a block is counted at once, which costs little beside filling it. */
+enum { LARGE_BLOCK = 64 << 10 };
+
+INLINE u64 block_size(u64 packed) {
+    return packed & (UNLIKELY(packed & BLOCK_IS_SAMPLED) ? (1u << BLOCK_LEVEL_SHIFT) - 1 : BLOCK_LARGEST);
+}
+/* How many blocks its record stands for. */
+INLINE u32 block_weight(u64 packed) { return packed & BLOCK_IS_SAMPLED ? 1u << (packed >> BLOCK_LEVEL_SHIFT & 31) : 1; }
 INLINE u32 block_site(u64 packed) { return (u32)(packed >> BLOCK_SITE_SHIFT); }
 INLINE u8 block_family(u64 packed) { return packed >> BLOCK_FAMILY_SHIFT & 3; }
 
@@ -46,6 +54,9 @@ INLINE bool blocks_try_insert(word address, u64 packed, u32 epoch, u32 tick) {
 
 /* `lasting`: count it at once. */
 void blocks_insert(word address, u64 packed, u32 epoch, u32 tick, bool lasting);
+
+/* The same for a block that a client took for itself, of which only a sample is kept once there are very many. */
+void blocks_insert_sampled(word address, u64 size, creation created);
 
 /* `packed` is 0 if there was none. */
 INLINE block_record blocks_extract(word address) {

@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -18,6 +19,7 @@
 #include <unistd.h>
 
 #include "ledger/thread.h"
+#include "ledger/watcher.h"
 
 enum {
     STACK = 16 << 10,
@@ -28,16 +30,82 @@ enum { PIDFD_OPEN = 434, CLOSE_RANGE = 436 };
 /* glibc's other name for clone. ThreadSanitizer intercepts the usual one, and takes it for a fork. */
 extern int __clone(int (*function)(void *), void *stack, int flags, void *argument, ...);
 
-/* The go-between's, the keeper's and the copy's. */
-static char stacks[3][STACK] __attribute__((aligned(16)));
+/* The go-between's and the keeper's. */
+static char stacks[2][STACK] __attribute__((aligned(16)));
 static char lock_path[PATH_MAX];
+/* The process for which it was started. */
+static u32 started_for;
 
-/* These processes share the thread-local storage of the thread that starts them, so they make bare system calls only.
- */
+/* The keeper shares the thread-local storage of a thread that may have ended. So it makes bare system calls, which
+ * leave errno alone, and keeps its variables here, where they need no stack protector. */
+static struct {
+    long lock;
+    struct pollfd program;
+    struct timespec pause;
+    char chunk[4096], line[64];
+} kept;
 
-static int keep(void *lock) {
-    syscall(SYS_flock, lock, LOCK_SH);
-    return (int)syscall(SYS_exit, 0);
+static word read_hexadecimal(const char *text) {
+    word number = 0;
+    for (; *text != '-' && *text != ' '; text++)
+        number = number * 16 + (word)(*text <= '9' ? *text - '0' : *text - 'a' + 10);
+    return number;
+}
+
+/* A line of the memory map is "START-END rw-s OFFSET DEVICE INODE PATH", and `tail` has its last characters. Anonymous
+ * shared memory counts as "(deleted)". That stays, and so does the ledger. */
+static void unmap_if_shared_file(u64 tail) {
+    static const u64 dot_ledger = 0x2e6c6564676572;
+    const char *end = kept.line, *access = kept.line;
+    while (*end++ != '-') continue;
+    while (*access++ != ' ') continue;
+    if (access[3] != 's' || (char)tail == ')' || tail << 8 == dot_ledger << 8) return;
+    word start = read_hexadecimal(kept.line);
+    arch_system_call(SYS_munmap, start, read_hexadecimal(end) - start, 0, 0);
+}
+
+static void unmap_shared_files(long maps) {
+    size_t length = 0;
+    u64 tail = 0;
+    for (long got; (got = arch_system_call(SYS_read, (word)maps, (word)kept.chunk, sizeof kept.chunk, 0)) > 0;)
+        for (const char *next = kept.chunk; next < kept.chunk + got; next++) {
+            if (*next == '\n') unmap_if_shared_file(tail), length = 0;
+            else if (length < sizeof kept.line) kept.line[length++] = *next;
+            tail = tail << 8 | (u8)*next;
+        }
+}
+
+/* The program may drop its privileges later, and can still write to this memory. So the keeper must be harmless. */
+static bool confine(void) {
+    static struct sock_filter code[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, arch)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SECCOMP_ARCHITECTURE, 0, 7),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_futex, 6, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_ppoll, 5, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_read, 4, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_munmap, 3, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_flock, 2, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit, 1, 0),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    static struct sock_fprog filter = {LENGTH(code), code};
+    return !arch_system_call(SYS_prctl, PR_SET_SECCOMP, SECCOMP_MODE_FILTER, (word)&filter, 0);
+}
+
+static int keep(UNUSED void *unused) {
+    long maps = arch_system_call(SYS_openat, (word)AT_FDCWD, (word) "/proc/self/maps", O_RDONLY, 0);
+    bool is_harmless = confine() || arch_system_call(SYS_geteuid, 0, 0, 0, 0) != 0;
+    /* ortprobe holds the lock for as long as it lives. */
+    while (is_harmless && arch_system_call(SYS_flock, (word)kept.lock, LOCK_SH | LOCK_NB, 0, 0) == -EWOULDBLOCK) {
+        kept.pause = (struct timespec){1, 0};
+        if (arch_system_call(SYS_ppoll, (word)&kept.program, 1, (word)&kept.pause, 0) <= 0) continue;
+        watcher_ring();
+        unmap_shared_files(maps);
+        arch_system_call(SYS_flock, (word)kept.lock, LOCK_SH, 0, 0);
+    }
+    return (int)arch_system_call(SYS_exit, 0, 0, 0, 0);
 }
 
 static void close_descriptors(void) {
@@ -46,58 +114,45 @@ static void close_descriptors(void) {
     for (rlim_t fd = 0; fd < most.rlim_cur && fd < 1 << 20; fd++) syscall(SYS_close, fd);
 }
 
-/* The program may drop its privileges later, and can still write to this memory. So the keeper must be harmless. */
-static bool confine(void) {
-    struct sock_filter code[] = {
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, arch)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SECCOMP_ARCHITECTURE, 0, 4),
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_clone, 3, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_flock, 2, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit, 1, 0),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-    };
-    struct sock_fprog filter = {LENGTH(code), code};
-    return !prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter);
-}
-
 /* A go-between that ends at once, so that ortprobe adopts the keeper. The program's thread waits meanwhile. */
-static int launch(void *copies) {
+static int launch(UNUSED void *unused) {
     close_descriptors();
-    long lock = syscall(SYS_openat, AT_FDCWD, lock_path, O_RDONLY);
-    /* Descriptor 1. Through it ortprobe can learn how a process ended that is not its child. */
-    syscall(PIDFD_OPEN, ledger->pid, 0);
+    kept.lock = syscall(SYS_openat, AT_FDCWD, lock_path, O_RDONLY);
+    /* Descriptor 1. Through it ortprobe can also learn how a process ended that is not its child. */
+    kept.program = (struct pollfd){(int)syscall(PIDFD_OPEN, ledger->pid, 0), POLLIN, 0};
     syscall(SYS_setsid);
     syscall(SYS_chdir, "/");
     prctl(PR_SET_NAME, "ortprobe-keeper");
-    bool ready = lock >= 0 && (confine() || geteuid() != 0);
-    int pid = ready ? __clone(keep, stacks[copies ? 2 : 1] + STACK, copies ? 0 : CLONE_VM, (void *)lock) : -1;
-    if (pid > 0) PUBLISH(*(copies ? &ledger->copy_keeper : &ledger->keeper), (u32)pid);
+    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    int pid = kept.lock >= 0 ? __clone(keep, stacks[1] + STACK, CLONE_VM, NULL) : -1;
+    if (pid > 0) PUBLISH(ledger->keeper, (u32)pid);
     else ledger->keeper_error = (u32)errno;
     return 0;
 }
 
-static void start(bool copies) {
+static void start(void) {
     u64 all = ~(u64)0, before;
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &all, &before, sizeof all);
     /* With no exit signal the program's wait() does not see it; untraced, a debugger does not take it for a thread. */
-    int pid = __clone(launch, stacks[0] + STACK, CLONE_VM | CLONE_VFORK | CLONE_UNTRACED, (void *)(word)copies);
+    int pid = __clone(launch, stacks[0] + STACK, CLONE_VM | CLONE_VFORK | CLONE_UNTRACED, NULL);
     if (pid > 0) waitpid(pid, NULL, (int)__WCLONE);
     else ledger->keeper_error = (u32)errno;
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &before, NULL, sizeof before);
 }
 
-static bool is_possible(void) {
-    /* valgrind dies of such a clone, and a program that adopts orphans would get the keeper as its child. */
+bool keeper_is_under_valgrind(void) {
     const char *preloaded = getenv("LD_PRELOAD");
+    return preloaded && strstr(preloaded, "vgpreload");
+}
+
+/* A program that adopts orphans would get the keeper as its child. */
+static bool is_possible(void) {
     int adopts_orphans = 0;
     prctl(PR_GET_CHILD_SUBREAPER, &adopts_orphans);
-    return !(preloaded && strstr(preloaded, "vgpreload")) && !adopts_orphans && getpid() != 1;
+    return !keeper_is_under_valgrind() && !adopts_orphans && getpid() != 1;
 }
 
 void keeper_start(void) {
-    static u32 started_for;
     /* The exchange settles which of two threads starts it. */
     if (!storage_is_file() || ledger->status & STATUS_SANITIZER ||
         __atomic_exchange_n(&started_for, ledger->pid, __ATOMIC_RELAXED) == ledger->pid)
@@ -110,12 +165,11 @@ void keeper_start(void) {
         return;
     }
     snprintf(lock_path, sizeof lock_path, "%s/lock", storage_folder());
-    start(false);
+    start();
+    watcher_ring();
 }
 
-void keeper_start_copy(void) {
-    if (!storage_is_file() || !OBSERVE(ledger->keeper) || ledger->copy_keeper || !is_possible()) return;
-    INSIDE_TRACER;
-    KEEP_ERRNO_AND_DEFER_CANCEL;
-    start(true);
+void keeper_forget(void) {
+    STORE(started_for, 0);
+    self.loaded = true; /* sends this thread's next call through calls_prepare() */
 }

@@ -23,14 +23,14 @@ static bool is_counted(const system_record *record) { return system_kind(record)
 void system_store(u64 key, const system_record *record) {
     system_record *slot = table_prepare(ledger->system, SYSTEM, key);
     if (!slot) return;
-    if (slot->key && is_counted(slot)) series_remove(slot->site, slot->size, slot->tick);
+    if (slot->key && is_counted(slot)) series_remove(slot->site, 1, slot->size, slot->tick);
     memcpy(&slot->size, &record->size, SYSTEM - sizeof slot->key);
     table_commit(ledger->system, slot, key);
-    if (is_counted(slot)) series_add(slot->site, slot->size);
+    if (is_counted(slot)) series_add(slot->site, 1, slot->size);
 }
 
 void system_end(system_record *record) {
-    if (is_counted(record)) series_remove(record->site, record->size, record->tick);
+    if (is_counted(record)) series_remove(record->site, 1, record->size, record->tick);
     table_remove(ledger->system, SYSTEM, record);
 }
 

@@ -62,7 +62,7 @@ void reset_begin(void) {
     series_restart();
     ledger->status &= STATUS_UNHOOKED | STATUS_SANITIZER | STATUS_NO_ARENA;
     ledger->unmodelled_calls = ledger->full_because = ledger->last_sample = ledger->out_of_descriptors_at = 0;
-    ledger->first_run = 0;
+    ledger->first_run = ledger->client_blocks = 0;
     /* Growth is measured from the attach, and not from a session that is made later. */
     ledger->ready = (ready_sample){.calls = 1};
 }

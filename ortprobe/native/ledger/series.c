@@ -19,10 +19,10 @@ static void list_as_changed(u32 id, site *s) {
         continue;
 }
 
-void series_add(u32 id, u64 bytes) {
+void series_add(u32 id, u32 count, u64 bytes) {
     site *s = site_at(id);
     spin_lock(&s->lock);
-    s->live_count++;
+    s->live_count += count;
     s->live_bytes += bytes;
     if (s->live_count > s->peak_count) s->peak_count = s->live_count;
     if (s->live_bytes > s->peak_bytes) s->peak_bytes = s->live_bytes;
@@ -36,13 +36,13 @@ static void vote(site *s, u32 handle_site) {
     s->votes += s->freed_with == handle_site ? 1 : -1u;
 }
 
-void series_remove(u32 id, u64 bytes, u32 tick) {
+void series_remove(u32 id, u32 count, u64 bytes, u32 tick) {
     site *s = site_at(id);
     u32 function = self.slot ? self.slot->function : 0;
     u32 life = ((thread_clock(tick) - tick) & TICK_MASK) + 1;
     bool exiting = LOAD(ledger->status) & STATUS_EXITING;
     spin_lock(&s->lock);
-    s->live_count--;
+    s->live_count -= count;
     s->live_bytes -= bytes;
     s->freed++;
     s->collected += self.collecting;
@@ -60,8 +60,8 @@ static u32 read_site(u32 id, u32 epoch, sample_row *row) {
     spin_lock(&s->lock);
     u32 next = s->next_changed;
     s->next_changed = 0;
-    bool differs = s->live_count != s->sampled_count || s->live_bytes != s->sampled_bytes ||
-                   s->longest_life != s->sampled_life;
+    bool differs =
+        s->live_count != s->sampled_count || s->live_bytes != s->sampled_bytes || s->longest_life != s->sampled_life;
     *row = (sample_row){differs ? id : 0, s->sampled_count = s->live_count, s->sampled_bytes = s->live_bytes,
                         s->sampled_life = s->longest_life, 0};
     if (s->live_count + s->live_bytes > s->highest_sample) {

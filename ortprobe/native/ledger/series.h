@@ -12,9 +12,9 @@ enum { EPOCHS_PER_SAMPLE = 8 };
 
 INLINE bool series_is_eager(u32 site, u32 epoch) { return LOAD(site_at(site)->eager_until) > epoch; }
 
-void series_add(u32 site, u64 bytes);
+void series_add(u32 site, u32 count, u64 bytes);
 /* For a resource that was added. Notes which call frees it, and how long it has lived since `tick`. */
-void series_remove(u32 site, u64 bytes, u32 tick);
+void series_remove(u32 site, u32 count, u64 bytes, u32 tick);
 
 /* Logs the amounts that have changed. Callers take turns. */
 void series_sample(u64 calls);

@@ -7,7 +7,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -43,6 +42,12 @@ bool storage_is_file(void) { return folder[0]; }
 
 const char *storage_folder(void) { return folder; }
 void storage_mark(u32 status) { __atomic_fetch_or(&ledger->status, status, __ATOMIC_RELAXED); }
+
+bool storage_is_used(void) {
+    for (int i = 0; i < MAX_RUNTIMES; i++)
+        if (LOAD(ledger->runtimes[i].used)) return true;
+    return false;
+}
 
 bool storage_closes_at_fork(void) { return closes_at_fork; }
 
@@ -224,27 +229,16 @@ bool storage_detach(void) {
     ledger->status &= STATUS_FULL | STATUS_STOPPED | STATUS_UNHOOKED | STATUS_SANITIZER | STATUS_NO_ARENA;
     ledger->unmodelled_calls = ledger->crash_signal = ledger->first_run = 0;
     ledger->exit_stack = ledger->last_sample = ledger->out_of_descriptors_at = 0;
-    ledger->keeper = ledger->copy_keeper = ledger->keeper_error = 0;
+    ledger->keeper = ledger->keeper_error = ledger->client_blocks = ledger->parked = ledger->forked_at = 0;
+    memset(ledger->requests, 0, sizeof ledger->requests);
+    memset(ledger->inherited_releases, 0, sizeof ledger->inherited_releases);
+    if (storage_is_used()) ledger->inherits_from = ledger->pid;
     ledger->ready = (ready_sample){0};
     for (int i = 0; i < MAX_RUNTIMES; i++) ledger->runtimes[i].used = 0;
     return true;
 }
 
-/* ortprobe locks this file while too many ended processes wait to be judged. Each of them holds memory. */
-static void wait_for_brake(void) {
-    KEEP_ERRNO_AND_DEFER_CANCEL;
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/brake", folder);
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0) return;
-    flock(fd, LOCK_SH);
-    close(fd);
-}
-
-void storage_restart(void) {
-    if (storage_is_file()) wait_for_brake();
-    begin();
-}
+void storage_restart(void) { begin(); }
 
 void storage_set_preparing(bool preparing) {
     for_attaching = true;

@@ -16,6 +16,8 @@ extern union gate {
 /* `directory` is NULL for private pages. */
 bool storage_open(const char *directory);
 bool storage_is_file(void);
+/* Whether this process has called any ORT. */
+bool storage_is_used(void);
 /* Whether the kernel can clear the gate. */
 bool storage_closes_at_fork(void);
 /* `error` is an errno, or 0 for a stated limit. */

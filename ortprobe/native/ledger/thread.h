@@ -59,8 +59,8 @@ typedef struct {
     bool pooled;      /* started by ORT */
     bool in_vendor_call;
     bool collecting; /* inside a garbage collector */
-    bool loaded;  /* has called dlopen since its last scan */
-    u8 unloading; /* how many calls of dlclose it is in */
+    bool loaded;     /* has called dlopen since its last scan */
+    u8 unloading;    /* how many calls of dlclose it is in */
     bool enrolled;
     struct running_node *node; /* the innermost graph node in progress */
 } thread_state;

@@ -1,4 +1,5 @@
-/* OrtAllocator's own Alloc, Reserve, AllocOnStream and Free, which C and C++ callers use without going through the table. */
+/* OrtAllocator's own Alloc, Reserve, AllocOnStream and Free, which C and C++ callers use without going through the
+ * table. */
 #pragma once
 
 #include "base/base.h"

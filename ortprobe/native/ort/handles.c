@@ -193,7 +193,11 @@ INLINE_AT_LINK bool handles_release(call *c, u8 type, word address, bool may_acc
     shard *s = shard_for(ledger->handles, address);
     spin_lock(&s->lock);
     handle_record *found = table_find(s, HANDLE, address);
-    if (UNLIKELY(!found)) return spin_unlock(&s->lock), true;
+    if (UNLIKELY(!found)) {
+        /* Atomic, because threads release in different shards. */
+        if (c && ledger->inherits_from) ADD(ledger->inherited_releases[type], 1);
+        return spin_unlock(&s->lock), true;
+    }
     if (UNLIKELY(!c || c->outer || found->type != type || found->state != HANDLE_LIVE ||
                  found->flags != HANDLE_BACKED || found->needs))
         return release_any(c, type, address, may_accuse, found);

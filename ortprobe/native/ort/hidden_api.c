@@ -130,5 +130,5 @@ static int search_library(struct dl_phdr_info *info, UNUSED size_t size, void *i
     return 1;
 }
 
-/* For ortprobe/ledger/library.py: the OrtApiBase of the library that holds `address`. Tracing need not have begun. */
+/* For ortprobe/system/tracer_library.py: the OrtApiBase of the library that holds `address`. Tracing need not have begun. */
 EXPORT word ortprobe_find_api_base(word address) { return loader_visit(search_library, &address) ? address : 0; }

@@ -49,7 +49,8 @@ void references_add(call *c, u8 type, u64 key) {
 }
 
 /* References are interchangeable, so which one a release ends is a choice. ortprobe's helpers end their own, and a
- * static's is the last to go. Otherwise a window must not be blamed for an older reference, and a function tends to release what it made. */
+ * static's is the last to go. Otherwise a window must not be blamed for an older reference, and a function tends to
+ * release what it made. */
 static u64 likeness(const handle_record *reference, const site_key *release) {
     if (!reference->site) return 0;
     const site_key *creation = key_of(key_of(reference->site)->call);

@@ -47,7 +47,9 @@ typedef struct {
     X(void, PyGILState_Release, (int))
 
 #define DECLARE(result, name, parameters) result(*name) parameters;
-extern struct python_functions { PYTHON_FUNCTIONS(DECLARE) } py;
+extern struct python_functions {
+    PYTHON_FUNCTIONS(DECLARE)
+} py;
 #undef DECLARE
 
 /* Changes whenever the frame's line does. From Python 3.11 it is much cheaper to get than the line. */

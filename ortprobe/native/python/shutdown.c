@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "ledger/keeper.h"
-#include "ledger/os_table.h"
+#include "hooks/exit_and_crash.h"
+#include "ledger/thread.h"
 #include "python/interpreter.h"
 
 enum { TUPLE_OF_ARGUMENTS = 1, KEYWORDS = 2, NO_ARGUMENTS = 4 }; /* the METH_ flags */
@@ -17,8 +17,7 @@ static object *(*register_at_exit)(object *module, object *arguments, object *ke
 static object *begin_shutdown(UNUSED object *module, UNUSED object *arguments) {
     /* Python would do so next. Objects that only waited for the collector were not kept by the program. */
     py.PyGC_Collect();
-    if (system_recording()) storage_mark(STATUS_EXITING);
-    keeper_start_copy();
+    process_begin_shutdown(REQUEST_PYTHON_SHUTDOWN);
     return py.Py_BuildValue("");
 }
 

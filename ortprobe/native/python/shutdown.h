@@ -1,5 +1,7 @@
-/* As Python shuts down it frees its objects, and with them the only pointers to the handles that a program holds through
- * cffi or ctypes. So a copy of the memory is kept from just before, for the scan. */
+/* Notices when Python collects garbage, and when it begins to shut down.
+ *
+ * As it shuts down it frees its objects, which the program has then not given back. With them go the only pointers to
+ * the handles that it holds through cffi or ctypes. So the watcher looks just before. */
 #pragma once
 
 /* Needs no GIL. */

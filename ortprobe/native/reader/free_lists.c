@@ -11,12 +11,7 @@
 enum { FASTBINS = 2, TOP = 12, BINS = 14, BIN_COUNT = 127 };
 /* A chunk's words. The first belongs to the block before it while that is in use. */
 enum { SIZE = 8, FORWARD = 16, BACK = 24, HEADER = 16, FLAGS = 7, SMALLEST = 32 };
-enum { PAGE = 4096, PAGES = 4096 };
-
-/* A range of the process's addresses, and where its copy lies. */
-typedef struct {
-    word start, end, copy;
-} piece;
+enum { PAGE = 4096, PAGES = 512 };
 
 typedef struct {
     word start, end;
@@ -24,28 +19,14 @@ typedef struct {
 
 typedef struct {
     int fd;
-    const piece *pieces;
-    size_t piece_count;
     range *out;
     size_t room, found;
     word addresses[PAGES]; /* of the pages below, plus 1 */
     word pages[PAGES][PAGE / sizeof(word)];
 } walk;
 
-static bool read_copy(const walk *w, word address, word *value) {
-    size_t low = 0, high = w->piece_count;
-    while (low < high) {
-        const piece *p = &w->pieces[(low + high) / 2];
-        if (address < p->start) high = (low + high) / 2;
-        else if (address >= p->end) low = (low + high) / 2 + 1;
-        else return *value = *(const word *)(p->copy + address - p->start), true;
-    }
-    return false;
-}
-
 static bool read_word(walk *w, word address, word *value) {
     if (address % sizeof(word)) return false;
-    if (w->fd < 0) return read_copy(w, address, value);
     word page = address / PAGE * PAGE, slot = address / PAGE % PAGES;
     if (w->addresses[slot] != page + 1) {
         w->addresses[slot] = pread(w->fd, w->pages[slot], PAGE, (off_t)page) == PAGE ? page + 1 : 0;
@@ -94,16 +75,13 @@ static void follow_arena(walk *w, word arena) {
     }
 }
 
-/* Reads through `fd`, which is /proc/PID/mem; or if that is negative, from `pieces` in ascending order.
- * Returns how many ranges there are, of which the first `room` are stored; or -1 if memory has run out. */
-EXPORT ssize_t ortprobe_free_ranges(const word *arenas, size_t arena_count, int fd, const piece *pieces,
-                                    size_t piece_count, range *out, size_t room) {
+/* Reads through `fd`, which is /proc/PID/mem. Returns how many ranges there are, of which the first `room` are stored;
+ * or -1 if memory has run out. */
+EXPORT ssize_t ortprobe_free_ranges(const word *arenas, size_t arena_count, int fd, range *out, size_t room) {
     /* Unmapped afterwards: in a process that scans itself, a copy of a page would count as pointers. */
     walk *w = mmap(NULL, sizeof *w, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (w == MAP_FAILED) return -1;
     w->fd = fd;
-    w->pieces = pieces;
-    w->piece_count = piece_count;
     w->out = out;
     w->room = room;
     for (size_t i = 0; i < arena_count; i++) follow_arena(w, arenas[i]);

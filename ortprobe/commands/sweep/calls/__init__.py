@@ -21,7 +21,7 @@ from ortprobe.commands.sweep.calls.fixtures import Fixtures
 from ortprobe.contract import functions
 from ortprobe.contract.c_api import Function
 from ortprobe.errors import OrtError, UnsupportedError
-from ortprobe.ledger import attach
+from ortprobe.ledger.in_process import attach
 from ortprobe.probes.fixture import Steps
 from ortprobe.runtime import Runtime
 from ortprobe.system.child import tell

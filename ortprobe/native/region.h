@@ -1,7 +1,7 @@
 /* The tracer's side of ortprobe/ortprobe.h: what a stretch of the program leaves behind.
  *
  * A region that leaves no handle and misuses none is clean at the cost of a walk over the handles. Any other is
- * judged and worded in Python, by a process of its own. */
+ * judged and worded by the watcher. */
 #pragma once
 
 #include "base/base.h"

@@ -1,16 +1,12 @@
-"""Judges a region that a watched program marked with ortprobe.h. The tracer runs this file as a program.
+"""Judges a region that a watched program marked with ortprobe.h.
 
-The question comes on standard input, as native/region/region.c writes it.
-The answer is "0" for a clean region, or "1" and the message.
+native/region.c writes the question. The answer is "0" for a clean region, or "1" and the message.
 """
 
 from __future__ import annotations
 
-import os
-import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,31 +14,31 @@ from numpy.typing import NDArray
 
 from ortprobe.judge.evidence import Misuse
 from ortprobe.judge.verdict import Observation
-from ortprobe.ledger import LedgerFile, ledger_files
+from ortprobe.ledger.file import LedgerFile
 from ortprobe.ledger.tables import Tables
 from ortprobe.measure.scope import Scope
 from ortprobe.report import messages
-from ortprobe.report.data import Finding, Result
+from ortprobe.report.command_line import process_result
+from ortprobe.report.data import Finding
 from ortprobe.report.policy import make_report
-from ortprobe.report.suppressions import load_suppressions, project_suppressions
+from ortprobe.report.suppressions import Suppression
 
 
 @dataclass
-class Question:
+class _Question:
     """`misused` has the counts from before the region. `left` and `static` map a handle's key to its site."""
 
-    pid: int = 0
     epoch: int = 0
     misused: dict[int, int] = field(default_factory=dict)
     left: dict[int, int] = field(default_factory=dict)
     static: dict[int, int] = field(default_factory=dict)
 
 
-def read_question(text: str) -> Question:
-    question = Question()
+def _read_question(text: str) -> _Question:
+    question = _Question()
     for fact, first, second in map(str.split, text.splitlines()):
-        if fact == "region":
-            question.pid, question.epoch = int(first), int(second)
+        if fact == "epoch":
+            question.epoch = int(first)
         else:
             getattr(question, fact)[int(first)] = int(second)
     return question
@@ -57,7 +53,7 @@ class _Region(Scope):
         return self.ledger.activity(self._misused)[1]
 
 
-def _findings(ledger: LedgerFile, question: Question) -> list[Finding]:
+def _findings(ledger: LedgerFile, question: _Question) -> list[Finding]:
     site = ledger.log.site
     # What kernels make while a static session is created goes with that session.
     sessions = {site(id_).call for id_ in question.static.values() if site(id_).is_session}
@@ -72,19 +68,10 @@ def _findings(ledger: LedgerFile, question: Question) -> list[Finding]:
     return scope.findings(Observation(ledger, scope.stacks, made, "window"))
 
 
-def answer(directory: Path, project: Path, suppress: list[str], question: Question) -> str:
-    """`project` is where `watch` was started, and `suppress` has the files that it was given."""
-    # A process that has called exec has several, and the last is its own.
-    ledger = LedgerFile(
-        [path for path in ledger_files(directory) if path.stem.endswith(f"-{question.pid}")][-1]
-    )
-    suppressions = [*load_suppressions(suppress), *project_suppressions(project)]
-    report = make_report([Result(ledger.command, _findings(ledger, question))], suppressions=suppressions)
+def answer(ledger: LedgerFile, suppressions: Sequence[Suppression]) -> str:
+    """The answer to the question that is in the ledger."""
+    question = _read_question(ledger.log.text(int(ledger.header["question"])) or "")
+    result = replace(process_result(ledger.arguments, ledger.pid), findings=_findings(ledger, question))
+    report = make_report([result], suppressions=suppressions)
     failing = [messages.finding_text(finding) for finding in report.findings if finding.fails]
     return "1" + "\n".join(failing) if failing else "0"
-
-
-if __name__ == "__main__":
-    folder, started_in, *files = sys.argv[1:]
-    text = answer(Path(folder), Path(started_in), files, read_question(sys.stdin.read()))
-    sys.stdout.buffer.write(os.fsencode(text))

@@ -8,10 +8,17 @@ from ortprobe.measure.reading import Reading, Readings
 from ortprobe.report.data import Result
 from ortprobe.report.memory import Usage
 
-NOT_SEEN = (
+_NOT_SEEN = (
     "ortprobe attached to a running process: what was made earlier, or by calls that were in flight, was not "
     "seen and is not judged"
 )
+_NO_CALL = (
+    "no call of ONNX Runtime was seen\n"
+    "the process was idle, or its calls went unseen: a program that copies the API's function pointers, as "
+    "C# does, "
+    "bypasses an attach. Start it under `ortprobe watch`, or see what it holds with `ortprobe inspect`"
+)
+_VANISHED = "the process ended while it was watched, so its memory could not be scanned"
 _UNPLACED = (
     "what ORT took before the attach, such as weights and arenas, cannot be told from the application's own "
     "memory, so both are `other`"
@@ -39,7 +46,7 @@ def without_application(readings: Readings) -> Readings:
     )
 
 
-def after_attach(result: Result, *, vanished: bool) -> Result:
+def after_attach(result: Result, *, has_called: bool, vanished: bool) -> Result:
     """`vanished`: it ended without its exit handlers. An attach has no keeper to tell what was left."""
-    ended = "the process ended while it was watched, so its memory could not be scanned"
-    return replace(result, notes=[NOT_SEEN, *result.notes], error=ended if vanished else result.error)
+    error = _NO_CALL if not has_called else _VANISHED if vanished else result.error
+    return replace(result, notes=[_NOT_SEEN, *result.notes], error=error)

@@ -1,6 +1,7 @@
-#include "region/region.h"
+#include "region.h"
 
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,9 +9,9 @@
 #include "ledger/handle_table.h"
 #include "ledger/intern.h"
 #include "ledger/thread.h"
+#include "ledger/watcher.h"
 #include "library_watch.h"
 #include "linker/modules.h"
-#include "region/judge.h"
 
 /* Each search reads all of the program's variables. A region that leaves more handles than this is no set-up. */
 enum { MOST_SEARCHES = 256 };
@@ -19,7 +20,7 @@ struct region {
     u32 pid, epoch;
     u64 misuses;
     int64_t references;
-    FILE *question; /* a line for each fact; ortprobe/measure/region.py reads them */
+    FILE *question; /* a line for each fact; ortprobe/commands/watch/regions.py reads them */
     char *text;
     size_t length;
 };
@@ -81,7 +82,7 @@ region *region_begin(void) {
     r->pid = ledger->pid;
     r->epoch = ADD(ledger->epoch, 1);
     r->references = other_references();
-    fprintf(r->question, "region %u %u\n", r->pid, r->epoch);
+    fprintf(r->question, "epoch %u 0\n", r->epoch);
     r->misuses = count_misuses(r->question);
     return r;
 }
@@ -129,6 +130,20 @@ static bool describe(const region *r, const handle_record *left, size_t count) {
     return leaks;
 }
 
+/* The watcher's answer, which is the caller's to free; or NULL. */
+static char *ask(const char *question) {
+    /* The ledger has room for one question and one answer. */
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&mutex);
+    ledger->question = intern_text(question);
+    self.busy--; /* the tracer makes no request on its own account */
+    bool answered = ledger->question && watcher_ask(REQUEST_REGION);
+    self.busy++;
+    char *answer = answered ? strndup(ledger->answer, sizeof ledger->answer) : NULL;
+    pthread_mutex_unlock(&mutex);
+    return answer;
+}
+
 static int unchecked(const char *why, char **message) {
     *message = strdup(why);
     return REGION_UNCHECKED;
@@ -143,12 +158,12 @@ static int check(region *r, char **message) {
     if (!suspect && storage_is_full()) return unchecked("the ledger is full; raise ORTPROBE_LEDGER_MB", message);
     if (!suspect) return REGION_CLEAN;
     /* The answer is a digit for the outcome, and then the message. */
-    char *answer = fflush(r->question) ? NULL : judge_ask(r->text, r->length);
+    char *answer = fflush(r->question) ? NULL : ask(r->text);
     int outcome = answer ? answer[0] - '0' : -1;
     if (outcome == REGION_FAILED) *message = strdup(answer + 1);
     free(answer);
     if (outcome == REGION_CLEAN || outcome == REGION_FAILED) return outcome;
-    *message = strdup("a handle was left or misused, but ortprobe could not be run to say which; see its report");
+    *message = strdup("a handle was left or misused, but ortprobe did not say which; see its report");
     return REGION_FAILED;
 }
 
