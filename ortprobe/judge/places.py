@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, partial, reduce
 from itertools import takewhile
 
 import numpy as np
@@ -19,18 +19,22 @@ from ortprobe.judge.rising import Shape
 from ortprobe.judge.verdict import Observation
 
 
+def _added(one: Series, other: Series) -> Series:
+    length = min(len(one.times), len(other.times))
+    return Series(one.times[:length], *(one[column][:length] + other[column][:length] for column in (1, 2)))
+
+
 def _sum(keys: Collection[Key], seen: Observation) -> Series:
-    parts = [seen.series[key] for key in keys]
-    length = min(len(part.times) for part in parts)
-    numbers, sizes = (np.sum([part[column][:length] for part in parts], axis=0) for column in (1, 2))
-    return Series(parts[0].times[:length], numbers, sizes)
+    return reduce(_added, (seen.series[key] for key in keys))
 
 
 def _ages(keys: Collection[Key], length: int, seen: Observation) -> Ages:
     """The ages of several groups as those of one, for a series of this length."""
-    parts = [seen.ages[key] for key in keys]
-    items = Items(*map(np.concatenate, zip(*(part.items for part in parts), strict=True)))
-    return Ages(items, np.max([part.lives[:length] for part in parts], axis=0))
+    parts, lives = [], np.zeros(length, np.int64)
+    for ages in (seen.ages[key] for key in keys):
+        parts.append(ages.items)
+        lives = np.maximum(lives, ages.lives[:length])
+    return Ages(Items(*map(np.concatenate, zip(*parts, strict=True))), lives)
 
 
 def _goes_only_with_sessions(group: Group, seen: Observation) -> bool:

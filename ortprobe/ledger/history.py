@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +17,17 @@ from ortprobe.ledger.tables import SITE_MASK, Live, is_applications
 
 _WRAP = 1 << 32
 _TICK_MASK = (1 << layout.TICK_BITS) - 1
+# So many groups' histories are kept once they have been made.
+_MOST_KEPT = 512
+
+_Value = TypeVar("_Value")
 
 
 class History(NamedTuple):
     """`first_run` is the time at which a session was first run, or 0."""
 
-    series: dict[Key, Series]
-    ages: dict[Key, Ages]
+    series: Mapping[Key, Series]
+    ages: Mapping[Key, Ages]
     first_run: int
 
 
@@ -65,30 +69,54 @@ def _live_items(ledger: Ledger) -> Iterator[tuple[Live, Ids, NDArray[np.bool_]]]
             yield live, np.zeros(len(live.keys), np.int64), np.zeros(len(live.keys), bool)
 
 
-def _items(ledger: Ledger, sites: Ids, epochs: Ids, times: Ids) -> dict[int, Items]:
-    """The items of these sites. Each is dated to the middle of its epoch, and epochs are evenly spaced."""
+def _items(ledger: Ledger, sites: Ids, epochs: Ids, times: Ids) -> tuple[Ids, Items]:
+    """The items of these sites, in the order of their sites, with the site of each.
+
+    Each is dated to the middle of its epoch, and epochs are evenly spaced.
+    """
     clocks = np.append(
         ledger.log.state(int(ledger.header["any_call"]))["ticks"], ledger.header["threads"]["clock"]
     )
     clocks = clocks.astype(np.int64) & _TICK_MASK
-    parts: dict[int, list[Items]] = defaultdict(list)
+    parts = []
     for live, models, at_shutdown in _live_items(ledger):
-        rows = np.flatnonzero(among(live.keys & SITE_MASK, sites))
-        rows = rows[np.argsort(live.keys[rows] & SITE_MASK, kind="stable")]
-        owners, starts = np.unique(live.keys[rows] & SITE_MASK, return_index=True)
-        for site, own in zip(owners.tolist(), np.split(rows, starts[1:]), strict=False):
-            ticks = live.ticks[own].astype(np.int64)
-            threads = ticks >> layout.TICK_BITS
-            ages = (clocks[threads] - ticks) & _TICK_MASK
-            born = np.interp(live.epochs[own] + 0.5, epochs, times).astype(np.int64) + 1
-            calls = np.maximum(clocks[threads], ages)
-            parts[site].append(
-                Items(born, threads, ages, calls, models[own], live.sizes[own], at_shutdown[own])
-            )
-    nothing = Items(*[np.zeros(0, np.int64)] * 6, np.zeros(0, bool))  # type: ignore[call-arg,arg-type]
-    return {
-        site: Items(*map(np.concatenate, zip(nothing, *parts[site], strict=True))) for site in sites.tolist()
-    }
+        own = among(live.keys & SITE_MASK, sites)
+        ticks = live.ticks[own].astype(np.int64)
+        threads = ticks >> layout.TICK_BITS
+        ages = (clocks[threads] - ticks) & _TICK_MASK
+        born = np.interp(live.epochs[own] + 0.5, epochs, times).astype(np.int64) + 1
+        items = Items(
+            born,
+            threads,
+            ages,
+            np.maximum(clocks[threads], ages),
+            models[own],
+            live.sizes[own],
+            at_shutdown[own],
+        )
+        parts.append((live.keys[own] & SITE_MASK, *items))
+    owners, *columns = map(np.concatenate, zip(*parts, strict=True))
+    order = np.argsort(owners, kind="stable")
+    return owners[order], Items(*(column[order] for column in columns))
+
+
+class _OnDemand(Mapping[Key, _Value]):
+    """Makes each value when it is asked for. All at once would take 7 kB for each of many thousand groups."""
+
+    def __init__(self, keys: Collection[Key], make: Callable[[Key], _Value]) -> None:
+        self._keys, self._make = keys, make
+
+    def __getitem__(self, key: Key) -> _Value:
+        return self._make(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
 
 
 def read_history(ledger: Ledger, live: Snapshot) -> History:
@@ -97,34 +125,42 @@ def read_history(ledger: Ledger, live: Snapshot) -> History:
     Such heap may be the latest step of a buffer. A series ends with `live`, unless the ledger is full.
     """
     times, epochs, indices, rows = _samples(ledger)
-    header, last = ledger.header, int(times[-1])
+    header, last, is_full = ledger.header, int(times[-1]), ledger.full
     now = last + (int(ledger.log.state(int(header["any_call"]))["ticks"]) - last) % _WRAP + 1
-    # The tracer counts by site. Where flags split a site, its series goes to the largest part.
-    keys = {key & SITE_MASK: key for key in live.keys[np.argsort(live.numbers)].tolist()}
     order = np.argsort(rows["site"], kind="stable")
     indices, rows = indices[order], rows[order]
-    sites, starts, lengths = np.unique(rows["site"].astype(np.int64), return_index=True, return_counts=True)
-    wanted = (lengths > 1) | (ledger.traits(sites).is_heap & (times[indices[starts]] >= WARM_UP * now))
+    sampled = rows["site"].astype(np.int64)
+    sites, starts, lengths = np.unique(sampled, return_index=True, return_counts=True)
+    sites = sites[(lengths > 1) | (ledger.traits(sites).is_heap & (times[indices[starts]] >= WARM_UP * now))]
     dates = np.append(epochs, header["epoch"] + 1), np.append(times, now)
-    items = _items(ledger, sites[wanted], *dates)
-    history = History({}, {}, int(np.interp(header["first_run"] - 1, *dates)) if header["first_run"] else 0)
-    for site, start, length in zip(
-        *(column[wanted].tolist() for column in (sites, starts, lengths)), strict=True
-    ):
-        key, own = keys.get(site, site), slice(start, start + length)
+    owners, all_items = _items(ledger, sites, *dates)
+    # The tracer counts by site. Where flags split a site, its series goes to the largest part.
+    largest = {key & SITE_MASK: key for key in live.keys[np.argsort(live.numbers)].tolist()}
+    site_of = {largest.get(site, site): site for site in sites.tolist()}
+
+    @lru_cache(_MOST_KEPT)
+    def history_of(key: Key) -> tuple[Series, Ages]:
+        site = site_of[key]
+        own, its_items = (slice(*column.searchsorted([site, site + 1])) for column in (sampled, owners))
         latest = indices[own].searchsorted(np.arange(len(times)), "right")
         numbers, sizes, lives = (
             np.append(0, rows[name][own].astype(np.int64))[latest]
             for name in ("count", "bytes", "longest_life")
         )
-        series = Series(times, numbers, sizes)
-        if not ledger.full:
+        series, items = Series(times, numbers, sizes), Items._make(column[its_items] for column in all_items)
+        if not is_full:
             series = Series(*map(np.append, series, (now, *live.amount(key))))
         if ledger.log.identity(site).kind in (layout.SITE_FD, layout.SITE_MAPPING):
-            series, items[site] = _of_files(ledger, key, series, items[site], live)
-        lives = np.append(lives[: len(series.times) - 1], ledger.log.state(site)["longest_life"])
-        history.series[key], history.ages[key] = series, Ages(items[site], lives)
-    return history
+            series, items = _of_files(ledger, key, series, items, live)
+        return series, Ages(
+            items, np.append(lives[: len(series.times) - 1], ledger.log.state(site)["longest_life"])
+        )
+
+    return History(
+        _OnDemand(site_of, lambda key: history_of(key)[0]),
+        _OnDemand(site_of, lambda key: history_of(key)[1]),
+        int(np.interp(header["first_run"] - 1, *dates)) if header["first_run"] else 0,
+    )
 
 
 def _of_files(ledger: Ledger, key: Key, series: Series, items: Items, live: Snapshot) -> tuple[Series, Items]:
