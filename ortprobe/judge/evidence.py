@@ -288,7 +288,7 @@ class Group:
     `excused`: they are left by a misuse, which is the finding for them, or a forked child has taken them
     over.
     `calls`: how often its outermost call was made, and `threads` by how many. A thread that follows one that
-    has ended counts as the same.
+    has ended counts as the same. `fibers`: on how many further stacks those threads made it.
     `freed_by`: the API function that freed the latest to go, or "exit". `freed_with`: the group of the
     handles whose release has freed most. `frees`: any has been seen to go. `collected`: the share of
     those that a garbage collector released.
@@ -299,6 +299,7 @@ class Group:
     excused: bool = False
     calls: int = 0
     threads: int = 1
+    fibers: int = 0
     peak: Amount = field(default_factory=Amount)
     freed_by: str | None = None
     freed_with: Key | None = None

@@ -54,7 +54,8 @@ def _together(keys: list[Key], seen: Observation) -> Shape | None:
     if seen.mode == "watch":
         ages, threads = _ages(keys, len(series.times), seen), max(group.threads for group in groups)
         whole = series._replace(numbers=np.append(counted.numbers, series.numbers[len(counted.numbers) :]))
-        if shape := rising.piles_up(whole, ages, start=seen.first_run, threads=threads, is_handle=is_handle):
+        workers = {"threads": threads, "fibers": max(group.fibers for group in groups)}
+        if shape := rising.piles_up(whole, ages, start=seen.first_run, is_handle=is_handle, **workers):
             return shape
     elif rising.level_climbs(counted.times, counted.numbers):
         return "more"

@@ -161,19 +161,25 @@ def _lives_lengthen(series: Series, ages: Ages, start: float) -> bool:
     return bool(max(ages.lives[-1], ages.items.ages.max(initial=0)) > OUTLIVED * ages.lives[warm])
 
 
-def piles_up(series: Series, ages: Ages, *, start: float, threads: int, is_handle: bool) -> Shape | None:
+def piles_up(
+    series: Series, ages: Ages, *, start: float, threads: int, fibers: int, is_handle: bool
+) -> Shape | None:
     """Whether a watched program's items pile up, after its set-up has ended at `start`.
 
     Its samples are taken with work in flight, so the ages of the items must show that they are no such work.
     """
     if not is_handle and np.ptp(series.numbers) < FEWEST_BLOCKS:
         return None
+    # A thread's clock runs on while its fibers are suspended. Until one has been seen to finish, each may
+    # have a few.
+    if fibers >= RISES and not ages.lives[-1] and series.numbers.max() < RISES * fibers:
+        return None
     if _strands(series, ages, start):
         return "stranded"
     before = before_teardown(series)
     if 2 * len(ages.items.born) < before.numbers[-1]:
         # They are gone, and so is the record of who made each. The average thread stands for all.
-        possible, shortest = before.numbers.max() >= RISES * threads, SHORTEST_CLIMB
+        possible, shortest = before.numbers.max() >= RISES * (threads + fibers), SHORTEST_CLIMB
     else:
         possible, shortest = ages.lives[-1] > 0, SHORTEST_BACKLOG
     climbs = possible and level_climbs(before.times, before.numbers, start=start, shortest=shortest)

@@ -21,6 +21,7 @@ ENTRY_MODULE = 0x2
 ENTRY_NODE = 0x5
 ENTRY_SAMPLE = 0x4
 ENTRY_SITE = 0x3
+ENTRY_STACK = 0x8
 ENTRY_STOPPED = 0x6
 ENTRY_TEXT = 0x1
 FAMILY_ANY = 0x0
@@ -142,7 +143,8 @@ SITE = _struct(
     ("origin", 16, "<u4"),
     ("last_handle_site", 20, "<u4"),
     ("previous", 24, "<u4"),
-    ("tickers", 28, "<u4"),
+    ("tickers", 28, "<u2"),
+    ("fibers", 30, "<u2"),
     ("lock", 32, "<u8"),
     ("live_bytes", 40, "<u8"),
     ("peak_bytes", 48, "<u8"),

@@ -143,6 +143,7 @@ class Ledger:
             excused=bool(key & EXCUSED),
             calls=int(clock["ticks"]),
             threads=max(int(clock["tickers"]), 1),
+            fibers=int(clock["fibers"]),
             peak=peak,
             freed_by="exit" if freed_by == layout.FREED_AT_EXIT else self.log.text(freed_by),
             freed_with=int(state["freed_with"]) or None,

@@ -34,7 +34,7 @@ def rising(series):
     return model.level_climbs(series.times, series.numbers) or model.larger_and_larger(series)
 
 
-def watched(*threads, end=4800, start=0, is_handle=True, models=None):
+def watched(*threads, end=4800, start=0, is_handle=True, models=None, fibers=0):
     """As a watched program is judged. A thread is a list of (born, released), in calls; None is never.
 
     A thread calls all the time, unless it is given as (items, when it started, when it stopped).
@@ -53,7 +53,9 @@ def watched(*threads, end=4800, start=0, is_handle=True, models=None):
     kinds = np.array(models or [0] * len(live), np.int64)
     items = Items(*columns, kinds, np.zeros(len(live), np.int64), np.zeros(len(live), bool))
     series = Series(times, numbers, 16 * numbers)
-    return model.piles_up(series, Ages(items, lives), start=start, threads=len(threads), is_handle=is_handle)
+    return model.piles_up(
+        series, Ages(items, lives), start=start, threads=len(threads), fibers=fibers, is_handle=is_handle
+    )
 
 
 def kept(times):
@@ -208,6 +210,8 @@ SERVERS = {
         lambda: watched(*(kept([time]) for time in range(1, 4200, 686)), models=[7] * 7),
         "stranded",
     ),
+    "one in each suspended fiber": (lambda: watched(kept(range(1, 4800, 300)), fibers=15), None),
+    "many in each fiber": (lambda: watched(kept(range(1, 4800, 30)), fibers=15), "stranded"),
     "seven models": (lambda: watched(kept(range(1, 4200, 686)), models=list(range(1, 8))), None),
     "inputs for the first run": (lambda: watched(kept(range(2, 30)), end=31, start=30), None),
     "the same between runs": (lambda: watched(kept(range(2, 30)), end=31, start=2), "stranded"),

@@ -100,6 +100,27 @@ u32 calls_learn_site(u8 kind, u32 function, u16 traits, u32 in_call, const calle
     return nodes_are_settled(id) ? site_learn(&key, from, tag) : id;
 }
 
+static void note_new(UNUSED u32 id, void *is_new) { *(bool *)is_new = true; }
+
+static bool is_new_stack(u32 id, word stack) {
+    word key[] = {id, (word)&self, stack};
+    bool is_new = false;
+    intern_entry(ENTRY_STACK, 0, key, sizeof key, note_new, &is_new);
+    return is_new;
+}
+
+/* A thread that makes the same call on another stack has switched to a fiber, and its earlier work may be suspended. */
+static COLD u32 learn_call(const site_key *key, const caller *from, u64 tag) {
+    enum { SMALLEST_STACK = 16 << 10 };
+    u32 id = site_learn(key, from, tag);
+    INSIDE_TRACER;
+    /* Stack 0 stands for the thread's first. Atomic, because all threads count in the same place. */
+    if (id && watching && !key->call && LOAD(site_at(id)->fibers) < INT16_MAX &&
+        is_new_stack(id, (word)from / SMALLEST_STACK) && !is_new_stack(id, 0))
+        ADD(site_at(id)->fibers, 1);
+    return id;
+}
+
 INLINE u32 find_site(call *c, creation outer) {
     u64 more = mix((u64)c->subject << 32 | c->place, (u64)c->runtime << 40 | (u64)c->traits << 24);
     u64 tag = site_tag(c->from, outer.site, c->function, more);
@@ -112,7 +133,7 @@ INLINE u32 find_site(call *c, creation outer) {
                     .call = outer.site,
                     .subject = c->subject,
                     .place = c->place};
-    return c->site = site_learn(&key, c->from, tag);
+    return c->site = learn_call(&key, c->from, tag);
 }
 
 u32 call_make_site(call *c) {

@@ -17,6 +17,8 @@ static bool enabled;
 /* One thread takes a sample, and the others go on. */
 static pthread_mutex_t mutex;
 static u64 calls_so_far, next_sample;
+/* The calls in an epoch. */
+static u32 epoch_length;
 
 void sampler_start(bool sampled) {
     mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
@@ -42,19 +44,28 @@ static void advance(u32 calls, bool wanted) {
     wanted |= calls_so_far >= next_sample;
     if (wanted) next_sample = calls_so_far + calls_so_far / STEP_DIVISOR + 1;
     u64 step = calls_so_far / (STEP_DIVISOR * EPOCHS_PER_SAMPLE) + 1;
+    STORE(epoch_length, (u32)step);
     if (step > next_sample - calls_so_far) step = next_sample - calls_so_far;
     STORE(sampler_due, (u32)(calls_so_far + (enabled && step < LONGEST_STEP ? step : LONGEST_STEP)));
     if (!enabled || storage_is_full()) return;
-    if (!wanted) return (void)ADD(ledger->epoch, 1);
+    u32 epoch = ADD(ledger->epoch, 1);
+    if (!wanted) return;
     sampler_count_all();
-    series_sample(calls_so_far);
+    series_sample(calls_so_far, epoch);
 }
 
 COLD void sampler_sample(u32 calls) {
     INSIDE_TRACER;
-    if (pthread_mutex_trylock(&mutex)) return;
-    advance(calls, false);
-    pthread_mutex_unlock(&mutex);
+    if (!pthread_mutex_trylock(&mutex)) {
+        advance(calls, false);
+        pthread_mutex_unlock(&mutex);
+        return;
+    }
+    /* The thread that takes a sample may have lost its processor. Time goes on, and one thread wins to say so. */
+    u32 due = LOAD(sampler_due), next = calls + LOAD(epoch_length);
+    if (enabled && (int32_t)(calls - due) >= 0 &&
+        __atomic_compare_exchange_n(&sampler_due, &due, next, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+        ADD(ledger->epoch, 1);
 }
 
 #if __GLIBC_PREREQ(2, 33)

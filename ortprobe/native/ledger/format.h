@@ -27,8 +27,9 @@ enum {
  * has the number 0, and the calls of all threads for its time. */
 enum { TICK_BITS = 22 };
 
-/* ENTRY_HOOKED is the name of a pair's function that some library has imported or looked up. */
-enum { ENTRY_TEXT = 1, ENTRY_MODULE, ENTRY_SITE, ENTRY_SAMPLE, ENTRY_NODE, ENTRY_STOPPED, ENTRY_HOOKED };
+/* ENTRY_HOOKED is the name of a pair's function that some library has imported or looked up.
+ * ENTRY_STACK says that a thread has made a call on some stack. */
+enum { ENTRY_TEXT = 1, ENTRY_MODULE, ENTRY_SITE, ENTRY_SAMPLE, ENTRY_NODE, ENTRY_STOPPED, ENTRY_HOOKED, ENTRY_STACK };
 
 /* Followed by `state_size` bytes that may change, then `key_size` bytes that identify the entry. */
 typedef struct {
@@ -106,7 +107,8 @@ typedef struct {
     u32 origin; /* of a call: the same function and stack, whatever the context */
     u32 last_handle_site;
     u32 previous; /* links the sites of handles and misuses */
-    u32 tickers;  /* how many thread slots have added to `ticks` */
+    u16 tickers;  /* how many thread slots have added to `ticks` */
+    u16 fibers;   /* of a call: on how many stacks it was made, beyond one for each thread */
     u64 lock;     /* guards the rest, which is what series.h counts */
     u64 live_bytes, peak_bytes, sampled_bytes, highest_sample;
     u32 live_count, peak_count, sampled_count;

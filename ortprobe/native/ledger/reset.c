@@ -44,6 +44,7 @@ static void forget_counts(site *s) {
                 .last_handle_site = s->last_handle_site,
                 .previous = s->previous,
                 .tickers = s->tickers,
+                .fibers = s->fibers,
                 .nodes = s->nodes,
                 .node_count = s->node_count,
                 .outside_nodes = s->outside_nodes};

@@ -72,12 +72,12 @@ static u32 read_site(u32 id, u32 epoch, sample_row *row) {
     return next;
 }
 
-void series_sample(u64 calls) {
+void series_sample(u64 calls, u32 epoch) {
     struct {
         sample_head head;
         sample_row rows[ROWS];
     } part;
-    u32 epoch = ADD(ledger->epoch, 1), id = __atomic_exchange_n(&changed, LIST_END, __ATOMIC_ACQUIRE);
+    u32 id = __atomic_exchange_n(&changed, LIST_END, __ATOMIC_ACQUIRE);
     do {
         u32 count = 0;
         while (id != LIST_END && count < ROWS) {

@@ -17,7 +17,7 @@ void series_add(u32 site, u32 count, u64 bytes);
 void series_remove(u32 site, u32 count, u64 bytes, u32 tick);
 
 /* Logs the amounts that have changed. Callers take turns. */
-void series_sample(u64 calls);
+void series_sample(u64 calls, u32 epoch);
 
 /* In a forked child. */
 void series_restart(void);
