@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import gc
-import importlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 
 @contextmanager
@@ -21,10 +19,3 @@ def importing() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def late_export(package: str, homes: Mapping[str, str], name: str) -> Any:
-    """Imports a name on first use, for a package's `__getattr__`. `homes` has each name's module."""
-    if name not in homes:
-        raise AttributeError(f"module {package!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)

@@ -4,6 +4,7 @@ import platform
 
 import pytest
 from support.languages import go_server, marked, newest_go, places
+from support.serving import attaching, serving
 from support.watching import assert_clean, only_fault, watch
 
 pytestmark = pytest.mark.downloads
@@ -42,3 +43,12 @@ def test_a_healthy_server_that_ends_with_its_session_open_is_clean(ending):
     assert done.stdout == "done\n"
     left = {finding["resource"]: finding["evidence"] for finding in done.findings if finding["evidence"]}
     assert left == {"OrtSession": "outstanding", "OrtEnv": "outstanding"}
+
+
+@pytest.mark.parametrize(("fault", "verdict"), [("outputs", "failed"), ("fixed", "clean")])
+def test_a_program_whose_threads_are_all_gos_can_be_attached_to(fault, verdict):
+    with serving([go_server(), fault, "wait"]) as server:
+        with attaching(server.pid) as attachment:
+            server.tell("serve")
+            assert attachment.finish()["verdict"] == verdict, attachment.output
+        assert server.finish() == 0

@@ -97,6 +97,28 @@ CASES = {
         [heap_leak(offset=8, each=1), heap_leak(offset=9)],
         ["new", "known"],
     ),
+    "a tenth more memory": ([heap_leak(each=1000)], [heap_leak(each=1090)], ["known"]),
+    "over a tenth more": ([heap_leak(each=1000)], [heap_leak(each=1110)], ["worse"]),
+    "a handle half as large again": (
+        [at(1, per_iteration=Rate(1, 100))],
+        [at(1, per_iteration=Rate(1, 149))],
+        ["known"],
+    ),
+    "a larger handle still": (
+        [at(1, per_iteration=Rate(1, 100))],
+        [at(1, per_iteration=Rate(1, 151))],
+        ["worse"],
+    ),
+    "every third for every fourth": (
+        [at(1, per_iteration=Rate(1 / 4, 0))],
+        [at(1, per_iteration=Rate(1 / 3, 0))],
+        ["known"],
+    ),
+    "more often than that": (
+        [at(1, per_iteration=Rate(1 / 4, 0))],
+        [at(1, per_iteration=Rate(0.34, 0))],
+        ["worse"],
+    ),
     "a second misuse": ([double_release()], [double_release(), double_release(stack=())], ["known", "new"]),
 }
 

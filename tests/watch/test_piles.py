@@ -1,8 +1,11 @@
 """Plain `watch` fails on what a program piles up, however it comes about, and on no healthy look-alike."""
 
+import ctypes
+import shutil
 import sys
 
 import pytest
+from support import build
 from support.processes import wait_until
 from support.serving import serving
 from support.watching import FIXTURES, assert_clean, linked, marked, only_fault, place, watch
@@ -82,3 +85,20 @@ def test_a_worker_that_is_out_of_sight_is_named(twin, status):
 
 def test_a_thousand_tests_with_a_session_each_are_clean_in_a_small_ledger():
     assert_clean(watch(*PYTHON, "many-tests", "fixed", env={"ORTPROBE_LEDGER_MB": 40}))
+
+
+def test_what_a_static_initialiser_makes_once_is_no_leak():
+    program = linked("statics.cc", "-DPROGRAM")
+    assert_clean(watch(program))
+    only_fault(watch(program, "faulty"), kind="leak", resource="OrtRunOptions", count=1)
+
+
+@pytest.mark.parametrize(("faulty", "leaks"), [(False, []), (True, [1])])
+def test_the_same_goes_for_a_tracked_block_as_in_pytest(ort, tmp_path, faulty, leaks):
+    library = ctypes.CDLL(shutil.copy(build.compile_library("watch/statics.cc"), tmp_path))
+    pointer = ctypes.POINTER(ctypes.c_void_p)
+    get_base = ctypes.CFUNCTYPE(pointer)(("OrtGetApiBase", ctypes.CDLL(str(ort.path))))
+    api = ctypes.CFUNCTYPE(pointer, ctypes.c_uint32)(get_base()[0])(14)
+    with ort.track() as tracker:
+        library.use_statics(api, faulty)
+    assert [finding.count for finding in tracker.report.findings if finding.fails] == leaks

@@ -4,16 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 
 from ortprobe.probes.catalog import Probe
 from ortprobe.report.data import Finding, Report, Result, RuntimeInfo
 from ortprobe.report.formats.summary import groups
-from ortprobe.report.identity import identity, stable_function
-
-# Enough to get out of an allocator and into the code that called it. Further out, the stack changes with
-# the graph around the node.
-_TELLING_FRAMES = 6
+from ortprobe.report.identity import identity, location, stable_function
 
 
 @dataclass(frozen=True)
@@ -107,7 +102,7 @@ def find_again(earlier: Sighting, result: Result) -> Sighting | None:
             continue
         if wanted.per_iteration and not finding.per_iteration:
             continue
-        if _addresses(finding) == _addresses(wanted) if same_build else _names_agree(finding, wanted):
+        if location(finding) == location(wanted) if same_build else _names_agree(finding, wanted):
             return Sighting(finding, result)
     return None
 
@@ -115,8 +110,3 @@ def find_again(earlier: Sighting, result: Result) -> Sighting | None:
 def _names_agree(one: Finding, other: Finding) -> bool:
     """A stripped build may have no name for the innermost frame."""
     return len({stable_function(frame) for frame in (*one.stack[:1], *other.stack[:1])} - {None}) < 2
-
-
-def _addresses(finding: Finding) -> list[tuple[str | None, int | None]]:
-    native = takewhile(lambda frame: frame.offset is not None, finding.stack[:_TELLING_FRAMES])
-    return [(frame.module, frame.offset) for frame in native]
