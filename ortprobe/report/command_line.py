@@ -6,8 +6,9 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 
-from ortprobe.report.data import Result
+from ortprobe.report.data import Report, Result
 
 _HIDDEN = "..."
 _SCRIPT = re.compile(r"[\w./~+@-]+\.(py|pyz|[cm]?js|ts|jar|dll|rb|php|lua|pl|sh)")
@@ -41,3 +42,23 @@ def without_values(arguments: Sequence[str]) -> str:
 def process_result(arguments: Sequence[str], pid: int | None) -> Result:
     """An empty result for a process with this command line."""
     return Result(without_values(arguments), pid=pid, command=shlex.join(arguments))
+
+
+def without_arguments(report: Report) -> Report:
+    """The report with no value of an argument, which `--keep-arguments` and releases before 0.3 leave in."""
+    results = [
+        replace(result, name=without_values(_words(result.name))) if _is_process(result) else result
+        for result in report.results
+    ]
+    return replace(report, results=results)
+
+
+def _is_process(result: Result) -> bool:
+    return result.pid is not None or result.command is not None
+
+
+def _words(command: str) -> list[str]:
+    try:
+        return shlex.split(command) or [""]
+    except ValueError:  # someone has edited the report
+        return command.split()

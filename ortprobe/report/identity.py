@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import heapq
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress, product, takewhile
 
 from ortprobe.report.data import OUTSTANDING_KINDS, Finding, Frame
@@ -72,6 +73,16 @@ def site(finding: Finding) -> tuple[str | None, str | None]:
         return None, None
     frame = finding.stack[0]
     return stable_function(frame), frame.file and os.path.basename(frame.file)
+
+
+def fingerprint(finding: Finding, frame: Frame | None) -> str:
+    """A hash of its identity, its site and the `frame` that it is shown at, for tools that follow findings.
+
+    It leaves out `during`, since several probes can reach one leak through different calls.
+    """
+    shown_at = frame and (stable_function(frame), os.path.basename(frame.file or ""))
+    parts = (identity(replace(finding, during=None)), site(finding), shown_at)
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
 def location(finding: Finding) -> tuple[Hashable, ...]:

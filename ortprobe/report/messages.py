@@ -292,11 +292,15 @@ def body(finding: Finding) -> list[Line]:
     return lines
 
 
+def is_readable(frame: Frame) -> bool:
+    """Whether it has a line that the reader can open."""
+    return bool(frame.file and not frame.file.startswith(_OWN_PROBES) and (frame.line or 0) > 0)
+
+
 def own_frame(stack: tuple[Frame, ...]) -> Frame | None:
     """The first frame with a line that the reader can open, or else the innermost."""
     stack = languages.beyond_binding(stack) or stack
-    readable = (f for f in stack if f.file and f.line and not f.file.startswith(_OWN_PROBES))
-    return next(readable, stack[0] if stack else None)
+    return next(filter(is_readable, stack), stack[0] if stack else None)
 
 
 def brief(finding: Finding) -> str:

@@ -10,7 +10,7 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ortprobe.errors import UsageError
@@ -70,6 +70,13 @@ def write_file(path: str | os.PathLike[str], text: str) -> None:
             if mode is not None:
                 os.chmod(scratch, stat.S_IMODE(mode))
             os.replace(scratch, target)
+
+
+def append_file(path: str | os.PathLike[str], text_after: Callable[[int], str]) -> None:
+    """Adds to a file that other processes may add to as well. `text_after` gets the file's size so far."""
+    with _explained(path), open(path, "ab") as stream:
+        fcntl.flock(stream, fcntl.LOCK_EX)
+        stream.write(text_after(os.fstat(stream.fileno()).st_size).encode("utf-8"))
 
 
 def _error(code: int) -> OSError:

@@ -10,7 +10,7 @@ from support import reports
 
 from ortprobe.errors import UsageError
 from ortprobe.report.data import Frame, Rate, Report
-from ortprobe.report.formats import html, junit, terminal, toml
+from ortprobe.report.formats import html, junit, markdown, sarif, terminal, toml
 from ortprobe.report.formats.source import Sources
 from ortprobe.report.policy import apply_policy
 
@@ -161,7 +161,8 @@ def refused_or_usable(folder, contents):
     )
     lines = terminal.render(report, verbose=True, width=30, sources=Sources())
     assert lines[-1].plain.startswith((report.verdict, "no leak, but", "passed, but"))
-    for text in (str(report), html.render(report, Sources()), junit.render(report), toml.render(report)):
+    pages = (page.render(report, Sources()) for page in (html, markdown))
+    for text in (str(report), *pages, *(other.render(report) for other in (junit, sarif, toml))):
         assert "\x1b" not in text.encode().decode()
 
 

@@ -15,6 +15,19 @@ AWKWARD_NAMES = {
     "non-ascii": "modèle-模型-🙂",
     "not-utf8": "caf\udce9",
 }
+# What Markdown, GitHub or a SARIF viewer would act on.
+MARKUP_NAMES = {
+    "backticks": "`a`` ``` b`",
+    "fence": "x\n```\n# heading\n~~~\n</details>",
+    "pipes": "a|b \\| c \\\\| |",
+    "tags": "<img src=x> <!-- </summary> &lt; &#64;",
+    "links": "[a](http://example.com) ![b](c) [d](0) <mailto:e@example.com> [^1] [x]: y",
+    "autolinks": "www.example.com https://example.com/a me@example.com",
+    "mentions": "@octocat @org/team #1 GH-2 org/repo#3 :smile: $x$ a5c3785ed8d6",
+    "emphasis": "*a* __init__ ~~b~~ \\*",
+    "list": "1. [x] - + > ---",
+    "placeholders": "{0} {{1}} {virtual#3}",
+}
 
 
 def domain_leak(**changes):
