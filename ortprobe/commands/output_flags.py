@@ -12,13 +12,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
+from ortprobe.commands import say
 from ortprobe.errors import UsageError
 from ortprobe.report.data import Coverage, Report, Result, RuntimeInfo
 from ortprobe.report.formats.screen import Screen
 from ortprobe.report.formats.source import Sources
 from ortprobe.report.policy import FAIL_ON_CHOICES, FailOn, check_fail_on, make_report
 from ortprobe.report.suppressions import load_suppressions, project_suppressions
-from ortprobe.system.files import check_writable, write_file
+from ortprobe.system.files import append_file, check_writable, descriptor_of, write_file
 
 # rich takes long to import, and `watch` starts its program first.
 if TYPE_CHECKING:
@@ -28,7 +29,15 @@ if TYPE_CHECKING:
 
 FAILED = 1
 _EXIT_STATUS = {"clean": 0, "failed": FAILED, "inconclusive": 3}
-_FORMATS = {"json": "JSON", "junit": "JUnit XML", "html": "a self-contained page with plots"}
+_FORMATS = {
+    "json": "JSON",
+    "junit": "JUnit XML",
+    "html": "a self-contained page with plots",
+    "sarif": "SARIF, for code scanning",
+    "markdown": "Markdown, or add it to $GITHUB_STEP_SUMMARY if that is the file",
+}
+# GitHub drops a step's whole summary if it is larger.
+_JOB_SUMMARY_BYTES = 1 << 20
 # `--json model.onnx` is a forgotten file name, not a wish to lose the model.
 _INPUT_SUFFIXES = frozenset({".onnx", ".ort", ".npz", ".py", ".so", ".toml"})
 
@@ -134,7 +143,10 @@ class Outputs:
         for name, path in self._files.items():
             if not path:
                 raise UsageError(f"--{name} has an empty file name", "give a file, or - for standard output")
-            check_writable(path)
+            if self._is_job_summary(name):
+                append_file(path, lambda size: "")
+            else:
+                check_writable(path)
             inputs = self._args.suppress + ([] if name == "json" else reports)
             is_input = os.path.isfile(path) and Path(path).suffix in _INPUT_SUFFIXES
             if is_input or any(_is_same(path, other) for other in inputs):
@@ -145,6 +157,14 @@ class Outputs:
                         f"--{other_name} and --{name} both name {path}", "give each its own file"
                     )
             earlier[name] = path
+
+    def _is_job_summary(self, name: str) -> bool:
+        """Whether this output is the file that the commands of a GitHub job's step all add to."""
+        summary = os.environ.get("GITHUB_STEP_SUMMARY")
+        path = self._files[name]
+        return (
+            name == "markdown" and bool(summary and _is_same(path, summary)) and descriptor_of(path) is None
+        )
 
     def progress(
         self, names: Sequence[str], builds: Sequence[RuntimeInfo], coverage: Coverage | None
@@ -163,10 +183,12 @@ class Outputs:
         notes: Iterable[str] = (),
         coverage: Coverage | None = None,
         error: str | None = None,
+        *,
+        quiet: bool = False,
     ) -> int:
         """Judge, show and save. `error` keeps the whole from being clean. Returns the exit status."""
         report = self._judge(results, coverage)
-        return self.publish(replace(report, notes=[*report.notes, *notes], error=error))
+        return self.publish(replace(report, notes=[*report.notes, *notes], error=error), quiet=quiet)
 
     def _judge(self, results: list[Result], coverage: Coverage | None = None) -> Report:
         if self._args.keep_arguments:
@@ -188,17 +210,25 @@ class Outputs:
             report, verbose=self._args.verbose, width=self._screen.width, sources=self._sources, shown=shown
         )
 
-    def publish(self, report: Report) -> int:
-        """Show and save a judged report. One output that fails does not cost the others."""
+    def publish(self, report: Report, *, quiet: bool = False) -> int:
+        """Show and save a judged report. One output that fails does not cost the others.
+
+        With `quiet`, the terminal and a job summary get only a report that fails.
+        """
+        is_shown = not quiet or report.verdict == "failed"
         self.published = report
         failures = []
         for name, path in self._files.items():
             try:
-                write_file(path, self._document(name, report))
+                if not self._is_job_summary(name):
+                    write_file(path, self._document(name, report))
+                elif is_shown:
+                    append_file(path, partial(self._job_summary, report))
             except UsageError as error:
                 failures.append(error)
         try:
-            self._screen.show(self._render(report))
+            if is_shown:
+                self._screen.show(self._render(report))
             if self._args.print_suppressions:
                 from ortprobe.report.formats import toml
 
@@ -212,9 +242,23 @@ class Outputs:
     def _document(self, name: str, report: Report) -> str:
         if name == "json":
             return report.to_json()
-        from ortprobe.report.formats import html, junit
+        from ortprobe.report.formats import html, junit, markdown, sarif
 
-        return junit.render(report) if name == "junit" else html.render(report, self._sources)
+        if name in ("junit", "sarif"):
+            return junit.render(report) if name == "junit" else sarif.render(report)
+        render = html.render if name == "html" else markdown.render
+        return render(report, self._sources)
+
+    def _job_summary(self, report: Report, size: int) -> str:
+        """What to add to a summary of that size."""
+        from ortprobe.report.formats import markdown
+
+        gap = "\n\n" if size else ""
+        room = min(markdown.MOST_BYTES, _JOB_SUMMARY_BYTES - size - len(gap))
+        if text := markdown.render(report, self._sources, room):
+            return gap + text
+        say("ortprobe: the job summary is full, so this report is not in it")
+        return ""
 
 
 def _is_same(one: str, other: str) -> bool:

@@ -37,12 +37,29 @@ def saved(tmp_path):
 )
 def test_every_format_keeps_the_saved_judgement(report, status, word, saved, tmp_path):
     (tmp_path / "pyproject.toml").write_text('[[tool.ortprobe.suppress]]\nkind = "*"')
-    done = saved("--json", "out.json", "--junit", "out.xml", "--html", "out.html", report=report)
+    files = {"json": "json", "junit": "xml", "html": "html", "sarif": "sarif", "markdown": "md"}
+    (tmp_path / "out.md").write_text("an earlier report")
+    done = saved(
+        *(word for flag, end in files.items() for word in (f"--{flag}", f"out.{end}")), report=report
+    )
     assert (done.returncode, done.stderr) == (status, "")
     assert done.stdout.splitlines()[-1].startswith(word)
     assert Report.load(tmp_path / "out.json") == report
     assert ElementTree.parse(tmp_path / "out.xml").getroot().get("tests") == str(len(report.results))
     assert f"<title>ortprobe: {word}" in (tmp_path / "out.html").read_text()
+    assert (tmp_path / "out.md").read_text().startswith(f"## ortprobe: {word}")
+    (run,) = json.loads((tmp_path / "out.sarif").read_text())["runs"]
+    assert any(each["level"] == "error" for each in run["results"]) == (status != 0)
+
+
+@pytest.mark.parametrize(("size", "added"), [(10, "ops.cc:41"), (2**20 - 300, "failed"), (2**20 - 50, "")])
+def test_a_job_summary_is_added_to_and_stays_within_its_limit(size, added, saved, tmp_path):
+    (summary := tmp_path / "summary").write_text("x" * size)
+    done = saved("--markdown", "summary", env={"GITHUB_STEP_SUMMARY": summary})
+    before, _, ours = summary.read_text().partition("\n\n")
+    assert (done.returncode, len(before), added in ours) == (1, size, True)
+    assert summary.stat().st_size <= 2**20
+    assert ("the job summary is full" in done.stderr) == (not added)
 
 
 def test_fail_on_judges_again(saved):

@@ -56,8 +56,9 @@ class LiveOutputs(Outputs):
         note = f"this report was written {seconds:,.1f} s into the watch, before its end"
         warnings = []
         for name, path in self._files.items():
-            # A pipe or a stream takes one document, which is the last.
-            if descriptor_of(path) is None and (os.path.isfile(path) or not os.path.exists(path)):
+            # A pipe, a stream or a job summary takes one document, which is the last.
+            is_file = descriptor_of(path) is None and (os.path.isfile(path) or not os.path.exists(path))
+            if is_file and not self._is_job_summary(name):
                 try:
                     write_file(
                         path, self._document(name, replace(report, notes=[*report.notes, note]), final=False)

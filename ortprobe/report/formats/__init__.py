@@ -1,1 +1,1 @@
-"""A report as terminal text, JUnit XML or an HTML page. Import the format that you need."""
+"""A report as terminal text, JUnit XML, HTML, SARIF or Markdown. Import the format that you need."""
