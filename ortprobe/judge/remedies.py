@@ -1,6 +1,6 @@
 """The remedies that are true for a cause in one process: not on already, and able to work there.
 
-A cause has its remedies best first. The first that has `settings` gives the cause's own, and its promise.
+A cause has its remedies best first. They add to each other, so its `settings` are those of them all.
 report/advice.py turns one `Remedy` and its `Caller` into a sentence.
 """
 
@@ -41,11 +41,12 @@ class Remedy:
     """`changes` are made together, and give back about `bytes`.
 
     What `lowers` the `idle` memory gives it back between runs, and leaves the peak as it is. What lowers the
-    `peak` also lowers idle memory, where the cause is still there at the end.
+    `peak` also lowers idle memory, where the cause is still there at the end. What lowers `private` memory
+    turns it into pages of a file: those still count in RSS, but processes share them and Linux can drop them.
     """
 
     changes: tuple[Setting | CodeChange, ...]
-    lowers: Literal["idle", "peak"]
+    lowers: Literal["idle", "peak", "private"]
     bytes: int
 
     @property
