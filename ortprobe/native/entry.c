@@ -23,6 +23,7 @@
 #include "ort/dispatch.h"
 #include "ort/handles.h"
 #include "ort/refcounts.h"
+#include "ort/run_log.h"
 #include "python/methods.h"
 #include "python/stack.h"
 #include "region.h"
@@ -72,7 +73,8 @@ static bool begin(void) {
     valgrind_start();
     calls_start(preloaded);
     api_start();
-    heap_start();
+    if (run_log_wanted) run_log_hook_heap();
+    else heap_start();
     mappings_start();
     descriptors_start();
     pthreads_start();

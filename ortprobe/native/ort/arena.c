@@ -4,6 +4,7 @@
 #include "ledger/os_table.h"
 #include "linker/elf_image.h"
 #include "linker/stubs.h"
+#include "ort/run_log.h"
 
 /* The two destructors come first. Versions differ in how many other methods stand between Alloc and Free. */
 enum { ALLOC_SLOT = 2, LAST_FREE_SLOT = 8 };
@@ -20,6 +21,7 @@ static word call_arena(word arena, word argument, const binding *b) {
 
 static word on_alloc(word arena, word size, UNUSED word unused, const binding *b) {
     word buffer = call_arena(arena, size, b);
+    if (UNLIKELY(run_log_wanted)) return run_log_alloc(arena, buffer, size), buffer;
     creation created = buffer && recording() ? creation_here(SITE_ARENA, (u32)b->data, 0, CALLER()) : (creation){0};
     if (!created.site) return buffer;
     shard *s = shard_for(ledger->buffers, buffer);
@@ -32,7 +34,8 @@ static word on_alloc(word arena, word size, UNUSED word unused, const binding *b
 }
 
 static word on_free(word arena, word buffer, UNUSED word unused, const binding *b) {
-    if (buffer && recording()) {
+    if (UNLIKELY(run_log_wanted)) run_log_free(buffer);
+    else if (buffer && recording()) {
         shard *s = shard_for(ledger->buffers, buffer);
         spin_lock(&s->lock);
         blocks_extract_old(s, buffer);

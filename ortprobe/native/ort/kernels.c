@@ -6,6 +6,7 @@
 #include "calls/nodes.h"
 #include "linker/elf_image.h"
 #include "linker/stubs.h"
+#include "ort/run_log.h"
 
 /* Compute follows the two destructors. Each build is checked for that. */
 enum { COMPUTE_SLOT = 2 };
@@ -24,6 +25,16 @@ static SEE_THROUGH word on_compute(word status, word kernel, word context, bindi
     ON_LEAVING(node_leave) running_node node;
     node_enter(&node, ((const word *)kernel)[1], &b->data);
     return ((callback)b->original)(status, kernel, context);
+}
+
+static word on_logged_compute(word status, word kernel, word context, binding *b) {
+    if (UNLIKELY(is_invoked_by_kernel())) return ((callback)b->original)(status, kernel, context);
+    ON_LEAVING(node_leave) running_node node;
+    node_enter(&node, ((const word *)kernel)[1], &b->data);
+    run_log_enter(&node);
+    word result = ((callback)b->original)(status, kernel, context);
+    run_log_leave(kernel, context);
+    return result;
 }
 
 static SEE_THROUGH word on_create_kernel(word op, word api, word info, const binding *b) {
@@ -98,7 +109,7 @@ static void hook_classes(const module *m, span data) {
         if (!may_be_vtable(data, at) || module_at(*slot) != m || !(image_access(*slot) & PF_X) ||
             !begins_with(data, at[1], base, 0))
             continue;
-        binding *b = stub_new(DIRECT(on_compute), *slot, false, (word)slot);
+        binding *b = stub_new(run_log_wanted ? DIRECT(on_logged_compute) : DIRECT(on_compute), *slot, false, (word)slot);
         if (!is_spare(b)) break;
         patches[count++] = (image_patch){slot, stub_address(b)};
         if (count < BATCH) continue;
