@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from importlib import resources
 from itertools import chain
 
 from ortprobe.report import messages, outcome
 from ortprobe.report.data import Coverage, Frame, Report, Result
 from ortprobe.report.formats import memory, memory_html, summary
 from ortprobe.report.formats.comparison import Builds, verdict_cell
-from ortprobe.report.formats.markup import paragraphs, tag
+from ortprobe.report.formats.markup import page, paragraphs, tag
 from ortprobe.report.formats.plot import plots
 from ortprobe.report.formats.source import Sources
 from ortprobe.text import plural
 
 _MOST_FINDINGS = 200
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
 def render(report: Report, sources: Sources) -> str:
@@ -35,12 +33,7 @@ def render(report: Report, sources: Sources) -> str:
     # A plot of memory that hardly grew must not push a failure off the first screen.
     if report.verdict == "failed" and not any(answer.memory.cause for answer in answers):
         sections.reverse()
-    style = resources.files("ortprobe.report.formats").joinpath("page.css").read_text(encoding="utf-8")
     parts = [
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}"><link rel="icon" href="data:,">',
-        f"<title>ortprobe: {verdict.text}</title><style>\n{style}</style></head><body>",
         f"<header><h1>ortprobe: {tag('span', verdict.text, f'tone {verdict.tone}')}"
         f"{tag('span', heading.removeprefix(verdict.text))}</h1>",
         tag("p", summary.conclusion(report, found), "faint"),
@@ -49,9 +42,9 @@ def render(report: Report, sources: Sources) -> str:
         *chain(*sections),
         *(_coverage(report.coverage) if report.coverage else ()),
         *_results(report, builds, answers),
-        "</main></body></html>\n",
+        "</main>",
     ]
-    return "\n".join(parts)
+    return page(verdict.text, parts)
 
 
 def _coverage(coverage: Coverage) -> Iterator[str]:

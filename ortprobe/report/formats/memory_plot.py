@@ -1,12 +1,14 @@
-"""The parts of memory over time, stacked, as inline SVG. It holds nothing but numbers and fixed words.
+"""Memory in stacked layers as inline SVG, and the plot of its parts over time.
 
 Positions are percentages, so that the plot fills any width while its labels keep their size.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+from ortprobe.report.formats.markup import tag
 from ortprobe.report.formats.memory import parts
 from ortprobe.report.formats.plot import round_ticks, short_size, thinned
 from ortprobe.report.memory import Memory, Usage
@@ -28,6 +30,15 @@ LAYERS = (
 _HEADROOM = 1.08
 
 
+@dataclass(frozen=True)
+class Layer:
+    """`colour` is a class of the style sheet. `title` shows under the pointer."""
+
+    colour: str
+    title: str
+    values: Sequence[int]
+
+
 def memory_plot(memory: Memory, *, in_seconds: bool) -> str:
     """Empty if there are fewer than two points."""
     if len(memory.timeline) < 2:
@@ -39,20 +50,33 @@ def memory_plot(memory: Memory, *, in_seconds: bool) -> str:
         100 * ((usage.at - first) / (last - first) if last > first else index / (len(usages) - 1))
         for index, usage in enumerate(usages)
     ]
-    stacks = [_edges(usage) for usage in usages]
-    top = _HEADROOM * max(1, memory.peak.rss, *(edges[-1] for edges in stacks))
-    highest = max(range(len(usages)), key=lambda index: usages[index].rss)
-    peak = f"peak {round_size(usages[highest].rss)}"
+    amounts = list(map(parts, usages))
+    layers = [Layer(name, name, [max(each[name], 0) for each in amounts]) for name in LAYERS]
+    peak = max(zip(xs, (usage.rss for usage in usages), strict=True), key=lambda point: point[1])
+    axis = (first, last, "seconds" if in_seconds else "iterations")
+    return stacked("Resident memory by part over time", xs, layers, axis, peak)
+
+
+def stacked(
+    subject: str,
+    xs: Sequence[float],
+    layers: Sequence[Layer],
+    axis: tuple[float, float, str],
+    peak: tuple[float, int],
+) -> str:
+    """Draws `layers` from the bottom up. `axis` is its first and last value and its unit, in fixed words."""
+    top = _HEADROOM * max(1, peak[1], *map(sum, zip(*(layer.values for layer in layers), strict=True)))
+    label = f"peak {round_size(peak[1])}"
     drawing = [
         *_y_axis(top),
-        *_x_axis(first, last, in_seconds),
+        *_x_axis(*axis),
         '<svg viewBox="0 0 100 100" preserveAspectRatio="none">',
-        *_layers(xs, stacks, top),
+        *_layers(xs, layers, top),
         "</svg>",
-        *_peak(xs[highest], 100 - 100 * usages[highest].rss / top, peak),
+        *_peak(peak[0], 100 - 100 * peak[1] / top, label),
     ]
-    label = f"Resident memory by part over time; {peak}"
-    return f'<figure class="stacked"><svg role="img" aria-label="{label}">{"".join(drawing)}</svg></figure>'
+    svg = f'<svg role="img" aria-label="{subject}; {label}">{"".join(drawing)}</svg>'
+    return f'<figure class="stacked">{svg}</figure>'
 
 
 def _with_peak(memory: Memory) -> list[Usage]:
@@ -61,22 +85,16 @@ def _with_peak(memory: Memory) -> list[Usage]:
     return sorted([*memory.timeline, *([memory.peak] if missed else [])], key=lambda usage: usage.at)
 
 
-def _edges(usage: Usage) -> list[int]:
-    """Zero, then the upper edge of each layer."""
-    amounts, edges = parts(usage), [0]
-    for name in LAYERS:
-        edges.append(edges[-1] + max(amounts[name], 0))
-    return edges
-
-
-def _layers(xs: list[float], stacks: list[list[int]], top: float) -> Iterator[str]:
-    def edge(index: int) -> list[str]:
-        return [f"{x:.2f},{100 - 100 * edges[index] / top:.1f}" for x, edges in zip(xs, stacks, strict=True)]
-
-    for index, name in enumerate(LAYERS):
-        if any(edges[index + 1] > edges[index] for edges in stacks):
-            points = " ".join([*edge(index + 1), *reversed(edge(index))])
-            yield f'<polygon class="{name}" points="{points}"><title>{name}</title></polygon>'
+def _layers(xs: Sequence[float], layers: Sequence[Layer], top: float) -> Iterator[str]:
+    below = [0] * len(xs)
+    for layer in layers:
+        above = [edge + value for edge, value in zip(below, layer.values, strict=True)]
+        if filled := [index for index, value in enumerate(layer.values) if value]:
+            span = range(max(filled[0] - 1, 0), min(filled[-1] + 2, len(xs)))
+            outline = [*((xs[i], above[i]) for i in span), *((xs[i], below[i]) for i in reversed(span))]
+            points = " ".join(f"{x:.2f},{100 - 100 * edge / top:.1f}" for x, edge in outline)
+            yield f'<polygon class="{layer.colour}" points="{points}">{tag("title", layer.title)}</polygon>'
+        below = above
 
 
 def _y_axis(top: float) -> Iterator[str]:
@@ -87,12 +105,11 @@ def _y_axis(top: float) -> Iterator[str]:
             yield f'<text x="-8" y="{y}" dy="4" text-anchor="end">{short_size(tick) if tick else 0}</text>'
 
 
-def _x_axis(first: float, last: float, in_seconds: bool) -> Iterator[str]:
-    for tick in round_ticks(first, last, whole=not in_seconds, steps=7) if last > first else ():
+def _x_axis(first: float, last: float, unit: str) -> Iterator[str]:
+    for tick in round_ticks(first, last, whole=unit != "seconds", steps=7) if last > first else ():
         if first <= tick <= last:
             x = f"{100 * (tick - first) / (last - first):.1f}%"
             yield f'<text x="{x}" y="100%" dy="17" text-anchor="middle">{number(tick)}</text>'
-    unit = "seconds" if in_seconds else "iterations"
     yield f'<text x="50%" y="100%" dy="33" text-anchor="middle">{unit}</text>'
 
 
