@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ortprobe.errors import UsageError
+
 if TYPE_CHECKING:
     from ortprobe.contract.pairs import Pair
     from ortprobe.probes.ranges import Range
@@ -94,17 +96,24 @@ def size(text: str) -> int:
 
 def setting_names(text: str) -> tuple[Change, ...]:
     """Reads the names of memory settings, joined by commas or, as `tune` prints them, by plus signs."""
-    from ortprobe.report.changes import NO_ARENA, SETTINGS, SHRINKAGE
+    from ortprobe.report.changes import SETTINGS
 
-    names = dict.fromkeys(name.strip() for name in re.split("[,+]", text) if name != "default")
+    names = [name.strip() for name in re.split("[,+]", text) if name != "default"]
     for name in names:
         if name not in SETTINGS:
             raise argparse.ArgumentTypeError(
                 f"no setting is named {name!r}; choose from {', '.join(SETTINGS)}"
             )
-    if NO_ARENA.name in names and SHRINKAGE.name in names:
-        raise argparse.ArgumentTypeError("no-arena leaves no arena for shrinkage to shrink; give one of them")
     return tuple(SETTINGS[name] for name in names)
+
+
+def applied(args: argparse.Namespace) -> tuple[Change, ...]:
+    """The settings of every --apply, each once."""
+    from ortprobe.report.changes import NO_ARENA, SHRINKAGE
+
+    if NO_ARENA in args.apply and SHRINKAGE in args.apply:
+        raise UsageError("no-arena leaves no arena for shrinkage to shrink", "give --apply one of them")
+    return tuple(dict.fromkeys(args.apply))
 
 
 def add_repeatable(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ortprobe.commands import check, include_dir, report, run, snapshot, sweep, tune, watch
+from ortprobe.commands import check, include_dir, profile, report, run, snapshot, sweep, tune, watch
 from ortprobe.errors import UsageError
 
 _EPILOG = """examples:
@@ -17,6 +17,7 @@ _EPILOG = """examples:
   ortprobe watch -- ./server        does this program leak?
   ortprobe watch --pid 4242         does this running server leak?
   ortprobe tune model.onnx          which settings make this model take less memory?
+  ortprobe profile model.onnx       how much does it need, and which node sets the peak?
   ortprobe sweep                    does any function of this build leak?
 
 exit status: 0 clean, 1 a failing finding, 2 bad usage or input, 3 inconclusive"""
@@ -55,7 +56,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(dest="subcommand", metavar="COMMAND")
-    for module in (check, run, watch, snapshot, report, tune, sweep, include_dir):
+    for module in (check, run, watch, snapshot, report, tune, profile, sweep, include_dir):
         module.add_parser(subparsers)
 
     args, extra = parser.parse_known_args(arguments)

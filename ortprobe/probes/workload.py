@@ -69,9 +69,10 @@ class Setting:
 
 @dataclass(frozen=True)
 class Workload:
-    """A model and how to run it. Each field but `values` comes from the flag of that name.
+    """A model and how to run it. Each field but the last two comes from the flag of that name.
 
-    `threads` is None for ORT's own choice. `values` has the inputs that are filled with one value.
+    `threads` is None for ORT's own choice. `dims` has sizes for the dimensions that a shape leaves out, and
+    `values` the inputs that are filled with one value.
     """
 
     library: Path
@@ -85,6 +86,7 @@ class Workload:
     provider: str | None = None
     provider_library: Path | None = None
     provider_options: dict[str, str] = field(default_factory=dict)
+    dims: Sizes = field(default_factory=dict)
     values: dict[str, int] = field(default_factory=dict)
 
     def settings(self) -> Settings:
@@ -337,7 +339,10 @@ class LoadedModel:
         return ShapeRun(seconds, resident("VmRSS"), resident("VmHWM"), outputs)
 
     def arrays(self, shape: Sizes) -> dict[str, Any]:
-        return with_values(self.session.example_inputs(shape, self._workload.inputs), self._workload.values)
+        workload = self._workload
+        return with_values(
+            self.session.example_inputs(workload.dims | shape, workload.inputs), workload.values
+        )
 
     def run_together(self, feeds: dict[str, Any]) -> list[tuple[float, list[Any]]]:
         """Gives each calling thread's seconds and outputs."""

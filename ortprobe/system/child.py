@@ -288,6 +288,12 @@ def limit_allocations(size: int) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
 
 
+def reset_peak_rss() -> None:
+    """Has this process's peak of RSS count from now. Where a sandbox forbids that, the old peak stays."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 def record_stacks_on_time_out(listen_in_tracer: Callable[[int, int], object]) -> None:
     """Has each thread record its stack before a time-out kills it. See native/hooks/time_out.h."""
     listen_in_tracer(_RECORD_STACK, _SHOW_PYTHON)
