@@ -19,11 +19,11 @@ from ortprobe.api.library import open_library
 from ortprobe.api.search import find_library
 from ortprobe.errors import UsageError
 
-from . import detection, from_python, live, overhead, scale, tools
+from . import detection, from_python, live, overhead, prediction, scale, tools
 from .bench import ORTPROBE, Bench, BenchmarkError
 from .servers import section as servers
 
-_SECTIONS = ("overhead", "calls", "pytest", "verdict", "detection", "servers", "scale", "live")
+_SECTIONS = ("overhead", "calls", "pytest", "verdict", "detection", "servers", "scale", "live", "profile")
 
 
 def _arguments() -> argparse.Namespace:
@@ -108,6 +108,7 @@ def _run(args: argparse.Namespace, folder: Path) -> None:
         ),
         "scale": lambda: scale.section(bench, tools.ortprobe_watch()),
         "live": lambda: live.section(quick=args.quick),
+        "profile": lambda: prediction.section(bench, quick=args.quick),
     }
     print(_machine(library))
     if missing := [name for name, tool in found.items() if tool is None]:

@@ -46,6 +46,13 @@ def test_figures_for_python_users():
 
 
 @pytest.mark.downloads
+def test_a_real_models_memory_is_predicted():
+    found = rows("--sections", "profile")
+    assert 0.9 <= float(found["Silero VAD"][4]) <= 1.2
+    assert {"MiniLM at 32 by 512", "a chain of 100 nodes"} <= found.keys()
+
+
+@pytest.mark.downloads
 def test_a_peer_on_the_model_workloads_and_on_faults():
     sections = ["--sections", "overhead", "detection"]
     found = rows(
