@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import re
+import struct
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from ortprobe.system.temporary import needing_room, remedy
 from ortprobe.system.tracer_library import library_path
 
 _LEDGER = re.compile(r".*/\d+-\d+\.ledger")
+# The `status` in a ledger's header, and its bit STATUS_USED. layout.py has them too, but imports numpy.
+_STATUS, _USED = struct.Struct("<12xI"), 0x200
 
 
 @needing_room()
@@ -52,6 +55,15 @@ def preload_environment(directory: Path, pairs: Iterable[Pair], environ: Mapping
 def ledger_files(directory: Path) -> list[Path]:
     """The ledgers in a folder, oldest first."""
     return sorted(Path(directory).glob("*.ledger"))
+
+
+def is_unused(path: Path) -> bool:
+    """Whether a ledger is sure to give no result so far, as its process has only loaded ONNX Runtime."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return not _STATUS.unpack(file.read(_STATUS.size))[0] & _USED
+    except (OSError, struct.error):
+        return False
 
 
 def pid_of(path: Path) -> int:

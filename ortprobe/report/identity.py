@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import heapq
 import os
 import re
@@ -80,6 +79,8 @@ def fingerprint(finding: Finding, frame: Frame | None) -> str:
 
     It leaves out `during`, since several probes can reach one leak through different calls.
     """
+    import hashlib  # it loads OpenSSL, which `watch` should not wait for
+
     shown_at = frame and (stable_function(frame), os.path.basename(frame.file or ""))
     parts = (identity(replace(finding, during=None)), site(finding), shown_at)
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]

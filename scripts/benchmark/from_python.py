@@ -59,6 +59,7 @@ def verdict_section(bench: Bench) -> str:
         "`ortprobe check` on MiniLM": [*ORTPROBE, "check", bench.minilm()],
         "a short C program": short,
         "the same under `ortprobe watch`": [*ORTPROBE, "watch", "--", *short],
+        "`ortprobe watch --keep-status -- true`": [*ORTPROBE, "watch", "--keep-status", "--", "true"],
     }
     rows = [[label, markdown.duration(seconds)] for label, seconds in _wall_seconds(bench, commands).items()]
     return "## Time to a verdict\n\n" + markdown.table(["command", "wall time"], rows)

@@ -6,13 +6,14 @@ import argparse
 from typing import Any
 
 from ortprobe.commands import argument_types
-from ortprobe.commands.output_flags import add_output_arguments
+from ortprobe.commands.output_flags import FAILED, add_output_arguments
 from ortprobe.commands.watch import metrics
 from ortprobe.errors import UsageError
 from ortprobe.system.imports import importing
 
 _EXAMPLES = """examples:
   ortprobe watch -- ./my_tests --filter Session
+  ortprobe watch --keep-status -- ./one_test
   ortprobe watch --json report.json -- node app.js
   ortprobe watch --interval 60 -- python server.py
   ortprobe watch --interval 60 --metrics ortprobe.prom -- ./server
@@ -57,6 +58,11 @@ def add_parser(subparsers: Any) -> None:
         default=10.0,
         help="time that the program gets to stop after Ctrl-C, before it is killed (default: 10)",
     )
+    parser.add_argument(
+        "--keep-status",
+        action="store_true",
+        help="for launching tests: end as the program did, and print no report, unless a finding fails",
+    )
     argument_types.add_pairs_argument(parser)
     add_output_arguments(parser, "piles", of_processes=True)
     parser.set_defaults(run=run)
@@ -71,6 +77,11 @@ def _check(args: argparse.Namespace, command: list[str]) -> None:
         raise UsageError(
             "no command to watch", "put it after --, as in: ortprobe watch -- ./server; or attach with --pid"
         )
+    if args.pid is not None and args.keep_status:
+        raise UsageError(
+            "--keep-status needs a command, since only its parent learns its status",
+            "leave it out with --pid",
+        )
     if args.pid is None and args.duration is not None:
         raise UsageError(
             "--duration needs --pid", "to end a command after a time: ortprobe watch -- timeout 60 ./server"
@@ -81,17 +92,28 @@ def run(args: argparse.Namespace) -> int:
     with importing():
         from ortprobe.commands.watch.launch import watch
         from ortprobe.commands.watch.live_outputs import LiveOutputs
-        from ortprobe.commands.watch.signals import Signals
+        from ortprobe.commands.watch.signals import Signals, die_of
 
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     _check(args, command)
     outputs, pairs = LiveOutputs(args), argument_types.pairs(args)
     with Signals() as signals, outputs:
         if args.pid is None:
-            watched = watch(command, pairs, args.grace, signals, outputs)
+            lazily = args.keep_status and outputs.interval is None
+            watched = watch(command, pairs, args.grace, signals, outputs, lazily=lazily)
         else:
             # Only now: importing numpy can start threads.
             from ortprobe.commands.watch.attach import attach
 
             watched = attach(args.pid, pairs, args.duration, signals, outputs)
-    return outputs.finish(watched.results, watched.notes, error=watched.error)
+    if not args.keep_status or watched.returncode is None:
+        return outputs.finish(watched.results, watched.notes, error=watched.error)
+
+    # A test that passes although it could not be checked should say so. One that fails has said enough.
+    has_doubt = not watched.is_unused and bool(watched.error or any(each.error for each in watched.results))
+    quiet = not (args.verbose or (has_doubt and watched.returncode == 0))
+    if outputs.finish(watched.results, watched.notes, error=watched.error, quiet=quiet) == FAILED:
+        return FAILED
+    if watched.returncode < 0:
+        die_of(-watched.returncode)
+    return watched.returncode if watched.returncode >= 0 else 128 - watched.returncode

@@ -9,8 +9,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
-import psutil
-
 from ortprobe.report.command_line import process_result
 from ortprobe.report.data import Result
 from ortprobe.system import linux
@@ -50,14 +48,14 @@ class Descendants:
         for pid in linux.descendants(self._root, without=os.getpid()):
             if pid in recorded or linux.name_of(pid) == KEEPER:
                 continue
-            with suppress(OSError, psutil.Error):
+            with suppress(OSError):
                 has_runtime, has_tracer = _libraries(pid)
                 has_idle_fork |= has_runtime and has_tracer
                 if not has_tracer:
                     self._untraced.add(pid)
                 # A program that is being loaded may have one library before the other.
                 if has_runtime and not has_tracer and not _is_preloaded(pid):
-                    result = process_result(psutil.Process(pid).cmdline() or ["?"], pid)
+                    result = process_result(_arguments(pid) or ["?"], pid)
                     self.unseen.setdefault(result.name, replace(result, error=_UNSEEN))
         return has_idle_fork
 
@@ -66,6 +64,14 @@ def _libraries(pid: int) -> tuple[bool, bool]:
     """Whether a process has ONNX Runtime, and whether it has the tracer."""
     files = linux.mapped_files(pid)
     return any(map(_RUNTIME.fullmatch, files)), any(map(_TRACER.fullmatch, files))
+
+
+def _arguments(pid: int) -> list[str]:
+    import psutil
+
+    with suppress(psutil.Error):
+        return psutil.Process(pid).cmdline()
+    return []
 
 
 def _is_preloaded(pid: int) -> bool:

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
+from ortprobe.commands.watch.descendants import Descendants
+from ortprobe.commands.watch.first_use import wait_for_use
 from ortprobe.commands.watch.live_outputs import LiveOutputs
 from ortprobe.commands.watch.signals import Signals
 from ortprobe.commands.watch.supervisor import Supervisor
@@ -30,11 +32,18 @@ _SYSTEMD_IDS = ("LISTEN_PID", "WATCHDOG_PID")
 
 
 def watch(
-    command: Sequence[str], pairs: tuple[Pair, ...], grace: float, signals: Signals, outputs: LiveOutputs
+    command: Sequence[str],
+    pairs: tuple[Pair, ...],
+    grace: float,
+    signals: Signals,
+    outputs: LiveOutputs,
+    *,
+    lazily: bool = False,
 ) -> Watched:
     """Runs the command to its end. `grace` is the seconds that it gets to stop after Ctrl-C.
 
     There is one result for each process that used ONNX Runtime, and one for a command that failed without it.
+    `lazily`: start it without waiting for the judge. Its timeline then lacks the first moments.
     """
     executable = executables.find(command[0])
     with workspace() as folders, ExitStack() as stack:
@@ -47,10 +56,13 @@ def watch(
             environment = preload_environment(directory, pairs, environment)
 
         def work(supervisor: SupervisorLink) -> Watched:
+            descendants = Descendants(supervisor.pid)
+            if lazily and not wait_for_use(supervisor, directory, bell, requests, descendants):
+                return Watched([], has_loaded_runtime=bool(ledger_files(directory)))
             with importing():
                 from ortprobe.commands.watch.watcher import watch_until_over
 
-            return watch_until_over(supervisor, directory, bell, requests, outputs, pairs)
+            return watch_until_over(supervisor, directory, bell, requests, outputs, pairs, descendants)
 
         def leave_nothing_waiting() -> None:
             """Frees what would wait for a watcher. One of those ledgers may also be what it failed on."""
@@ -67,7 +79,10 @@ def watch(
             return Watched([replace(process_result(command, None), error=executable.obstacle)])
         watched = Supervisor(program, watcher, signals, [folders.cleaner], grace).run()
     return replace(
-        watched, results=_account_for_command(watched, command, executable, program.pid, program.returncode)
+        watched,
+        results=_account_for_command(watched, command, executable, program.pid, program.returncode),
+        returncode=program.returncode,
+        is_unused=not (watched.results or watched.error or executable.obstacle),
     )
 
 

@@ -56,10 +56,11 @@ class ProcessTable:
         suppressions: Sequence[Suppression] = (),
         supervisor: int | None = None,
         opener: Callable[[int], int] = linux.open_memory,
+        descendants: Descendants | None = None,
     ) -> None:
         self._directory, self._suppressions = directory, suppressions
         self._supervisor, self._opener = supervisor, opener
-        self._descendants = Descendants(supervisor or os.getpid())
+        self._descendants = descendants or Descendants(supervisor or os.getpid())
         self._began = time.monotonic()
         self._news = News()
         self._live: list[Image] = []

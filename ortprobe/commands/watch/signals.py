@@ -9,6 +9,7 @@ what it got, the group got.
 from __future__ import annotations
 
 import os
+import resource
 import select
 import signal
 import subprocess
@@ -115,6 +116,18 @@ class Signals:
         if self._detector and _pending(self._detector.pid):
             self._ask_detector()
         self._group_signals &= signal.sigpending()
+
+
+def die_of(number: int) -> None:
+    """Ends this process by a signal, and leaves no core file to be mistaken for the program's.
+
+    It returns only in a container's first process, which the kernel does not let a signal kill.
+    """
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(OSError, ValueError):  # SIGKILL has no handler
+        signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+    os.kill(os.getpid(), number)
 
 
 def _start_detector() -> subprocess.Popen[bytes] | None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from ortprobe.commands.watch.descendants import Descendants
 from ortprobe.commands.watch.live_outputs import LiveOutputs
 from ortprobe.commands.watch.processes import ProcessTable
 from ortprobe.commands.watch.watcher_process import SupervisorLink, Watched
@@ -62,9 +63,12 @@ def watch_until_over(
     requests: Requests,
     outputs: LiveOutputs,
     pairs: tuple[Pair, ...],
+    descendants: Descendants,
 ) -> Watched:
     """All that the watcher's process does."""
-    processes = ProcessTable(directory, pairs, outputs.suppressions, supervisor.pid, supervisor.open_memory)
+    processes = ProcessTable(
+        directory, pairs, outputs.suppressions, supervisor.pid, supervisor.open_memory, descendants
+    )
     schedule = Schedule(processes, requests, outputs.interim, outputs.interval)
     poller = select.poll()
     for descriptor in (bell.descriptor, *requests.descriptors):

@@ -45,12 +45,17 @@ class News:
 
 @dataclass(frozen=True)
 class Watched:
-    """The outcome of a watch. With an `error` it cannot be clean."""
+    """The outcome of a watch. With an `error` it cannot be clean.
+
+    `returncode` is the command's, if it started. `is_unused`: it was watched, and never used ONNX Runtime.
+    """
 
     results: list[Result]
     notes: list[str] = field(default_factory=list)
     error: str | None = None
     has_loaded_runtime: bool = True
+    returncode: int | None = None
+    is_unused: bool = False
 
 
 class SupervisorLink:
@@ -58,11 +63,18 @@ class SupervisorLink:
 
     def __init__(self, connection: Connection, pid: int) -> None:
         self._connection, self.pid = connection, pid
+        self._unread: list[News] = []
 
     def news(self) -> News:
+        if self._unread:
+            return self._unread.pop()
         self._connection.send(None)
         news: News = self._connection.recv()
         return news
+
+    def put_back(self, news: News) -> None:
+        """Has `news` return this next, since the supervisor tells of each ended child only once."""
+        self._unread.append(news)
 
     def open_memory(self, pid: int) -> int:
         """Has the supervisor open a process's memory. Where Yama is on, only an ancestor may."""

@@ -53,6 +53,6 @@ bool own_crash_note(int number, const siginfo_t *info, bool noted) {
     }
     ledger->crash_frames[0] = site_frame(found.pc);
     ledger->crash_depth = 1;
-    storage_mark(STATUS_OWN_CRASH);
+    storage_mark(STATUS_OWN_CRASH | STATUS_USED);
     return true;
 }

@@ -276,6 +276,7 @@ enum {
     STATUS_STOPPED = 64,    /* frees are no longer followed either */
     STATUS_NO_ARENA = 128,  /* a runtime's arena could not be hooked */
     STATUS_OWN_CRASH = 256, /* the tracer's own code faulted, at the first of `crash_frames` */
+    STATUS_USED = 512,      /* a runtime is `used` or has a `refusal`, or the tracer crashed: there will be a result */
 };
 
 /* What a process waits for its watcher to do: see watcher.h. */

@@ -125,6 +125,7 @@ void runtimes_attach(module *m) {
                           : minor < 1 ? "its version is not of the form 1.N"
                                       : hook(base, minor, runtime);
     entry->refusal = refusal ? intern_text(refusal) : 0;
+    if (refusal) storage_mark(STATUS_USED);
     if (!refusal) arena_hook(m);
     if (!refusal) kernels_hook(m);
 }

@@ -192,7 +192,7 @@ INLINE void finish(visit *v) {
 /* Returns the runtime's module. */
 INLINE u32 note_use(const binding *b) {
     runtime_entry *runtime = &ledger->runtimes[b->data & 0xff];
-    if (UNLIKELY(!LOAD(runtime->used))) STORE(runtime->used, 1);
+    if (UNLIKELY(!LOAD(runtime->used))) storage_mark(STATUS_USED), STORE(runtime->used, 1);
     if (UNLIKELY(!LOAD(ledger->called[b->data >> 8]))) STORE(ledger->called[b->data >> 8], 1);
     return runtime->module;
 }

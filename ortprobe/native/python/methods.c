@@ -53,7 +53,7 @@ static void note_model(call *c, object *session, object *model) {
 static u32 note_use(const binding *b) {
     const module *home = module_at(b->original);
     for (runtime_entry *r = ledger->runtimes; home && r < ledger->runtimes + MAX_RUNTIMES && r->module; r++)
-        if (r->module == home->id && !LOAD(r->used)) STORE(r->used, 1);
+        if (r->module == home->id && !LOAD(r->used)) storage_mark(STATUS_USED), STORE(r->used, 1);
     return home ? home->id : 0;
 }
 
