@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -248,6 +249,10 @@ class _Profiler:
 
     def answer(self, sampler: Sampler, fit: Fit, point: Point) -> None:
         run = fit.at(point)
+        if run.busiest().peak.most > sys.maxsize:
+            raise UsageError(
+                "that shape needs more bytes than 64 bits can count", "choose smaller sizes with --dim"
+            )
         if not (self.may_run(run) and self.measure(sampler, point)):
             if not self._replay.loading and len(sampler.samples) > 1:
                 self.calibrate(sampler)

@@ -288,6 +288,7 @@ BAD = {
     "even.onnx --html out --trace out": ["both name"],
     "even.onnx --trace even.onnx": ["overwrite"],
     "even.onnx --provider Nope": ["no provider Nope"],
+    "attention.onnx --dim batch,length=9999999": ["64 bits", "--dim"],
     "fixed.onnx --max-memory 200MB": ["does not fit in memory", "--max-memory"],
 }
 
