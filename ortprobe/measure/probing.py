@@ -341,7 +341,8 @@ def measure_step(
         findings,
         scope.outstanding(scope.ledger.tables.snapshot(recording.epoch, handles_only=True)),
         iterations=recording.iterations,
-        error=recording.doubt or (scanned.notes[0] if scanned.refusal and policy.needs_evidence else None),
+        error=recording.doubt
+        or (scanned.notes[0] if scanned.refusal and policy.needs_evidence else scanned.doubt),
         notes=[
             *scope.left_out(),
             *scanned.notes,

@@ -18,6 +18,7 @@ from ortprobe.ledger.keeper import Keeper
 from ortprobe.ledger.reader import Ledger
 from ortprobe.ledger.scan import ScanError, scan
 from ortprobe.system import linux
+from ortprobe.system.glibc_heap import GlibcHeap, other_malloc
 from ortprobe.system.process import ProcessMemory
 
 # A block in a running process counts as missed once this many readings in a row have not reached it. A
@@ -27,11 +28,15 @@ READINGS = 4
 
 @dataclass(frozen=True)
 class Scanned:
-    """What a scan found. `refusal` says why there was none, and `unread_threads` whose registers it lacks."""
+    """What a scan found. `refusal` says why there was none, and `unread_threads` whose registers it lacks.
+
+    `doubt` says why it may have missed what is lost.
+    """
 
     reach: Reach = field(default_factory=Reach)
     refusal: str | None = None
     unread_threads: int = 0
+    doubt: str | None = None
 
     @property
     def notes(self) -> list[str]:
@@ -47,6 +52,14 @@ def _check_can_scan(ledger: Ledger) -> None:
         raise ScanError("recording had stopped")
 
 
+def _doubt(memory: ProcessMemory) -> str | None:
+    if GlibcHeap(memory).known or other_malloc(memory.mappings()):
+        return None
+    return (
+        "its malloc is not laid out as any that ortprobe knows, so a pointer in freed memory may hide a leak"
+    )
+
+
 def _refusal(error: Exception) -> Scanned:
     return Scanned(
         refusal=f"it cannot be read ({error.strerror or error})" if isinstance(error, OSError) else str(error)
@@ -58,7 +71,7 @@ def scan_self(ledger: Ledger) -> Scanned:
     try:
         _check_can_scan(ledger)
         with closing(ProcessMemory(os.getpid())) as memory:
-            return Scanned(analyse(scan(ledger, memory), ledger))
+            return Scanned(doubt=_doubt(memory), reach=analyse(scan(ledger, memory), ledger))
     except (ScanError, OSError) as error:
         return _refusal(error)
 
@@ -94,7 +107,8 @@ class Scanner:
     def at_rest(self, *, alive: bool = False) -> Scanned:
         """Scans a process that has ended, or that is `alive` and has stopped all of its threads."""
         try:
-            return Scanned(analyse(self._read(alive=alive), self._ledger))
+            doubt = _doubt(self._keeper.memory(alive=alive))
+            return Scanned(analyse(self._read(alive=alive), self._ledger), doubt=doubt)
         except (ScanError, OSError) as error:
             return _refusal(error)
 
@@ -105,14 +119,14 @@ class Scanner:
         """
         try:
             clocks = self._ledger.header["threads"]["clock"].copy()
-            reach = self._until_sure()
+            doubt, reach = _doubt(self._keeper.memory(alive=True)), self._until_sure()
             # A thread saves its registers at each API call, and ORT's own threads hold nothing of the
             # caller's.
             saved = int((self._ledger.header["threads"]["clock"] != clocks).sum()) + waiting_threads
             threads = (
                 int(linux.status_field(self._ledger.pid, "Threads") or 1) - self._ledger.tables.pool_threads()
             )
-            return Scanned(reach, unread_threads=max(threads - saved, 0))
+            return Scanned(reach, unread_threads=max(threads - saved, 0), doubt=doubt)
         except (ScanError, OSError) as error:
             return _refusal(error)
 

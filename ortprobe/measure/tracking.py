@@ -72,7 +72,7 @@ class Tracker:
         seen = Observation(scope.ledger, scope.stacks, made, "window", reach=scanned.reach)
         findings = scope.findings(seen) if outstanding else scope.misuse_findings()
         return self._policy.report(
-            scope.result("track", findings, outstanding, error=next(iter(scanned.notes), None))
+            scope.result("track", findings, outstanding, error=next(iter(scanned.notes), scanned.doubt))
         )
 
 

@@ -20,13 +20,13 @@ MAGIC = b"\x7fELF"
 # What any method may raise for a file that is missing, damaged or of another format.
 UNREADABLE = (OSError, ValueError, LookupError, ArithmeticError, struct.error)
 
-ET_DYN = 3
+ET_DYN, ET_CORE = 3, 4
 PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE = 1, 2, 3, 4
 DT_VERDEFNUM = 0x6FFFFFFD
 _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RPATH, _DT_RUNPATH, _DT_GNU_HASH = 4, 5, 6, 15, 29, 0x6FFFFEF5
 _SHT_NOBITS, _SHF_EXECINSTR = 8, 4
 _MACHINES = {3: "x86", 21: "ppc64le", 22: "s390x", 40: "arm", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
-_SEGMENT, _SECTION = struct.Struct("=I4xQQ8xQ16x"), struct.Struct("=IIQQQQI20x")
+_SEGMENT, _SECTION = struct.Struct("=IIQQ8xQQ8x"), struct.Struct("=IIQQQQI20x")
 _SYMBOL = [("name", "u4"), ("info", "u1"), ("other", "u1"), ("section", "u2"), ("at", "u8"), ("size", "u8")]
 _SYMBOL_BYTES = 24
 _LONGEST_RUN_PATH = 1 << 16
@@ -43,9 +43,11 @@ class Segment(NamedTuple):
     """A program header. `size` is the number of bytes that it has in the file."""
 
     type: int
+    flags: int
     offset: int
     address: int
     size: int
+    size_in_memory: int
 
 
 class Section(NamedTuple):

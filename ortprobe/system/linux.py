@@ -85,23 +85,46 @@ def available_memory() -> int:
     return min([psutil.virtual_memory().available, *cgroup_room(membership, Path("/sys/fs/cgroup"))])
 
 
-def cgroup_room(membership: str, root: Path) -> Iterator[int]:
-    """What is left under each limit of this process's groups and their parents. Cached files can go."""
+def _limited_cgroups(membership: str, root: Path) -> Iterator[tuple[int, Path, str]]:
+    """The limit, folder and controller of each of a process's groups, and their parents, that has one."""
     for line in membership.splitlines():
         _, controller, group = line.split(":", 2)
-        if controller not in _CGROUPS:
-            continue
-        mount, limit_file, usage_file, prefix = _CGROUPS[controller]
         own = Path(group.lstrip("/"))
-        for each in (own, *own.parents):
-            folder = root / mount / each
+        for each in (own, *own.parents) if controller in _CGROUPS else ():
+            mount, limit_file, *_ = _CGROUPS[controller]
             with suppress(OSError, ValueError):  # not visible in a container, or "max"
-                limit, usage = (int((folder / name).read_text()) for name in (limit_file, usage_file))
-                cached = 0
-                with suppress(OSError):
-                    stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
-                    cached = sum(int(stat.get(prefix + key, 0)) for key in ("active_file", "inactive_file"))
-                yield max(limit - usage + cached, 0)
+                yield int((root / mount / each / limit_file).read_text()), root / mount / each, controller
+
+
+def cgroup_room(membership: str, root: Path) -> Iterator[int]:
+    """What is left under each limit of this process's groups and their parents. Cached files can go."""
+    for limit, folder, controller in _limited_cgroups(membership, root):
+        *_, usage_file, prefix = _CGROUPS[controller]
+        with suppress(OSError, ValueError):
+            usage, cached = int((folder / usage_file).read_text()), 0
+            with suppress(OSError):
+                stat = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+                cached = sum(int(stat.get(prefix + key, 0)) for key in ("active_file", "inactive_file"))
+            yield max(limit - usage + cached, 0)
+
+
+def memory_limit(pid: int) -> int | None:
+    """The lowest limit on a process's memory, of its cgroup and those above it."""
+    with suppress(OSError):
+        membership = Path(f"/proc/{pid}/cgroup").read_text(errors="surrogateescape")
+        return cgroup_limit(membership, Path("/sys/fs/cgroup"), as_seen_by(pid, "/sys/fs/cgroup"))
+    return None
+
+
+def cgroup_limit(membership: str, ours: Path, theirs: Path) -> int | None:
+    """`ours` and `theirs` are where cgroups are mounted, for this process and for the member.
+
+    A group outside our namespace has a path that starts with "..". In its container it is at the top.
+    """
+    root = theirs if ":/.." in membership else ours
+    membership = re.sub(r":/\.\..*", ":/", membership)
+    # Version 1 has a huge number for no limit.
+    return min((limit for limit, *_ in _limited_cgroups(membership, root) if limit < 1 << 62), default=None)
 
 
 def available_cpus() -> int:
@@ -160,6 +183,11 @@ def has_ended(pid: int) -> bool:
     with suppress(OSError):
         return status_field(pid, "State") in ("Z", "X") and status_field(pid, "Threads") in ("0", "1")
     return True
+
+
+def arguments_of(pid: int) -> list[str]:
+    """A process's command line."""
+    return os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).rstrip("\0").split("\0")
 
 
 def initial_environment(pid: int) -> dict[str, str]:

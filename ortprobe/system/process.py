@@ -19,7 +19,7 @@ from ortprobe.system.linux import open_memory
 
 PAGE = mmap.PAGESIZE
 
-_PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
+_PRESENT, _SWAPPED, _OF_A_FILE, _NOT_SHARED = (np.uint64(1 << bit) for bit in (63, 62, 61, 56))
 # pagemap has 8 bytes for each page, so a look at this much address space reads 512 kB.
 _PAGEMAP_STEP = 1 << 28
 # The request that lists pages and skips the holes between them, from Linux 6.7; and its kinds of page.
@@ -27,18 +27,34 @@ _PAGEMAP_SCAN = 0xC0606610
 _IS_FILE, _IS_PRESENT, _IS_SWAPPED, _IS_ZERO = 4, 8, 16, 32
 # The kernel holds up the process's own calls of mmap while it lists pages, so it lists few at a time.
 _PAGES_AT_ONCE, _RANGES_AT_ONCE = 1 << 14, 512
+# The lines of smaps that each of a mapping's amounts is the sum of.
+_AMOUNTS = {
+    "Rss:": "resident",
+    "Private_Hugetlb:": "resident",
+    "Anonymous:": "anonymous",
+    "Swap:": "swapped",
+    "Private_Clean:": "private",
+    "Private_Dirty:": "private",
+    "Pss:": "proportional",
+}
 
 
 class Mapping(NamedTuple):
-    """`access` is as in /proc/PID/maps, such as "rw-p". The last three are bytes."""
+    """`access` is as in /proc/PID/maps, such as "rw-p". `offset` is into the file.
+
+    The fields after that are in bytes. `private` is resident and not shared, and `proportional` is PSS.
+    """
 
     start: int
     end: int
     access: str
     path: str
+    offset: int = 0
     resident: int = 0
     anonymous: int = 0
     swapped: int = 0
+    private: int = 0
+    proportional: int = 0
 
 
 class ProcessMemory:
@@ -49,7 +65,7 @@ class ProcessMemory:
     """
 
     def __init__(self, pid: int, opener: Callable[[int], int] = open_memory) -> None:
-        self.is_own = pid == os.getpid()
+        self.is_own, self.root = pid == os.getpid(), f"/proc/{pid}/root"
         self._files: dict[tuple[int, str], int] = {}
         self._tasks: list[int] = []
         try:
@@ -91,21 +107,14 @@ class ProcessMemory:
 
     def mappings(self, *, measured: bool = False) -> list[Mapping]:
         """Its mappings. With `measured`, the kernel counts the pages of each, which takes time."""
-        rows: list[tuple[list[str], dict[str, str]]] = []
+        found: list[Mapping] = []
         for line in self._lines("smaps" if measured else "maps"):
-            fields = line.split(None, 5)
-            if not fields[0].endswith(":"):
-                rows.append((fields, {}))
-            elif fields[0] in ("Rss:", "Anonymous:", "Swap:", "Private_Hugetlb:"):
-                rows[-1][1][fields[0]] = fields[1]
-        found = []
-        for (span, access, *rest), sizes in rows:
-            start, end = (int(address, 16) for address in span.split("-"))
-            resident, anonymous, swapped = (
-                1024 * int(sizes.get(name, 0)) for name in ("Rss:", "Anonymous:", "Swap:")
-            )
-            resident += 1024 * int(sizes.get("Private_Hugetlb:", 0))
-            found.append(Mapping(start, end, access, "".join(rest[3:]), resident, anonymous, swapped))
+            first, *rest = line.split(None, 5)
+            if not first.endswith(":"):
+                start, end, offset = (int(number, 16) for number in (*first.split("-"), rest[1]))
+                found.append(Mapping(start, end, rest[0], "".join(rest[4:]), offset))
+            elif (name := _AMOUNTS.get(first)) and rest[0] != "0":
+                found[-1] = found[-1]._replace(**{name: getattr(found[-1], name) + 1024 * int(rest[0])})
         return found
 
     def read(self, address: int, size: int) -> bytes:
@@ -140,7 +149,26 @@ class ProcessMemory:
         """The ranges of the `wanted` mappings that the process may have stored something in."""
         for mapping in filter(wanted, self.mappings(measured=not self._skips_holes)):
             if mapping.access[3] == "p" or mapping.access[1] == "w":
-                yield from self._listed(mapping) if self._skips_holes else self._searched(mapping)
+                yield from self.written_ranges(mapping)
+
+    def written_ranges(self, mapping: Mapping) -> Iterator[tuple[int, int]]:
+        """The same for one mapping, which must have been measured."""
+        return self._listed(mapping) if self._skips_holes else self._searched(mapping)
+
+    def share_of(self, mapping: Mapping, start: int, end: int) -> float:
+        """The fraction of a written range that PSS charges to this process.
+
+        Which of its pages are shared is known. By how many is known only on average, for the whole mapping.
+        """
+        if mapping.private >= mapping.resident:
+            return 1
+        alone = float(np.mean(self._pages(start, end) & _NOT_SHARED != 0))
+        shared = (mapping.proportional - mapping.private) / (mapping.resident - mapping.private)
+        return alone + (1 - alone) * shared
+
+    def offset_of(self, address: int) -> int:
+        """Where an address is in the file `descriptor`."""
+        return address
 
     @cached_property
     def _skips_holes(self) -> bool:

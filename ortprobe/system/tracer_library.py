@@ -74,9 +74,6 @@ def reader() -> Any:
     import ctypes
 
     library = ctypes.CDLL(None)
-    if not hasattr(library, "ortprobe_free_ranges"):
+    if not hasattr(library, "ortprobe_gather"):
         library = ctypes.CDLL(str(library_path()))
-    array = (ctypes.c_void_p, ctypes.c_size_t)
-    library.ortprobe_free_ranges.argtypes = [*array, ctypes.c_int, *array]
-    library.ortprobe_free_ranges.restype = ctypes.c_ssize_t
     return library
