@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ortprobe.api.values import Tensor
     from ortprobe.errors import InconclusiveError, OrtError, UnsupportedError, UsageError
     from ortprobe.inputs.types import RawArray, ValueInfo
+    from ortprobe.measure.inspection import memory
     from ortprobe.measure.probing import probe
     from ortprobe.measure.tracking import Tracker, track
     from ortprobe.probes.settings import Settings
@@ -41,6 +42,7 @@ __all__ = [
     "ValueInfo",
     "add_pairs",
     "load",
+    "memory",
     "probe",
     "track",
 ]
@@ -54,6 +56,7 @@ _HOMES = (
     "runtime",
     "inputs.types",
     "probes.settings",
+    "measure.inspection",
 )
 
 

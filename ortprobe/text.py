@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import signal
 import unicodedata
 
@@ -9,6 +10,18 @@ import unicodedata
 _UNSAFE_CATEGORIES = frozenset({"Cc", "Cs", "Zl", "Zp"})
 # Direction overrides reorder the text around them; the last two are not XML characters.
 _UNSAFE_CHARACTERS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069\ufffe\uffff")
+
+
+@functools.singledispatch
+def as_text(value: object) -> str:
+    """Words a finding, a report or its memory. The words depend on those, so their modules register here."""
+    raise TypeError(f"no words are registered for {type(value).__name__}")
+
+
+@functools.singledispatch
+def as_html(value: object) -> str:
+    """The same for a notebook."""
+    raise TypeError(f"no HTML is registered for {type(value).__name__}")
 
 
 def printable(text: str) -> str:

@@ -103,6 +103,7 @@ class Outputs:
 
     `saved` is the file of a report that is shown again: the project's suppressions are already in it.
     `more_files` are the flags of further outputs, whose documents a subclass makes.
+    `inputs` are further files that no output may overwrite.
     """
 
     def __init__(
@@ -112,6 +113,7 @@ class Outputs:
         *,
         saved: str | None = None,
         more_files: Sequence[str] = (),
+        inputs: Sequence[str] = (),
     ) -> None:
         self._args = args
         named = {
@@ -123,7 +125,7 @@ class Outputs:
             with contextlib.suppress(FileNotFoundError):  # the working directory is gone
                 self.suppressions += project_suppressions(Path.cwd())
         self.baseline = None if args.baseline is None else Report.load(args.baseline)
-        self._check_files(saved)
+        self._check_files(saved, [*args.suppress, *inputs])
         self._sources = Sources(os.path.getmtime(saved) if saved and os.path.isfile(saved) else None)
         # A document on standard output has it to itself.
         taken = any(_is_stream(path, stream) for path in self._files.values())
@@ -133,7 +135,7 @@ class Outputs:
         self._toml_screen = self._screen if taken else Screen(stream)
         self._stream: Stream | None = None
 
-    def _check_files(self, saved: str | None) -> None:
+    def _check_files(self, saved: str | None, given: list[str]) -> None:
         reports = [
             path
             for path in (self._args.baseline, saved, getattr(self._args, "since", None))
@@ -147,7 +149,7 @@ class Outputs:
                 append_file(path, lambda size: "")
             else:
                 check_writable(path)
-            inputs = self._args.suppress + ([] if name == "json" else reports)
+            inputs = given + ([] if name == "json" else reports)
             is_input = os.path.isfile(path) and Path(path).suffix in _INPUT_SUFFIXES
             if is_input or any(_is_same(path, other) for other in inputs):
                 raise UsageError(f"--{name} would overwrite {path}", f"give --{name} a file of its own")
@@ -237,7 +239,7 @@ class Outputs:
             raise UsageError(f"cannot print the report: {error.strerror}", "send it elsewhere") from None
         if failures:
             raise failures[0]
-        return _EXIT_STATUS[report.verdict]
+        return 0 if report.inspected else _EXIT_STATUS[report.verdict]
 
     def _document(self, name: str, report: Report) -> str:
         if name == "json":

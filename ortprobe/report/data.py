@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
@@ -11,8 +10,10 @@ from ortprobe.report import saving
 from ortprobe.report.frames import Frame as Frame
 from ortprobe.report.frames import Node as Node
 from ortprobe.report.languages import Language
-from ortprobe.report.memory import Memory
+from ortprobe.report.memory import Memory, Service
 from ortprobe.system.files import write_file
+from ortprobe.text import as_html
+from ortprobe.text import as_text as as_text
 
 Kind = Literal[
     "leak",
@@ -38,12 +39,6 @@ OUTSTANDING_KINDS = frozenset({"leak", "growth", "retained"})
 # Every other resource is a handle, or an object of a binding.
 NOT_HANDLES = frozenset({"heap", "arena", "mapping", "fd", "thread", "library"})
 MEASURED_IN_BYTES = frozenset({"heap", "arena"})
-
-
-@functools.singledispatch
-def as_text(value: object) -> str:
-    """Words a finding or a report. The words depend on this module, so their modules register with it."""
-    raise TypeError(f"no words are registered for {type(value).__name__}")
 
 
 @dataclass(frozen=True)
@@ -165,7 +160,7 @@ class Result:
 
     `error` says why the result cannot be called clean. `pid` is set for watched processes alone.
     `model` is the name of the model's file, and `input_shapes` has the shape that each input was given.
-    `threads` says where they stood at a time-out.
+    `threads` says where they stood at a time-out. `inspected`: only its memory was read, so it is `skipped`.
 
     The rest are for watched processes. `recording` is the same in all reports from one watch of one process.
     `command` has the arguments that its `name` leaves out, and is never saved.
@@ -195,6 +190,7 @@ class Result:
     processes: int = 1
     since: float | None = None
     threads: list[Threads] = field(default_factory=list)
+    inspected: bool = False
     command: str | None = field(default=None, compare=False, metadata={"saved": False})
 
     _DERIVED: ClassVar = ("name", "verdict")
@@ -238,6 +234,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     error: str | None = None
     coverage: Coverage | None = None
+    service: Service | None = None
 
     _DERIVED: ClassVar = ("schema", "verdict")
     _CHECKED: ClassVar = {"verdict": Verdict}
@@ -257,6 +254,11 @@ class Report:
             return "failed"
         return "clean" if verdicts - {"skipped"} == {"clean"} and self.error is None else "inconclusive"
 
+    @property
+    def inspected(self) -> bool:
+        """Whether it only says where memory is, and judges no leak."""
+        return bool(self.results) and all(result.inspected for result in self.results)
+
     def assert_clean(self) -> None:
         """Raise `LeakError` if the report failed or is inconclusive."""
         __tracebackhide__ = True
@@ -265,6 +267,9 @@ class Report:
 
     def __str__(self) -> str:
         return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as the JSON format's objects and lists."""

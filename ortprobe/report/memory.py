@@ -5,9 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ortprobe.report.frames import Frame
+from ortprobe.report.frames import Frame, Node
+from ortprobe.text import as_html, as_text
 
-PARTS = ("weights", "arena-used", "arena-free", "ort-heap", "allocator-free", "application", "files", "other")
+PARTS = (
+    "weights",
+    "arena-used",
+    "arena-free",
+    "ort-heap",
+    "allocator-free",
+    "application",
+    "managed-heap",
+    "shared-memory",
+    "files",
+    "other",
+)
 
 Cause = Literal[
     "leak",
@@ -19,7 +31,19 @@ Cause = Literal[
     "freed-not-returned",
     "application",
     "unknown",
+    "large-tensor",
+    "session-per-request",
+    "threads",
+    "weights",
+    "folded-constants",
+    "prepacking",
+    "model-bytes",
+    "runs-in-progress",
+    "shared-memory",
+    "managed-heap",
 ]
+# Memory came with loading, or later and is still there, or is gone again.
+When = Literal["load", "growth", "peak"]
 # The languages in which advice has lines to paste.
 Language = Literal["python", "c", "c++", "javascript"]
 
@@ -34,11 +58,41 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class MemoryCause:
+    """Why `bytes` of memory are taken. `explanation` has the evidence, a sentence each.
+
+    `settings` are names for `--apply`, to be used together. There are none where only a change of code helps.
+    """
+
+    cause: Cause
+    when: When
+    bytes: int
+    explanation: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    settings: list[str] = field(default_factory=list)
+    stack: tuple[Frame, ...] = ()
+    node: Node | None = None
+
+
+@dataclass(frozen=True)
+class LiveTensors:
+    """`count` tensors that take `bytes` together. `shape` is None for a group of several shapes."""
+
+    element_type: str
+    shape: list[int] | None
+    count: int
+    bytes: int
+
+
+@dataclass(frozen=True)
 class SessionMemory:
     """The sessions that one stack made from one model. `count` of them were alive, and the bytes are theirs.
 
     `largest_input` reads like "input_ids [16, 384]", and `largest_run` is the stack of that run.
     `most_runs` is how many runs were in progress at once.
+
+    The rest is read from the process's state. `path` is the model's, as the program gave it. `arena_peak` is
+    the most that an arena of theirs ever had in use. `threads` counts those in their pools.
     """
 
     model: str | None = None
@@ -51,6 +105,10 @@ class SessionMemory:
     largest_run: tuple[Frame, ...] = ()
     distinct_shapes: int = 0
     most_runs: int = 0
+    path: str | None = None
+    arena_peak: int | None = None
+    tensors: list[LiveTensors] = field(default_factory=list)
+    threads: int | None = None
 
 
 @dataclass(frozen=True)
@@ -63,10 +121,23 @@ class DeviceMemory:
 
 
 @dataclass(frozen=True)
+class Service:
+    """Several processes as one. A page that they share counts once in `pss`, and `parts` add up to that.
+
+    `limit` is their cgroup's.
+    """
+
+    pss: int
+    parts: dict[str, int]
+    limit: int | None = None
+
+
+@dataclass(frozen=True, repr=False)
 class Memory:
     """`start` is when the first session was ready. `cause` is None if memory hardly grew since then.
 
     `explanation` has the evidence for the cause, a sentence each. `notes` say what could not be known.
+    `causes` are all the large ones, largest first.
     """
 
     peak: Usage
@@ -79,6 +150,13 @@ class Memory:
     timeline: list[Usage] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     device: DeviceMemory | None = None
+    causes: list[MemoryCause] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
 
     @property
     def grown_to(self) -> Usage:

@@ -354,4 +354,5 @@ def doubt(report: Report) -> str | None:
         return report.error
     if not report.results:
         return "nothing was checked"
-    return "every probe was skipped" if all(r.verdict == "skipped" for r in report.results) else None
+    all_skipped = all(r.verdict == "skipped" for r in report.results)
+    return "every probe was skipped" if all_skipped and not report.inspected else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ortprobe.report import messages
-from ortprobe.report.data import MEASURED_IN_BYTES, Finding, Report, Result, Verdict, as_text
+from ortprobe.report.data import MEASURED_IN_BYTES, Finding, Report, Result, Verdict
 from ortprobe.report.memory import Memory
 from ortprobe.text import number, paragraph, plural, printable
 
@@ -76,6 +76,8 @@ def _finding_grew(finding: Finding) -> str:
 
 def sentence(report: Report) -> str:
     """The verdict alone, or such as "no leak, but memory grew by 478 MB"."""
+    if report.inspected:
+        return "inspected"
     word = label(report.verdict, report.results)
     grew = what_grew(report.results)
     return f"{word}, but {grew}" if grew and word != report.verdict else word
@@ -107,7 +109,6 @@ def memory_headline(memory: Memory, result: Result, report: Report) -> str:
     return change
 
 
-@as_text.register(Report)
 def report_text(report: Report) -> str:
     """What makes a report fail or leaves it in doubt; else its outcome."""
     several = len(report.results) > 1

@@ -189,7 +189,8 @@ def kept_outputs(**changes):
 def usage(arena_free, at=0):
     """170 MB, and the arena's free space in MB."""
     amounts = (90, 1, arena_free, 9, 18, 24, 24, 4)
-    parts = {part: round(amount * 1e6) for part, amount in zip(PARTS, amounts, strict=True)}
+    names = [part for part in PARTS if part not in ("managed-heap", "shared-memory")]
+    parts = {part: round(amount * 1e6) for part, amount in zip(names, amounts, strict=True)}
     return Usage(sum(parts.values()), parts, at)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
@@ -44,3 +44,8 @@ def aligned(rows: list[list[Text]], *, right: bool = False) -> list[Text]:
 def styled(text: str, style: str) -> Text:
     """Text whose style does not spread to what is appended to it."""
     return Text.assemble((text, style))
+
+
+def separated(blocks: Iterable[list[Text]]) -> list[Text]:
+    """The lines of the blocks, with an empty one between two."""
+    return [line for block in blocks if block for line in (Text(), *block)][1:]

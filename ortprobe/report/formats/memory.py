@@ -18,6 +18,8 @@ MEANINGS = {
     "ort-heap": "the rest of ONNX Runtime's heap",
     "allocator-free": "freed, but kept by malloc",
     "application": "the program's and its interpreter's own",
+    "managed-heap": "the heap of the JVM or of .NET",
+    "shared-memory": "shared mappings that are no files on a disk",
     "files": "code and other mapped files",
     "other": "could not be placed",
 }
@@ -87,6 +89,13 @@ def _place(stack: tuple[Frame, ...]) -> str | None:
 def session_name(session: SessionMemory) -> str:
     place = _place(session.stack)
     return printable(session.model or "unnamed model") + (f", made at {place}" if place else "")
+
+
+def model_name(session: SessionMemory, sessions: list[SessionMemory]) -> str:
+    """The whole path, if another of the `sessions` has a model of the same name."""
+    has_namesake = any(other.model == session.model and other.path != session.path for other in sessions)
+    unnamed = "a model loaded from bytes" if session.count else "no live session"
+    return (session.path if has_namesake else session.model) or unnamed
 
 
 def session_cells(session: SessionMemory) -> list[str]:

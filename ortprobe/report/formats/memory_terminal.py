@@ -8,8 +8,8 @@ from rich.text import Text
 
 from ortprobe.report import outcome
 from ortprobe.report.data import Report, Result
+from ortprobe.report.formats import inspection, summary
 from ortprobe.report.formats import memory as memory_words
-from ortprobe.report.formats import summary
 from ortprobe.report.formats.comparison import Builds
 from ortprobe.report.formats.lines import STYLES, aligned, labelled, styled
 from ortprobe.report.memory import PARTS, Memory
@@ -20,6 +20,9 @@ _MOST_ANSWERS_VERBOSE = 20
 
 def memory_blocks(report: Report, builds: Builds, verbose: bool) -> Iterator[list[Text]]:
     """A block for each answer, and with `verbose` for each of its tables."""
+    if report.inspected:
+        yield from inspection.terminal_blocks(inspection.of_report(report, every=verbose))
+        return
     answers = [
         answer
         for answer in memory_words.answers(report)

@@ -14,7 +14,7 @@ from ortprobe.report.data import Coverage, Finding, Report, Result
 from ortprobe.report.formats import summary
 from ortprobe.report.formats.comparison import Builds, verdict_cell
 from ortprobe.report.formats.comparison_terminal import comparison
-from ortprobe.report.formats.lines import STYLES, aligned, labelled, styled
+from ortprobe.report.formats.lines import STYLES, aligned, labelled, separated, styled
 from ortprobe.report.formats.memory_terminal import memory_blocks
 from ortprobe.report.formats.source import Sources
 from ortprobe.text import paragraph, plural, printable
@@ -38,6 +38,8 @@ def render(
 
     `shown` is given if each result's line was printed as it came. It has the notes that were printed too.
     """
+    if report.inspected:
+        return separated(memory_blocks(report, Builds(report), verbose))
     streamed, said = shown is not None, shown or ()
     report = replace(report, results=for_showing(report.results))
     builds = Builds(report)
@@ -67,7 +69,7 @@ def render(
     style = STYLES[verdict_cell(report.verdict, report.results).tone]
     verdict = Text.assemble((outcome.sentence(report), style), ": ", summary.conclusion(report, found))
     blocks.append([*closing, verdict])
-    return [line for block in blocks if block for line in (Text(), *block)][0 if streamed else 1 :]
+    return [Text()] * streamed + separated(blocks)
 
 
 def is_shown(finding: Finding) -> bool:

@@ -1,0 +1,87 @@
+"""Turns the state that is read from a process, a service or a core file into results."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+
+from ortprobe.judge.state import reasons
+from ortprobe.report import causes
+from ortprobe.report.command_line import without_values
+from ortprobe.report.data import Result
+from ortprobe.report.memory import DeviceMemory, Language, Memory, Service, SessionMemory, Usage
+from ortprobe.report.state import Session, State, by_model, merged_tensors
+from ortprobe.state import read_state
+from ortprobe.system.process import ProcessMemory
+
+_NOT_JUDGED = "no leak was judged, since only the memory's state was read; `ortprobe watch` finds leaks"
+
+
+def memory() -> Memory:
+    """Says where this process's memory is: its parts, its sessions, and the causes with their remedies.
+
+    It reads the state of every ONNX Runtime in the process, and needs no preparation.
+    """
+    with closing(ProcessMemory(os.getpid())) as own:
+        return memory_of(read_state(own))
+
+
+def memory_of(state: State) -> Memory:
+    usage = Usage(state.rss, state.parts)
+    found = [causes.worded(reason, state, _language(state)) for reason in reasons(state)]
+    first = next((cause for cause in found if cause.when != "load"), None)
+    on_device = [arena for session in state.sessions for arena in session.arenas if arena.on_device]
+    used = sum(arena.weights + arena.used for arena in on_device)
+    taken = used + sum(arena.free for arena in on_device)
+    return Memory(
+        usage,
+        usage,
+        first.cause if first else None,
+        first.advice if first else [],
+        first.explanation if first else [],
+        sessions=[_session_memory(sessions) for sessions in by_model(state.sessions)],
+        notes=causes.notes(state),
+        device=DeviceMemory(taken, taken, used) if on_device else None,
+        causes=found,
+    )
+
+
+def _language(state: State) -> Language:
+    """The language in which to give advice."""
+    if any("pybind11_state" in path for path in state.runtimes):
+        return "python"
+    return "javascript" if "onnxruntime_binding.node" in state.libraries else "c"
+
+
+def _session_memory(sessions: Sequence[Session]) -> SessionMemory:
+    path, peaks = sessions[0].path, [arena.peak for session in sessions for arena in session.arenas]
+    return SessionMemory(
+        model=path and os.path.basename(path),
+        count=sum(session.alive for session in sessions),
+        weights=sum(session.weights for session in sessions),
+        arena_used=sum(session.in_arenas("used") for session in sessions),
+        arena_free=sum(session.in_arenas("free") for session in sessions),
+        path=path,
+        arena_peak=max(peaks, default=None),
+        tensors=merged_tensors(sessions),
+        threads=sum(session.threads for session in sessions),
+    )
+
+
+def inspected(state: State, arguments: Sequence[str], pid: int) -> Result:
+    """Its name has only the program and the script: reports get uploaded, and arguments hold secrets."""
+    program, *rest = shlex.split(without_values(arguments))
+    words = [program, *(word for word in rest if not word.startswith(("-", "...")))]
+    name = " ".join(map(os.path.basename, words))
+    return Result(name, notes=[_NOT_JUDGED], skipped=True, pid=pid, memory=memory_of(state), inspected=True)
+
+
+def service_of(states: Sequence[State], limit: int | None) -> Service:
+    """The states must have been read with their shares."""
+    parts: Counter[str] = Counter()
+    for state in states:
+        parts.update(state.shares)
+    return Service(parts.total(), dict(parts), limit)

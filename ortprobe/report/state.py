@@ -1,0 +1,124 @@
+"""What a process's memory shows at one moment, with no history. It is plain data, and is never saved."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from ortprobe.report.memory import Cause, LiveTensors, When
+
+# What failed its check, so that its memory could not be placed.
+Gap = Literal["malloc", "session", "arena", "tensors", "provider", "managed-heap"]
+
+
+@dataclass
+class Arena:
+    """Bytes are resident ones, unless it is `on_device`. `regions` has the start and size of each.
+
+    `used` is in use beside the `weights`. `peak` and `largest` are the most that was ever in use, and the
+    largest allocation. `shrinkable` is the part of `free` that shrinkage would give back, and `shrinkages`
+    counts the regions that it has. `sessions` is how many use it.
+    """
+
+    on_device: bool = False
+    regions: list[tuple[int, int]] = field(default_factory=list)
+    sessions: int = 0
+    peak: int = 0
+    largest: int = 0
+    shrinkages: int = 0
+    weights: int = 0
+    used: int = 0
+    free: int = 0
+    shrinkable: int = 0
+
+
+@dataclass
+class Session:
+    """One session, in resident bytes. One that is not `alive` has the arenas and tensors of no session.
+
+    `path` is None for a model that was loaded from bytes, and an option if it was not recognised.
+    `weights` includes those in an arena and the `mapped_weights`. `heap` is the rest of what it has
+    allocated, apart from its thread pools and its memory patterns. An arena that is shared is listed with one
+    session. `tensors` are live and belong to none of the `runs` in progress. On the host they take
+    `tensor_bytes`, and the runs `run_bytes`.
+    """
+
+    address: int = 0
+    path: str | None = None
+    alive: bool = True
+    providers: list[str] = field(default_factory=list)
+    patterns: bool | None = None
+    profiling: bool | None = None
+    has_arena: bool = False
+    threads: int = 0
+    runs: int = 0
+    weights: int = 0
+    mapped_weights: int = 0
+    heap: int = 0
+    pool_bytes: int = 0
+    pattern_bytes: int = 0
+    arenas: list[Arena] = field(default_factory=list)
+    tensors: list[LiveTensors] = field(default_factory=list)
+    tensor_bytes: int = 0
+    run_bytes: int = 0
+
+    def in_arenas(self, name: str, *, on_device: bool = False) -> int:
+        """The sum of a field of its arenas."""
+        return sum(getattr(arena, name) for arena in self.arenas if arena.on_device == on_device)
+
+
+@dataclass(frozen=True)
+class State:
+    """`parts` add up to RSS. `shares` add up to PSS if they were asked for, and are else the same.
+
+    `runtimes` are the files that hold ONNX Runtime, and `missing` those of a core that are not at hand.
+    `libraries` are the names of all loaded files. `malloc` names the allocator, if another replaces glibc's.
+    """
+
+    parts: dict[str, int]
+    shares: dict[str, int]
+    sessions: list[Session] = field(default_factory=list)
+    runtimes: list[str] = field(default_factory=list)
+    libraries: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    managed: Literal["java", "c#"] | None = None
+    malloc: str | None = None
+    gaps: list[Gap] = field(default_factory=list)
+
+    @property
+    def rss(self) -> int:
+        return sum(self.parts.values())
+
+
+@dataclass(frozen=True)
+class Reason:
+    """`bytes` that have one cause. No byte is in two reasons.
+
+    `sessions` are those that it is about, all of one model. `settings` would give most of it back.
+    """
+
+    cause: Cause
+    when: When
+    bytes: int
+    sessions: Sequence[Session] = ()
+    settings: tuple[str, ...] = ()
+
+
+def by_model(sessions: Sequence[Session]) -> list[list[Session]]:
+    """Groups the sessions of each model. Models from bytes have no name, and are told apart by their size."""
+    groups = defaultdict(list)
+    for session in sessions:
+        groups[session.alive, session.path or f"{session.weights:.1e}"].append(session)
+    return list(groups.values())
+
+
+def merged_tensors(sessions: Sequence[Session]) -> list[LiveTensors]:
+    """The groups of live tensors of several sessions, largest first."""
+    merged: dict[str, LiveTensors] = {}
+    for group in (group for session in sessions for group in session.tensors):
+        key = f"{group.element_type} {group.shape}"
+        known = merged.get(key, replace(group, count=0, bytes=0))
+        merged[key] = replace(known, count=known.count + group.count, bytes=known.bytes + group.bytes)
+    return sorted(merged.values(), key=lambda group: -group.bytes)
