@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ortprobe.commands import check, include_dir, profile, report, run, snapshot, sweep, tune, watch
+from ortprobe.commands import check, include_dir, inspect, profile, report, run, snapshot, sweep, tune, watch
 from ortprobe.errors import UsageError
 
 _EPILOG = """examples:
@@ -15,6 +15,7 @@ _EPILOG = """examples:
   ortprobe check model.onnx         does it leak with this model?
   ortprobe run probes.py            do these sequences of calls leak?
   ortprobe watch -- ./server        does this program leak?
+  ortprobe inspect 4242             where is this running server's memory?
   ortprobe watch --pid 4242         does this running server leak?
   ortprobe tune model.onnx          which settings make this model take less memory?
   ortprobe profile model.onnx       how much does it need, and which node sets the peak?
@@ -56,7 +57,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(dest="subcommand", metavar="COMMAND")
-    for module in (check, run, watch, snapshot, report, tune, profile, sweep, include_dir):
+    for module in (check, run, inspect, watch, snapshot, report, tune, profile, sweep, include_dir):
         module.add_parser(subparsers)
 
     args, extra = parser.parse_known_args(arguments)

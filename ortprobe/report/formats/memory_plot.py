@@ -21,6 +21,8 @@ LAYERS = (
     "weights",
     "other",
     "application",
+    "managed-heap",
+    "shared-memory",
     "ort-heap",
     "arena-used",
     "arena-free",

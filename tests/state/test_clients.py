@@ -1,0 +1,103 @@
+"""What `inspect` reads agrees with what the tracer has counted, on each release and in each language."""
+
+import pytest
+from support import build, clients, downloads, managed, providers
+from support.inspecting import (
+    DENSE_BYTES,
+    FIXTURES,
+    assert_grown,
+    beside_ledger,
+    causes,
+    inspected,
+    model_folder,
+    native,
+    near,
+    python,
+    sessions,
+)
+
+pytestmark = pytest.mark.downloads
+
+
+def assert_agree(read, counted):
+    """Each part of a twentieth of RSS or more is within 10%. A snapshot adds to `files`, by its ledger."""
+    rss = sum(counted.values())
+    large = {name for name in read.keys() - {"files"} if max(read[name], counted[name]) >= rss / 20}
+    assert {name: read[name] for name in large} == {name: near(counted[name], 0.1) for name in large}
+    assert len(large) >= 2 and read["other"] == 0
+
+
+@pytest.mark.parametrize("version", ["1.14.0", "1.16.3", "1.20.1", "1.23.2", "1.32.0"])
+def test_each_release_beside_the_ledger(version):
+    memory, counted = beside_ledger(native("grown", runtime=downloads.runtime(version)))
+    assert_grown(memory)
+    assert_agree(memory["end"]["parts"], counted)
+
+
+def test_an_old_python_package_copies_its_outputs():
+    memory = inspected(
+        python("grown", clients.python("3.10")), env=clients.packages("3.10", "onnxruntime-package-1.16.3")
+    )
+    assert sessions(memory)["dense.onnx"]["weights"] == near(DENSE_BYTES)
+    assert causes(memory)["application"]["bytes"] > 100 * 2**20
+    # It loads weights into the arena, and frees them there once they are prepacked.
+    (left,) = (each for each in memory["causes"] if "arena of dense.onnx" in each["explanation"][0])
+    assert (left["cause"], left["when"], left["settings"]) == ("freed-not-returned", "load", ["shrinkage"])
+
+
+def test_node_beside_the_ledger():
+    memory, counted = beside_ledger(
+        ["node", FIXTURES / "server.js", downloads.minilm()], clients.node_modules()
+    )
+    assert_agree(memory["end"]["parts"], counted)
+    assert "enableCpuMemArena" in causes(memory)["larger-input"]["advice"][0]
+
+
+def test_sherpa_onnx_beside_the_ledger():
+    program = build.ROOT / "scripts" / "benchmark" / "real_programs.py"
+    command = [
+        clients.python("3.11"),
+        program,
+        "sherpa_onnx",
+        downloads.find("silero-vad-6.3", "silero_vad.onnx"),
+    ]
+    memory, counted = beside_ledger(command, clients.packages("3.11", "sherpa-onnx", "sherpa-onnx-core"))
+    assert_agree(memory["end"]["parts"], counted)
+    assert [each["count"] for each in memory["sessions"]] == [20]
+
+
+@pytest.mark.parametrize(
+    ("command", "advice"),
+    [
+        (lambda: managed.java(FIXTURES / "Heap.java", "-XX:+UseG1GC", "-Xms32m"), "-Xmx"),
+        (lambda: managed.java(FIXTURES / "Heap.java", "-XX:+UseZGC"), "-Xmx"),
+        (lambda: managed.csharp(FIXTURES / "Heap.cs"), "DOTNET_GCHeapHardLimit"),
+    ],
+    ids=["G1", "ZGC", ".NET"],
+)
+def test_a_managed_heap(command, advice):
+    memory = inspected([*command(), model_folder() / "dense.onnx", 150])
+    assert sessions(memory)["dense.onnx"]["weights"] == near(DENSE_BYTES)
+    heap, parts = causes(memory)["managed-heap"], memory["end"]["parts"]
+    assert heap["bytes"] == parts["managed-heap"] >= 145e6 and advice in " ".join(heap["advice"])
+    assert max(parts["application"], parts["files"], parts["shared-memory"]) < 100e6 and parts["other"] == 0
+
+
+@pytest.mark.parametrize("version", ["1.15.1", "1.32.0"])
+def test_a_device_arena_is_no_part_of_rss(version):
+    preloaded = [build.compile_library("state/device_memory.c")]
+    if version == "1.32.0":
+        command, env = native("cuda", runtime=providers.cuda().runtime), providers.cuda().env
+        preloaded.append(providers.cuda().runtime)  # by its real path, beside which it looks for providers
+    else:
+        interpreter, env = providers.cuda_package(version)
+        command = python("cuda", interpreter)
+    memory = inspected(command, env=env | {"LD_PRELOAD": ":".join(map(str, preloaded))})
+    assert memory["device"]["end"] >= memory["device"]["arena_used"] == near(DENSE_BYTES)
+    assert memory["end"]["parts"]["weights"] < DENSE_BYTES / 10
+    # The driver's memory on the host cannot be told from the program's.
+    assert (
+        memory["end"]["parts"]["application"] == 0
+        and len(memory["notes"]) == 1
+        and "provider" in memory["notes"][0]
+    )
