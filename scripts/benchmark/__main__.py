@@ -19,11 +19,22 @@ from ortprobe.api.library import open_library
 from ortprobe.api.search import find_library
 from ortprobe.errors import UsageError
 
-from . import detection, from_python, live, overhead, prediction, scale, tools
+from . import detection, from_python, inspection, live, overhead, prediction, scale, tools
 from .bench import ORTPROBE, Bench, BenchmarkError
 from .servers import section as servers
 
-_SECTIONS = ("overhead", "calls", "pytest", "verdict", "detection", "servers", "scale", "live", "profile")
+_SECTIONS = (
+    "overhead",
+    "calls",
+    "pytest",
+    "verdict",
+    "detection",
+    "servers",
+    "scale",
+    "live",
+    "inspect",
+    "profile",
+)
 
 
 def _arguments() -> argparse.Namespace:
@@ -107,6 +118,7 @@ def _run(args: argparse.Namespace, folder: Path) -> None:
             audit="lsan-stacks" in args.tools,
         ),
         "scale": lambda: scale.section(bench, tools.ortprobe_watch()),
+        "inspect": lambda: inspection.section(quick=args.quick),
         "live": lambda: live.section(quick=args.quick),
         "profile": lambda: prediction.section(bench, quick=args.quick),
     }

@@ -61,3 +61,9 @@ def test_a_peer_on_the_model_workloads_and_on_faults():
     assert len(found["LeakSanitizer, default"]) == 2
     assert found["kernel: 1 byte of heap"] == ["1"]
     assert found["tensors that pile up until just before exit"] == ["missed"]
+
+
+@pytest.mark.downloads
+def test_inspecting():
+    found = rows("--sections", "inspect")
+    assert found["sessions of 4 MB"][-1].endswith(" MB") and found["C"][-1] == "0%"
