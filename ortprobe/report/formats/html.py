@@ -8,7 +8,7 @@ from itertools import chain
 
 from ortprobe.report import messages, outcome
 from ortprobe.report.data import Coverage, Frame, Report, Result
-from ortprobe.report.formats import memory, memory_html, summary
+from ortprobe.report.formats import inspection, memory, memory_html, summary
 from ortprobe.report.formats.comparison import Builds, verdict_cell
 from ortprobe.report.formats.markup import page, paragraphs, tag
 from ortprobe.report.formats.plot import plots
@@ -19,6 +19,17 @@ _MOST_FINDINGS = 200
 
 
 def render(report: Report, sources: Sources) -> str:
+    if report.inspected:
+        sections = inspection.html_parts(
+            [*inspection.of_report(report, every=True), inspection.notes_of(report)]
+        )
+        return page(
+            "inspected", ["<header><h1>ortprobe: inspected</h1></header><main>", *sections, "</main>"]
+        )
+    return _judged(report, sources)
+
+
+def _judged(report: Report, sources: Sources) -> str:
     builds = Builds(report)
     found = summary.groups(report)
     answers = memory.answers(report)

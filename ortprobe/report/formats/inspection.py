@@ -61,8 +61,12 @@ def of_report(report: Report, *, every: bool) -> list[Section]:
         )
         name = f"{result.name} (pid {result.pid}{f'; alike and no larger are {pids}' if others else ''})"
         sections.append(of_memory(memory, name, every=every))
+    return sections
+
+
+def notes_of(report: Report) -> Section:
     notes = [*(note for result in report.results for note in result.notes), *report.notes]
-    return [*sections, Section("", notes=list(dict.fromkeys(notes)))]
+    return Section("", notes=list(dict.fromkeys(notes)))
 
 
 def _of_service(service: Service, members: list[Memory]) -> Section:

@@ -11,7 +11,7 @@ from rich.text import Text
 from ortprobe.report import messages, outcome
 from ortprobe.report.alike import for_showing
 from ortprobe.report.data import Coverage, Finding, Report, Result
-from ortprobe.report.formats import summary
+from ortprobe.report.formats import inspection, summary
 from ortprobe.report.formats.comparison import Builds, verdict_cell
 from ortprobe.report.formats.comparison_terminal import comparison
 from ortprobe.report.formats.lines import STYLES, aligned, labelled, separated, styled
@@ -39,7 +39,8 @@ def render(
     `shown` is given if each result's line was printed as it came. It has the notes that were printed too.
     """
     if report.inspected:
-        return separated(memory_blocks(report, Builds(report), verbose))
+        notes = inspection.terminal_blocks([inspection.notes_of(report)])
+        return separated([*memory_blocks(report, Builds(report), verbose), *notes])
     streamed, said = shown is not None, shown or ()
     report = replace(report, results=for_showing(report.results))
     builds = Builds(report)
