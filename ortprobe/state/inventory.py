@@ -79,7 +79,8 @@ class Inventory:
         self._count_tensors(with_values)
         for arena in self._arenas:
             self._count_arena(arena)
-        if self._blocks:
+        # The regions of an arena that could not be read would pass for a session's heap.
+        if self._blocks and "arena" not in self.gaps:
             self._count_heap(self._blocks, statics)
 
     def _add(self, part: str, amount: Amount) -> int:
@@ -167,7 +168,6 @@ class Inventory:
         for address in sorted(at for at in addresses | set(users) if is_arena(self._objects.class_of(at))):
             if not (arena := read_arena(self._objects, address)):
                 self.gaps.add("arena")
-                self._set_aside(np.array([address]))
                 continue
             taken = [(start, size) for start, size, *_ in (*arena.regions.tolist(), *arena.reserved.tolist())]
             mappings = [mapping for start, _ in taken if (mapping := self._mapping_at(start))]
