@@ -117,11 +117,17 @@ def _agreement(name: str, command: list[Any], env: dict[str, str]) -> list[str]:
     ]
 
 
+_REPEATED = """
+import sys
+from ortprobe.commands import main
+sys.exit(max(main(["inspect", sys.argv[1]]) for _ in range(int(sys.argv[2]))))
+"""
+
+
 def _busy(count: int) -> str:
     progress(f"{count:,} inspections of a busy server")
     with _support("serving").serving(_support("inspecting").native("busy")) as server:
-        for _ in range(count):
-            _inspect(server.pid)
+        output_of([sys.executable, "-c", _REPEATED, str(server.pid), str(count)])
         served = server.tell("count")
         if server.finish():
             raise BenchmarkError(f"the server failed: {server.errors}")
