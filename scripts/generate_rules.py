@@ -56,6 +56,30 @@ CALLED_BY_TRACER = [
     "ReleaseStatus",
     "ReleaseTensorTypeAndShapeInfo",
 ]
+# native/apply/calls.c calls these, or does something around them.
+KNOWN_TO_APPLY = [
+    "AddRunConfigEntry",
+    "CloneSessionOptions",
+    "CreateAndRegisterAllocator",
+    "CreateAndRegisterAllocatorV2",
+    "CreateArenaCfg",
+    "CreateCpuMemoryInfo",
+    "CreateRunOptions",
+    "CreateSessionOptions",
+    "GetErrorMessage",
+    "HasSessionConfigEntry",
+    "RegisterAllocator",
+    "ReleaseArenaCfg",
+    "ReleaseEnv",
+    "ReleaseMemoryInfo",
+    "ReleaseRunOptions",
+    "ReleaseSession",
+    "ReleaseSessionOptions",
+    "Run",
+    "RunAsync",
+    "RunWithBinding",
+    "UnregisterAllocator",
+]
 OPERATOR_MEMBERS = {
     "CREATE_KERNEL": "CreateKernel",
     "CREATE_KERNEL_V2": "CreateKernelV2",
@@ -225,7 +249,7 @@ def numbers(newest: int) -> dict[str, int]:
         "NEWEST_VERSION": newest,
         "HEADER_VERSION": int(re.findall(r"#define ORT_API_VERSION (\d+)", header)[0]),
         **{f"TYPE_{constant(name)}": number for name, number in TYPES.items()},
-        **{f"SLOT_{constant(name)}": functions[name].slot for name in CALLED_BY_TRACER},
+        **{f"SLOT_{constant(name)}": functions[name].slot for name in CALLED_BY_TRACER + KNOWN_TO_APPLY},
         **{f"OFFSET_{name}": 8 * (1 + members.index(member)) for name, member in OPERATOR_MEMBERS.items()},
     }
 

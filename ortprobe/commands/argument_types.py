@@ -107,13 +107,24 @@ def setting_names(text: str) -> tuple[Change, ...]:
     return tuple(SETTINGS[name] for name in names)
 
 
+def add_apply_argument(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--apply",
+        metavar="NAME[,NAME]",
+        type=setting_names,
+        action="extend",
+        default=[],
+        help="memory settings of `ortprobe tune` to use, such as shrinkage,no-patterns",
+    )
+
+
 def applied(args: argparse.Namespace) -> tuple[Change, ...]:
     """The settings of every --apply, each once."""
-    from ortprobe.report.changes import NO_ARENA, SHRINKAGE
+    from ortprobe.report.changes import NO_ARENA, SHRINKAGE, together
 
     if NO_ARENA in args.apply and SHRINKAGE in args.apply:
         raise UsageError("no-arena leaves no arena for shrinkage to shrink", "give --apply one of them")
-    return tuple(dict.fromkeys(args.apply))
+    return together(args.apply)
 
 
 def add_repeatable(

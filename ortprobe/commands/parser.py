@@ -36,6 +36,14 @@ class _Parser(argparse.ArgumentParser):
         defaults = {"allow_abbrev": False, "formatter_class": _Formatter}
         super().__init__(**{**defaults, **options})
 
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        """A subcommand that sets a default for `after_dashes` gets there whatever follows `--`."""
+        if self.get_default("after_dashes") is None or "--" not in args:
+            return super().parse_known_args(args, namespace)
+        parsed, extra = super().parse_known_args(args[: args.index("--")], namespace)
+        parsed.after_dashes = args[args.index("--") + 1 :]
+        return parsed, extra
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(message, f"see {self.prog} --help")
 
@@ -50,7 +58,7 @@ class _Version(argparse.Action):
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     """The arguments, with the subcommand's function as `run`."""
-    parser = _Parser(
+    parser: argparse.ArgumentParser = _Parser(
         prog="ortprobe",
         description="Finds what was created around ONNX Runtime and never released, and by whom.",
         epilog=_EPILOG,

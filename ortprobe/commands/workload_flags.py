@@ -21,9 +21,11 @@ LIBRARY_HELP = (
 _MOST_THREADS = 256
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+def add_arguments(parser: argparse.ArgumentParser, *, needs_model: bool = True) -> argparse._ArgumentGroup:
     """Adds the model and the flags about the work, and returns their group."""
-    parser.add_argument("model", metavar="MODEL", type=path, help=".onnx or .ort")
+    parser.add_argument(
+        "model", metavar="MODEL", nargs=None if needs_model else "?", type=path, help=".onnx or .ort"
+    )
     group = parser.add_argument_group("the work")
     add_repeatable(
         group,

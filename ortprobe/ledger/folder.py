@@ -9,6 +9,7 @@ import os
 import re
 import struct
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from ortprobe import contract
@@ -29,6 +30,18 @@ def write_pairs(directory: Path, pairs: Iterable[Pair]) -> None:
     """Tells the tracers that use this folder which functions to pair, beside the vendors'."""
     (directory / "pairs").write_bytes(encode([*pairs, *contract.vendor_pairs()]))
     (directory / "pairs").chmod(0o644)
+
+
+def given_environment() -> dict[str, str]:
+    """Ours, less what this process has set for its own use. Python sets LC_CTYPE in the C locale."""
+    environment = dict(os.environ)
+    with suppress(OSError):
+        given = linux.initial_environment(os.getpid())
+        for name in ("LC_CTYPE", "OPENBLAS_NUM_THREADS"):
+            environment.pop(name, None)
+            if name in given:
+                environment[name] = given[name]
+    return environment
 
 
 @needing_room()

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "apply/apply.h"
 #include "attach.h"
 #include "calls/valgrind.h"
 #include "hooks/exit_and_crash.h"
@@ -73,8 +74,9 @@ static bool begin(void) {
     valgrind_start();
     calls_start(preloaded);
     api_start();
+    apply_start();
     if (run_log_wanted) run_log_hook_heap();
-    else heap_start();
+    else if (!apply_is_measuring()) heap_start();
     mappings_start();
     descriptors_start();
     pthreads_start();

@@ -31,9 +31,8 @@ from ortprobe.inputs.types import ValueInfo
 from ortprobe.probes.ranges import Sizes
 from ortprobe.probes.settings import Settings
 from ortprobe.report import changes
-from ortprobe.report.changes import Change, Line
+from ortprobe.report.changes import Change
 from ortprobe.report.data import RuntimeInfo
-from ortprobe.report.memory import Language
 from ortprobe.system.child import Child, Limits, limit_allocations, receive, tell
 from ortprobe.system.fork_server import ForkServer
 from ortprobe.system.linux import available_memory, status_field
@@ -49,6 +48,12 @@ _SAME_AS_REQUESTED = 1
 _UNTOUCHED = 4 << 30
 
 
+def memory_limit(max_memory: int | None) -> int:
+    """The bytes that a measurement may take now."""
+    limit = int(_SHARE_OF_MEMORY * available_memory())
+    return min(limit, max_memory or limit)
+
+
 @dataclass(frozen=True)
 class Setting:
     """A combination of changes to the memory settings of ORT and glibc."""
@@ -62,9 +67,6 @@ class Setting:
     @property
     def environment(self) -> dict[str, str]:
         return dict(change.environment for change in self.changes if change.environment)
-
-    def lines(self, language: Language) -> list[Line]:
-        return [line for change in self.changes for line in change.lines[language]]
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,7 @@ class Workload:
 
     def memory_limit(self) -> int:
         """The bytes that its children may take together now."""
-        limit = int(_SHARE_OF_MEMORY * available_memory())
-        return min(limit, self.max_memory or limit)
+        return memory_limit(self.max_memory)
 
     def fork_server(self) -> ForkServer:
         """Starts a server whose children get a C++ library that suits the runtime and the operators."""
@@ -287,20 +288,21 @@ def failure_of(error: UsageError | OrtError) -> Failure:
     return Failure("run", plain_message(error))
 
 
+def _make_calls(library: Library, calls: Sequence[changes.Call | None], options: Any) -> None:
+    for function, arguments in filter(None, calls):
+        getattr(library.api, function)(options, *arguments)
+
+
 def _create_session(library: Library, plan: RunPlan) -> Session:
     api, chosen = library.api, plan.setting.changes
-    entries = [changes.NO_PREPACKING_ENTRY] if changes.NO_PREPACKING in chosen else []
     if changes.EXACT_GROWTH in chosen:
         cpu = api.CreateCpuMemoryInfo(api.OrtArenaAllocator, api.OrtMemTypeDefault)
         arena = api.CreateArenaCfg(0, _SAME_AS_REQUESTED, -1, -1)
         api.CreateAndRegisterAllocator(hold_environment(library, ExitStack()), cpu, arena)
-        entries.append(changes.SHARED_ARENA_ENTRY)
     return Session(
         library,
         plan.workload.model,
-        arena=False if changes.NO_ARENA in chosen else None,
-        mem_pattern=False if changes.NO_PATTERNS in chosen else None,
-        config=dict(entries),
+        configure=partial(_make_calls, library, [change.session_call for change in chosen]),
         threads=plan.workload.threads,
         custom_ops=plan.workload.custom_ops,
         provider=plan.workload.provider,
@@ -318,8 +320,7 @@ class LoadedModel:
         self.session = _create_session(library, plan)
         self._outputs = [info.name for info in self.session.outputs]
         self._options = library.api.CreateRunOptions()
-        if changes.SHRINKAGE in plan.setting.changes:
-            library.api.AddRunConfigEntry(self._options, *changes.SHRINKAGE_ENTRY)
+        _make_calls(library, [change.run for change in plan.setting.changes], self._options)
         self._trim = ctypes.CDLL(None).malloc_trim if changes.TRIM in plan.setting.changes else None
         concurrency = plan.workload.concurrency
         self._map = ThreadPoolExecutor(concurrency).map if concurrency > 1 else map

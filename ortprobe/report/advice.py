@@ -1,103 +1,165 @@
-"""What to do about each cause of growth. A test follows every remedy, and sees memory fall."""
+"""Puts remedies into words, with the lines to paste in the caller's language.
+
+judge/remedies.py decides which are true in a process. Tests follow each one, and see memory fall.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
-from ortprobe.report import changes
-from ortprobe.report.changes import Change, Line
-from ortprobe.report.memory import Cause, Language
-
-_NATIVE: tuple[Language, ...] = ("c", "c++")
-_NOT_NODE: tuple[Language, ...] = ("python", *_NATIVE)
-_ALL: tuple[Language, ...] = (*_NOT_NODE, "javascript")
-
-
-@dataclass(frozen=True)
-class Remedy:
-    """`sentence` has a `{}` for each line of its changes."""
-
-    cause: Cause
-    languages: tuple[Language, ...]
-    sentence: str
-    changes: tuple[Change, ...]
-
-    def lines(self, language: Language) -> list[Line]:
-        return [line for change in self.changes for line in change.lines[language]]
-
-    def text(self, language: Language) -> str:
-        return self.sentence.format(*(line.code for line in self.lines(language)))
+from ortprobe.report.changes import SETTINGS, Change, together
+from ortprobe.report.languages import BY_LANGUAGE, Language
+from ortprobe.report.outcome import round_size
+from ortprobe.report.setting_lines import has_lines, patch, to_paste, usable
+from ortprobe.text import printable
 
 
-_SHRINK = "to give it back after each run, pass run options with: {}"
-_TURNS = "to keep it from growing, let runs take turns on one"
+class Remedy(Protocol):
+    """`changes` are names of settings or of changes to code. judge/remedies.py has the rest."""
 
-# The best remedy for a cause comes first. Node needs none for concurrent runs: there they never overlap.
-REMEDIES = (
-    Remedy("larger-input", _NOT_NODE, _SHRINK, (changes.SHRINKAGE,)),
-    Remedy(
-        "larger-input",
-        ("javascript",),
-        "onnxruntime-node cannot shrink an arena; to give it back after each run, create the session with: "
-        "{} and start node after: {}",
-        (changes.NO_ARENA, changes.MMAP_THRESHOLD),
-    ),
-    Remedy("concurrent-runs", ("python",), _TURNS + " threading.Lock(): {}", (changes.TAKE_TURNS,)),
-    Remedy("concurrent-runs", ("c",), _TURNS + " mutex; before Run: {} after it: {}", (changes.TAKE_TURNS,)),
-    Remedy("concurrent-runs", ("c++",), _TURNS + " mutex; before Run: {}", (changes.TAKE_TURNS,)),
-    # With shrinkage alone, the regions that the arena frees often stay in each thread's own heap of malloc.
-    Remedy(
-        "concurrent-runs",
-        _NOT_NODE,
-        _SHRINK + " and start the program after: {}",
-        (changes.SHRINKAGE, changes.MMAP_THRESHOLD),
-    ),
-    Remedy(
-        "new-shapes",
-        _ALL,
-        "to stop keeping a memory pattern for each shape, create the session with: {}",
-        (changes.NO_PATTERNS,),
-    ),
-    Remedy("freed-not-returned", ("python",), "to give it back, call after freeing: {}", (changes.TRIM,)),
-    Remedy(
-        "freed-not-returned",
-        _NATIVE,
-        "to give it back, include <malloc.h> and call after freeing: {}",
-        (changes.TRIM,),
-    ),
-    Remedy(
-        "freed-not-returned",
-        _ALL,
-        "to have large blocks go back as they are freed, at some cost in speed, start the program after: {}",
-        (changes.MMAP_THRESHOLD,),
-    ),
-    Remedy(
-        "outputs-kept",
-        ("python",),
-        "drop each output, or keep a copy of only the part that you need, since a slice holds the whole: {}",
-        (changes.RELEASE_OUTPUT,),
-    ),
-    Remedy(
-        "outputs-kept",
-        (*_NATIVE, "javascript"),
-        "copy out what you need, then release each output: {}",
-        (changes.RELEASE_OUTPUT,),
-    ),
-    Remedy(
-        "sessions-kept",
-        ("python",),
-        "create one session and reuse it, or drop every reference to each when done with it: {}",
-        (changes.RELEASE_SESSION,),
-    ),
-    Remedy(
-        "sessions-kept",
-        (*_NATIVE, "javascript"),
-        "create one session and reuse it, or release each when done with it: {}",
-        (changes.RELEASE_SESSION,),
-    ),
-)
+    @property
+    def changes(self) -> tuple[str, ...]: ...
+    @property
+    def lowers(self) -> str: ...
+    @property
+    def bytes(self) -> int: ...
 
 
-def advice(cause: Cause, language: Language) -> list[str]:
-    """Sentences that hold the lines to paste, best first. Each works alone. Empty if none is known to."""
-    return [each.text(language) for each in REMEDIES if each.cause == cause and language in each.languages]
+_CODE_CHANGES = {
+    "smaller-input": "halve the batch or the size of the largest inputs",
+    "change-node": "change the model so that this node makes less, as by fusing it or working in pieces",
+    "take-turns": "let runs take turns",
+    "fewer-shapes": "pad inputs to a few sizes",
+    "release-output": "copy out what you need, and release each output",
+    "release-session": "create one session and reuse it, or release each when done with it",
+    "reuse-session": "create the session once, and reuse it for every request",
+    "load-from-file": "create the session from the model's path, and not from its bytes",
+    "keep-less": "keep less of what is made there, or bound it",
+    "bound-managed-heap": "keep fewer objects, or bound the heap",
+    "gpu-same-as-requested": 'give the GPU\'s provider the option arena_extend_strategy = "kSameAsRequested"',
+    "gpu-limit": "give the GPU's provider a gpu_mem_limit, in bytes; a run that needs more then fails",
+}
+# Node needs no turns, since its runs never overlap; and nor does Rust, where a run borrows its session.
+CODE_LINES: dict[str, dict[Language, list[str]]] = {
+    "take-turns": {
+        "python": ["with run_lock: outputs = session.run(None, feeds, run_options)  # one threading.Lock()"],
+        "c": [
+            "pthread_mutex_lock(&run_lock); /* before Run */",
+            "pthread_mutex_unlock(&run_lock); /* after it */",
+        ],
+        "c++": ["std::lock_guard<std::mutex> turn(run_lock); // before Run"],
+        "go": ["runLock.Lock(); defer runLock.Unlock() // one sync.Mutex, before Run"],
+        "java": ["synchronized (session) { outputs = session.run(feeds, runOptions); }"],
+        "c#": ["lock (session) outputs = session.Run(runOptions, feeds, session.OutputNames);"],
+        "ruby": ["outputs = RUN_LOCK.synchronize { session.run(nil, feeds) } # one Mutex"],
+    },
+    "release-output": {
+        "python": ["output = output[0].copy()  # a slice alone would hold the whole"],
+        "c": ["api->ReleaseValue(output);"],
+        "c++": ["output = Ort::Value(nullptr);"],
+        "javascript": ["output.dispose();"],
+    },
+    "release-session": {
+        "python": ["session = None"],
+        "c": ["api->ReleaseSession(session);"],
+        "c++": ["session = Ort::Session(nullptr);"],
+        "javascript": ["await session.release();"],
+    },
+    "bound-managed-heap": {
+        "java": ["java -Xmx512m ..."],
+        "c#": ["export DOTNET_GCHeapHardLimit=0x20000000  # 512 MiB"],
+    },
+}
+_RELEASES = {"release-output": "OrtValue", "release-session": "OrtSession"}
+_LOWERED = {
+    "idle": "idle memory",
+    "peak": "the peak",
+    "private": "private memory",
+    "device-idle": "the GPU's idle memory",
+    "device-peak": "the GPU's peak",
+}
+
+
+def word_remedies(
+    remedies: Sequence[Remedy], language: Language | None, library: str | None = None
+) -> list[str]:
+    """A text for each remedy. Its lines to paste follow its sentence, each indented by two spaces.
+
+    `library` is the installed package that makes the call, if the user's code does not. The lines are then
+    of no use, and in Python a last text has one patch for all the settings.
+    """
+    language = language or "c"
+    texts = [_remedy_text(each, language, can_paste=not library) for each in remedies]
+    settings = together(setting for each in remedies for setting in _settings(each))
+    if not (library and settings):
+        return texts
+    owner = f"{printable(library)} owns the session, so to keep {_names(settings)}"
+    if language == "python":
+        return [*texts, _with_lines(f"{owner}, patch every session", patch(settings))]
+    return [*texts, _with_lines(f"{owner}, it must have these lines", _lines(settings, language))]
+
+
+def _settings(remedy: Remedy) -> list[Change]:
+    return [SETTINGS[name] for name in remedy.changes if name in SETTINGS]
+
+
+def _names(settings: Iterable[Change]) -> str:
+    return ",".join(each.name for each in settings)
+
+
+def _lines(settings: Iterable[Change], language: Language) -> list[str]:
+    return to_paste(usable(settings, language), language)
+
+
+def _with_lines(sentence: str, lines: Sequence[str]) -> str:
+    return "\n  ".join([f"{sentence}:", *lines]) if lines else sentence
+
+
+def _remedy_text(remedy: Remedy, language: Language, *, can_paste: bool) -> str:
+    code, settings = [name for name in remedy.changes if name not in SETTINGS], _settings(remedy)
+    steps = [_code_change(name, language) for name in code]
+    steps += [f"try `ortprobe watch --apply {_names(settings)}`"] if settings else []
+    lowered = f"{_LOWERED[remedy.lowers]} by about {round_size(remedy.bytes)}"
+    sentence = f"to lower {lowered}, {', and '.join(steps)}"
+    if not can_paste:
+        return sentence
+    lines = _lines(settings, language)
+    if lacking := [each for each in settings if not has_lines(each, language)]:
+        sentence += f"; your binding cannot set {_names(lacking)}"
+        sentence += ", but this does as much" if lines else ""
+    elif lines:
+        sentence += "; to keep it"
+    return _with_lines(
+        sentence, [*(line for name in code for line in CODE_LINES.get(name, {}).get(language, [])), *lines]
+    )
+
+
+def _code_change(name: str, language: Language) -> str:
+    binding = BY_LANGUAGE.get(language)
+    if binding and language not in CODE_LINES.get(name, {}) and _RELEASES.get(name) in binding.releases:
+        return f"{_CODE_CHANGES[name]}: {binding.releases[_RELEASES[name]].advice}"
+    return _CODE_CHANGES[name]
+
+
+_FOR_CAUSE = {
+    "larger-input": ("shrinkage",),
+    "concurrent-runs": ("take-turns", "shrinkage", "mmap-threshold"),
+    "no-arena": ("no-arena", "mmap-threshold"),
+    "new-shapes": ("no-patterns",),
+    "freed-not-returned": ("trim",),
+    "outputs-kept": ("release-output",),
+    "sessions-kept": ("release-session",),
+}
+
+
+def advice(cause: str, language: Language) -> list[str]:
+    """The usual remedies for a cause, where nothing more is known of the process."""
+    names = _FOR_CAUSE.get(cause, ())
+    settings = [SETTINGS[name] for name in names if name in SETTINGS]
+    code = [name for name in names if name not in SETTINGS]
+    texts = [_with_lines(_code_change(name, language), CODE_LINES[name].get(language, [])) for name in code]
+    if settings:
+        sentence = f"try `ortprobe watch --apply {_names(settings)}`; to keep it"
+        texts.append(_with_lines(sentence, _lines(settings, language)))
+    return texts

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from ortprobe.report import changes
 from ortprobe.report.advice import advice
 from ortprobe.report.memory import Language, LiveTensors, MemoryCause
 from ortprobe.report.outcome import round_size
@@ -149,9 +148,5 @@ def _advice(reason: Reason, state: State, language: Language) -> list[str]:
     if reason.cause in ("application", "unknown"):
         return [_WATCH]
     if "no-arena" in reason.settings:
-        lines = (change.lines[language][0].code for change in (changes.NO_ARENA, changes.MMAP_THRESHOLD))
-        sentence = (
-            "shrinkage would not give it back; create the session with: {} and start the program after: {}"
-        )
-        return [sentence.format(*lines)]
+        return advice("no-arena", language)
     return advice("larger-input" if "shrinkage" in reason.settings else reason.cause, language)

@@ -1,202 +1,175 @@
-"""Changes to a program that move its memory, each with its lines in every language that has them.
+"""The memory settings: changes to a program that need no change to its logic.
 
-`advice` and `tune` both print these lines, and the tests paste them into bare programs. The C++ lines use
-onnxruntime_cxx_api.h, and the JavaScript ones onnxruntime-node, which has no run configuration, no shared
-arenas and no way to call `malloc_trim`.
+`tune`, `--apply` and the advice all read this table. setting_lines.py puts it into each language.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal, get_args
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from ortprobe.report.memory import Language
-
-# Where a line goes, in the order that a program gets there.
-Place = Literal[
-    "shell",
-    "start",
-    "session-options",
-    "run-options",
-    "before-run",
-    "run",
-    "after-run",
-    "idle",
-    "output",
-    "session",
-]
-
-SHRINKAGE_ENTRY = ("memory.enable_memory_arena_shrinkage", "cpu:0")
-NO_PREPACKING_ENTRY = ("session.disable_prepacking", "1")
-SHARED_ARENA_ENTRY = ("session.use_env_allocators", "1")
+from ortprobe.text import plural
 
 
-@dataclass(frozen=True)
-class Line:
-    place: Place
-    code: str
+class Call(NamedTuple):
+    """A function of the C API, with its arguments after the options that it changes."""
+
+    function: str
+    arguments: tuple[str | int, ...] = ()
+
+
+class ProviderOption(NamedTuple):
+    provider: str
+    key: str
+    value: str
 
 
 @dataclass(frozen=True)
 class Change:
-    """`environment` is the variable that it sets, if that is all that it does."""
+    """One setting. `session` and `run` are calls on those options, and `environment` is a variable.
+
+    `since` is the first minor version of ORT that it works in. `misfit` says why --apply may skip something.
+    """
 
     name: str
     summary: str
-    lines: Mapping[Language, tuple[Line, ...]] = field(compare=False)
+    session: Call | None = None
+    run: Call | None = None
+    provider_option: ProviderOption | None = None
     environment: tuple[str, str] | None = None
+    since: int = 8
+    misfit: str = "the program has a value of its own for it, or the model does not load with it"
+
+    @property
+    def session_call(self) -> Call | None:
+        """What the C API takes on the session's options. A provider reads its own from there too."""
+        if not self.provider_option:
+            return self.session
+        provider, key, value = self.provider_option
+        return _entry(f"ep.{provider.lower()}.{key}", value)
+
+    def works_in(self, version: str) -> bool:
+        """Whether it works in a version of ORT such as "1.20.1"."""
+        minor = version.partition(".")[2].partition(".")[0]
+        return not minor.isdecimal() or int(minor) >= self.since
 
 
-def _one_line(
-    name: str, summary: str, place: Place, *, python: str, c: str, cxx: str, javascript: str = ""
-) -> Change:
-    codes: dict[Language, str] = {"python": python, "c": c, "c++": cxx, "javascript": javascript}
-    return Change(name, summary, {language: (Line(place, code),) for language, code in codes.items() if code})
+def _entry(key: str, value: str) -> Call:
+    return Call("AddSessionConfigEntry", (key, value))
 
 
-def _variable(name: str, summary: str, variable: str, value: int) -> Change:
-    lines = (Line("shell", f"export {variable}={value}"),)
-    return Change(name, summary, dict.fromkeys(get_args(Language), lines), (variable, str(value)))
+def _shrinkage(name: str, arena: str, devices: str) -> Change:
+    return Change(
+        name,
+        f"the {arena} frees its unused regions after each run",
+        run=Call("AddRunConfigEntry", ("memory.enable_memory_arena_shrinkage", devices)),
+        misfit=f"the session has no {arena}, or the run asks for shrinkage itself",
+    )
 
 
-def _arguments(entry: tuple[str, str]) -> str:
-    return ", ".join(f'"{word}"' for word in entry)
-
-
-SHRINKAGE = _one_line(
-    "shrinkage",
-    "the arena frees its unused regions after each run",
-    "run-options",
-    python=f"run_options.add_run_config_entry({_arguments(SHRINKAGE_ENTRY)})",
-    c=f"status = api->AddRunConfigEntry(run_options, {_arguments(SHRINKAGE_ENTRY)});",
-    cxx=f"run_options.AddConfigEntry({_arguments(SHRINKAGE_ENTRY)});",
+NO_PATTERNS = Change(
+    "no-patterns", "no block is planned and kept for each input shape", Call("DisableMemPattern")
 )
-NO_ARENA = _one_line(
-    "no-arena",
-    "each tensor comes from malloc",
-    "session-options",
-    python="options.enable_cpu_mem_arena = False",
-    c="status = api->DisableCpuMemArena(options);",
-    cxx="options.DisableCpuMemArena();",
-    javascript="options.enableCpuMemArena = false;",
-)
-NO_PATTERNS = _one_line(
-    "no-patterns",
-    "no block is planned and kept for each input shape",
-    "session-options",
-    python="options.enable_mem_pattern = False",
-    c="status = api->DisableMemPattern(options);",
-    cxx="options.DisableMemPattern();",
-    javascript="options.enableMemPattern = false;",
-)
-NO_PREPACKING = _one_line(
-    "no-prepacking",
-    "weights are not copied into the layout that kernels prefer",
-    "session-options",
-    python=f"options.add_session_config_entry({_arguments(NO_PREPACKING_ENTRY)})",
-    c=f"status = api->AddSessionConfigEntry(options, {_arguments(NO_PREPACKING_ENTRY)});",
-    cxx=f"options.AddConfigEntry({_arguments(NO_PREPACKING_ENTRY)});",
-    javascript="options.extra = { ...options.extra, session: { ...options.extra?.session, "
-    "disable_prepacking: '1' } };",
-)
-# A session's own CPU arena has no settings, so this registers one with the environment.
+SHRINKAGE = _shrinkage("shrinkage", "CPU arena", "cpu:0")
+GPU_SHRINKAGE = _shrinkage("gpu-shrinkage", "GPU arena", "gpu:0")
+_BOTH_SHRINKAGES = _shrinkage("shrinkage+gpu-shrinkage", "CPU or GPU arena", "cpu:0;gpu:0")
+NO_ARENA = Change("no-arena", "each tensor comes from malloc", Call("DisableCpuMemArena"))
+# A session's own CPU arena has no settings, so one is registered with the environment.
 EXACT_GROWTH = Change(
     "same-as-requested",
     "the arena grows by what is asked for, and does not double",
-    {
-        "python": (
-            Line(
-                "start",
-                'cpu = onnxruntime.OrtMemoryInfo("Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, '
-                "onnxruntime.OrtMemType.DEFAULT)",
-            ),
-            Line(
-                "start",
-                "onnxruntime.create_and_register_allocator(cpu, onnxruntime.OrtArenaCfg(0, 1, -1, -1))",
-            ),
-            Line("session-options", f"options.add_session_config_entry({_arguments(SHARED_ARENA_ENTRY)})"),
-        ),
-        "c": (
-            Line("start", "OrtMemoryInfo *cpu = NULL;"),
-            Line("start", "OrtArenaCfg *arena = NULL;"),
-            Line("start", "status = api->CreateCpuMemoryInfo(OrtArenaAllocator, OrtMemTypeDefault, &cpu);"),
-            Line("start", "if (!status) status = api->CreateArenaCfg(0, 1, -1, -1, &arena);"),
-            Line("start", "if (!status) status = api->CreateAndRegisterAllocator(env, cpu, arena);"),
-            Line("start", "api->ReleaseArenaCfg(arena);"),
-            Line("start", "api->ReleaseMemoryInfo(cpu);"),
-            Line(
-                "session-options",
-                f"status = api->AddSessionConfigEntry(options, {_arguments(SHARED_ARENA_ENTRY)});",
-            ),
-        ),
-        "c++": (
-            Line("start", "auto cpu = Ort::MemoryInfo::CreateCpu(OrtArenaAllocator, OrtMemTypeDefault);"),
-            Line("start", "env.CreateAndRegisterAllocator(cpu, Ort::ArenaCfg(0, 1, -1, -1));"),
-            Line("session-options", f"options.AddConfigEntry({_arguments(SHARED_ARENA_ENTRY)});"),
-        ),
-    },
+    _entry("session.use_env_allocators", "1"),
+    misfit="the program has an allocator of its own, or no arena",
 )
-TRIM = _one_line(
-    "trim",
-    "malloc gives its free pages back to the system",
-    "idle",
-    python="import ctypes; ctypes.CDLL(None).malloc_trim(0)",
-    c="malloc_trim(0);",
-    cxx="malloc_trim(0);",
+NO_PREPACKING = Change(
+    "no-prepacking",
+    "weights are not copied into the layout that kernels prefer",
+    _entry("session.disable_prepacking", "1"),
 )
+NO_FOLDING = Change(
+    "no-folding",
+    "constants are worked out in each run, and not kept as weights",
+    _entry("optimization.disable_specified_optimizers", "ConstantFolding"),
+    since=18,
+)
+ONE_THREAD = Change(
+    "one-thread", "a session has no pool, and runs on the calling thread", Call("SetIntraOpNumThreads", (1,))
+)
+NO_MODEL_BYTES = Change(
+    "no-model-bytes",
+    "the Python package keeps a model's bytes in a temporary file, and not in memory",
+    misfit="the temporary file could not be written",
+)
+# OpenVINO keeps compiled kernels for each shape in two caches, its own and oneDNN's, of 5,000 and 1,024.
+SMALL_CACHES = Change(
+    "small-caches",
+    "OpenVINO and oneDNN keep 64 compiled kernels each",
+    provider_option=ProviderOption(
+        "OpenVINOExecutionProvider", "load_config", '{"CPU": {"CPU_RUNTIME_CACHE_CAPACITY": "64"}}'
+    ),
+    environment=("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64"),
+    since=24,
+    misfit="the session does not use OpenVINO, or has a load_config of its own",
+)
+TRIM = Change("trim", "malloc gives its free pages back to the system")
 # Setting the threshold at all stops glibc from raising it, up to 32 MB, each time a mapped block is freed.
 # Its usual 128 kB would leave the weights of small layers in the heap.
-MMAP_THRESHOLD = _variable(
+MMAP_THRESHOLD = Change(
     "mmap-threshold",
     "malloc unmaps each block of 32 kB or more when it is freed",
-    "MALLOC_MMAP_THRESHOLD_",
-    32768,
+    environment=("MALLOC_MMAP_THRESHOLD_", "32768"),
 )
-ONE_HEAP = _variable("one-heap", "all threads share one heap of malloc", "MALLOC_ARENA_MAX", 1)
+ONE_HEAP = Change("one-heap", "all threads share one heap of malloc", environment=("MALLOC_ARENA_MAX", "1"))
 
-# The changes that ortprobe can make to a session by itself, by the names that --apply takes.
+# By the names that --apply takes.
 SETTINGS = {
     change.name: change
     for change in (
         NO_PATTERNS,
+        SHRINKAGE,
+        GPU_SHRINKAGE,
+        NO_ARENA,
         EXACT_GROWTH,
         NO_PREPACKING,
-        SHRINKAGE,
-        NO_ARENA,
+        NO_FOLDING,
+        ONE_THREAD,
+        NO_MODEL_BYTES,
+        SMALL_CACHES,
         TRIM,
         MMAP_THRESHOLD,
         ONE_HEAP,
     )
 }
 
-TAKE_TURNS = Change(
-    "take-turns",
-    "one run at a time",
-    {
-        "python": (Line("run", "with run_lock: outputs = session.run(None, feeds, run_options)"),),
-        "c": (
-            Line("before-run", "pthread_mutex_lock(&run_lock);"),
-            Line("after-run", "pthread_mutex_unlock(&run_lock);"),
-        ),
-        "c++": (Line("before-run", "std::lock_guard<std::mutex> turn(run_lock);"),),
-    },
-)
-RELEASE_OUTPUT = _one_line(
-    "release-output",
-    "an output goes when it has been used",
-    "output",
-    python="output = output[0].copy()",
-    c="api->ReleaseValue(output);",
-    cxx="output = Ort::Value(nullptr);",
-    javascript="output.dispose();",
-)
-RELEASE_SESSION = _one_line(
-    "release-session",
-    "a session goes when it has been used",
-    "session",
-    python="session = None",
-    c="api->ReleaseSession(session);",
-    cxx="session = Ort::Session(nullptr);",
-    javascript="await session.release();",
-)
+
+def together(changes: Iterable[Change]) -> tuple[Change, ...]:
+    """Each setting once. A run has one entry for shrinkage, which lists all the arenas."""
+    chosen, both = list(changes), {SHRINKAGE, GPU_SHRINKAGE}
+    if both <= set(chosen):
+        chosen = [_BOTH_SHRINKAGES if each in both else each for each in chosen]
+    return tuple(dict.fromkeys(chosen))
+
+
+class Applied(NamedTuple):
+    """What --apply did with one setting: how many runs or sessions it changed, and how many it skipped."""
+
+    change: Change
+    changed: int
+    skipped: int
+
+
+def applied_text(applied: Applied, versions: Iterable[str]) -> str:
+    """Says what --apply did. `versions` are those of the program's runtimes."""
+    change, changed, skipped = applied
+    done = ["set " + "=".join(change.environment)] if change.environment else []
+    unit = "run" if change.run else "session"
+    if change is TRIM:
+        done.append(f"called malloc_trim {plural(changed, 'time')}")
+    elif change.session_call or not change.environment:
+        done.append(f"changed {plural(changed, unit)}")
+    if skipped:
+        is_too_old = not all(map(change.works_in, versions))
+        why = f"it needs ONNX Runtime 1.{change.since}" if is_too_old else change.misfit
+        done.append(f"skipped {plural(skipped, unit)}: {why}")
+    return f"--apply {change.name} {', and '.join(done)}"

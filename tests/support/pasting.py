@@ -12,9 +12,16 @@ import pytest
 from onnx import helper, numpy_helper
 
 from ortprobe.api.search import find_library
-from support import build, cache, clients, downloads, models
+from support import build, cache, clients, downloads, managed, models
 
-_PROGRAMS = {"python": "program.py", "c": "program.c", "c++": "program.cc", "javascript": "program.js"}
+PROGRAMS = {
+    "python": "program.py",
+    "c": "program.c",
+    "c++": "program.cc",
+    "javascript": "program.js",
+    "java": "Program.java",
+    "c#": "Program.cs",
+}
 
 
 def marks(language):
@@ -22,33 +29,43 @@ def marks(language):
     return [] if language == "python" else [pytest.mark.downloads]
 
 
-@functools.cache
-def growth(language, cause, lines=()):
-    """The bytes by which the program for `cause` grows after its first session, with `lines` pasted in."""
+def command(language, cause, lines=()):
+    """The command and the environment of the program for `cause`, with `lines` pasted in."""
     source = _pasted(language, [line for line in lines if line.place != "shell"])
     model = _cached(_MODELS[cause](), "model.onnx")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
     environment["OPENBLAS_NUM_THREADS"] = "1"
     if language == "python":
-        command = [sys.executable, source, cause, model]
-    elif language == "javascript":
-        command = ["node", "--expose-gc", source, cause, model]
-        environment |= clients.node_modules()
-    else:
-        flags = [f"-I{downloads.headers()}"] if language == "c++" else []
-        command = [build.compile_program(source, flags=flags), cause, model, find_library()]
+        return [sys.executable, source, cause, model], environment
+    if language == "javascript":
+        return ["node", "--expose-gc", source, cause, model], environment | clients.node_modules()
+    if language in ("java", "c#"):
+        build_managed = managed.java if language == "java" else managed.csharp
+        return [*build_managed(source), cause, model], environment
+    flags = [f"-I{downloads.headers()}"] if language == "c++" else []
+    return [build.compile_program(source, flags=flags), cause, model, find_library()], environment
+
+
+@functools.cache
+def growth(language, cause, lines=()):
+    """The bytes by which the program for `cause` grows after its first session, with `lines` pasted in."""
+    words, environment = command(language, cause, lines)
     script = "\n".join([*(line.code for line in lines if line.place == "shell"), 'exec "$@"'])
     done = subprocess.run(
-        ["sh", "-ec", script, "sh", *command], env=environment, capture_output=True, text=True
+        ["sh", "-ec", script, "sh", *words], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    start, end = map(int, done.stdout.split())
+    return printed_growth(done.stdout)
+
+
+def printed_growth(output):
+    start, end = map(int, output.split())
     return end - start
 
 
 def _pasted(language, lines):
     """The lines of a place replace the line that ends in its mark."""
-    name = _PROGRAMS[language]
+    name = PROGRAMS[language]
     text = (build.FIXTURES / "advice" / name).read_text()
     for place in {line.place for line in lines}:
         (mark,) = re.finditer(rf"^( *).*(#|//) @{place}\n", text, re.MULTILINE)

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from ortprobe.commands import workload_flags
-from ortprobe.commands.argument_types import add_repeatable, applied, path, setting_names, size
+from ortprobe.commands.argument_types import add_apply_argument, add_repeatable, applied, path, size
 from ortprobe.commands.probe_flags import add_provider_arguments, distinct
 from ortprobe.errors import InconclusiveError, UsageError
 
@@ -39,14 +39,7 @@ def add_parser(subparsers: Any) -> None:
     group = workload_flags.add_arguments(parser)
     add_repeatable(group, "--lib", "PATH", path, f"{workload_flags.LIBRARY_HELP}; several are compared")
     add_provider_arguments(group)
-    group.add_argument(
-        "--apply",
-        metavar="NAME[,NAME]",
-        type=setting_names,
-        action="extend",
-        default=[],
-        help="settings of `ortprobe tune` to use, such as no-patterns",
-    )
+    add_apply_argument(group)
 
     group = parser.add_argument_group("the answer")
     group.add_argument(

@@ -5,84 +5,58 @@ from __future__ import annotations
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import psutil
 
 from ortprobe.api.errors import model_name
 from ortprobe.commands.tune.digests import agree, digest_value
-from ortprobe.commands.tune.results import Measurement, Tuning
+from ortprobe.commands.tune.results import (
+    DEFAULT,
+    SECONDS_FOR_TWO_ROUNDS,
+    Measurement,
+    OnProgress,
+    Tuning,
+    settings_for,
+)
 from ortprobe.probes.ranges import Range, Sizes, check_ranges, guess_ranges, largest, left_out, mix
 from ortprobe.probes.search import search_for_inputs, search_note
 from ortprobe.probes.workload import Outcome, RunPlan, Setting, Workload, run_in_turns
-from ortprobe.report.changes import (
-    EXACT_GROWTH,
-    MMAP_THRESHOLD,
-    NO_ARENA,
-    NO_PATTERNS,
-    NO_PREPACKING,
-    ONE_HEAP,
-    SHRINKAGE,
-    TRIM,
-)
-from ortprobe.report.memory import Language
+from ortprobe.report.changes import NO_FOLDING, NO_PATTERNS, SHRINKAGE
+from ortprobe.report.languages import Language
+from ortprobe.report.setting_lines import usable
 
-DEFAULT = Setting()
-
-# Each of ORT's settings alone, then those that work together: without patterns less is allocated, with
-# shrinkage or without the arena it is freed, and glibc's settings pass what is freed on to the system.
-_COMBINATIONS = (
-    (NO_PATTERNS,),
-    (EXACT_GROWTH,),
-    (NO_PREPACKING,),
-    (SHRINKAGE,),
-    (NO_ARENA,),
-    (SHRINKAGE, NO_PATTERNS),
-    (SHRINKAGE, NO_PATTERNS, TRIM),
-    (NO_ARENA, NO_PATTERNS, TRIM),
-    (NO_ARENA, NO_PATTERNS, MMAP_THRESHOLD),
-)
-# glibc gives each thread that allocates a heap of its own, and `malloc_trim` leaves the top of those alone.
-_FOR_THREADS = ((SHRINKAGE, NO_PATTERNS, MMAP_THRESHOLD), (NO_ARENA, NO_PATTERNS, ONE_HEAP))
-
-# Other work on the machine only ever adds time, so a second round makes latencies better. It is run if both
-# fit in this many seconds, which is about as long as anyone watches a progress bar.
-_SECONDS_FOR_TWO_ROUNDS = 120
+# Python, numpy and ORT take less. A process with more, beyond twice the model's file, has made weights.
+_WITHOUT_WEIGHTS = 100_000_000
 # Over a whole mix, the hungriest setting takes about twice what one run of the largest shape does.
 _FOOTPRINT = 2
 # ORT's threads wait for each other, so a run is slowed as soon as other programs take part of one CPU.
 _BUSY = 0.2
 
-# Turns done, turns in all, and the name of what is running.
-OnProgress = Callable[[int, int, str], None]
-
-
-def settings_for(language: Language, concurrency: int) -> list[Setting]:
-    """The default, then every setting that a program in `language` can have."""
-    combinations = _COMBINATIONS + (_FOR_THREADS if concurrency > 1 else ())
-    usable = [each for each in combinations if all(language in change.lines for change in each)]
-    return [DEFAULT, *map(Setting, usable)]
-
 
 def compare(
     workload: Workload,
-    settings: Sequence[Setting],
+    language: Language,
     given: Sequence[Range],
     shape_count: int,
     round_count: int | None,
     progress: OnProgress,
 ) -> Tuning:
-    """Measures `settings`, which start with the default. If that one fails, this raises.
+    """Measures the settings that `language` can have. If the default fails, this raises.
 
     `given` are the user's ranges. Without a `round_count`, the time that a round takes decides.
     """
+    settings = settings_for(language, workload.concurrency)
     total = len(settings) * (1 + 2 * shape_count)
     progress(0, total, "loading")
     outcome = _run_default(workload, [])
     outcome.check()
     loaded = outcome.loaded
     assert loaded
+    has_folded = loaded.rss > _WITHOUT_WEIGHTS + 2 * workload.model.stat().st_size
+    if has_folded and NO_FOLDING.works_in(loaded.runtime.version):
+        settings.append(Setting(tuple(usable((NO_FOLDING, NO_PATTERNS, SHRINKAGE), language))))
     check_ranges(given, loaded.inputs, model_name(workload.model), workload.inputs)
     is_guessed = not given and not workload.inputs
     ranges = guess_ranges(loaded.inputs) if is_guessed else list(given)
@@ -102,7 +76,7 @@ def compare(
     rounds = _Rounds(workload, settings, shapes, _FOOTPRINT * outcome.runs[0].peak, progress)
     started, others_before = time.monotonic(), _cpu_seconds_of_others()
     rounds.run(round_count or 1)
-    if round_count is None and 2 * (time.monotonic() - started) <= _SECONDS_FOR_TWO_ROUNDS:
+    if round_count is None and 2 * (time.monotonic() - started) <= SECONDS_FOR_TWO_ROUNDS:
         rounds.run(1)
     capacity = (time.monotonic() - started) * len(os.sched_getaffinity(0))
     others_share = min((_cpu_seconds_of_others() - others_before) / capacity, 1)
@@ -121,6 +95,7 @@ def compare(
     return Tuning(
         model=str(workload.model),
         runtime=loaded.runtime,
+        language=language,
         ranges=ranges,
         shapes=shapes,
         concurrency=workload.concurrency,

@@ -1,14 +1,48 @@
-"""What `tune` measured, and which setting is the best trade of memory against time."""
+"""Which settings `tune` tries, what it measured, and which is the best trade of memory against time."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from ortprobe.probes.ranges import Range, Sizes
 from ortprobe.probes.workload import Setting
+from ortprobe.report.changes import (
+    EXACT_GROWTH,
+    MMAP_THRESHOLD,
+    NO_ARENA,
+    NO_PATTERNS,
+    NO_PREPACKING,
+    ONE_HEAP,
+    SHRINKAGE,
+    TRIM,
+)
 from ortprobe.report.data import RuntimeInfo
+from ortprobe.report.languages import Language
+from ortprobe.report.setting_lines import has_lines
+
+DEFAULT = Setting()
+
+# Each of ORT's settings alone, then those that work together: without patterns less is allocated, with
+# shrinkage or without the arena it is freed, and glibc's settings pass what is freed on to the system.
+_COMBINATIONS = (
+    (NO_PATTERNS,),
+    (EXACT_GROWTH,),
+    (NO_PREPACKING,),
+    (SHRINKAGE,),
+    (NO_ARENA,),
+    (SHRINKAGE, NO_PATTERNS),
+    (SHRINKAGE, NO_PATTERNS, TRIM),
+    (NO_ARENA, NO_PATTERNS, TRIM),
+    (NO_ARENA, NO_PATTERNS, MMAP_THRESHOLD),
+)
+# glibc gives each thread that allocates a heap of its own, and `malloc_trim` leaves the top of those alone.
+_FOR_THREADS = ((SHRINKAGE, NO_PATTERNS, MMAP_THRESHOLD), (NO_ARENA, NO_PATTERNS, ONE_HEAP))
+
+# Other work on the machine only ever adds time, so a second round makes latencies better. It is run if both
+# fit in this many seconds, which is about as long as anyone watches a progress bar.
+SECONDS_FOR_TWO_ROUNDS = 120
 
 # The peak is what the out-of-memory killer sees, so a lower idle size does not make up for a higher one.
 _HIGHEST_PEAK = 1.1
@@ -17,12 +51,23 @@ _LEAST_SAVING = 0.1
 # Sizes this close differ by where blocks happened to land, and another mix could swap them.
 _TIE = 0.05
 
+# Turns done, turns in all, and the name of what is running.
+OnProgress = Callable[[int, int, str], None]
+
+
+def settings_for(language: Language, concurrency: int) -> list[Setting]:
+    """The default, then every setting that a program in `language` can have."""
+    combinations = _COMBINATIONS + (_FOR_THREADS if concurrency > 1 else ())
+    possible = [each for each in combinations if all(has_lines(change, language) for change in each)]
+    return [DEFAULT, *map(Setting, possible)]
+
 
 @dataclass(frozen=True)
 class Measurement:
     """One setting's figures, in resident bytes and seconds.
 
     `outputs_agree` compares with the default's outputs. It is None if those vary from run to run.
+    `seconds` is how long a whole program took.
     """
 
     setting: Setting
@@ -31,21 +76,29 @@ class Measurement:
     latency: float
     loaded_rss: int = 0
     outputs_agree: bool | None = True
+    seconds: float | None = None
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """All that was measured. `measurements` start with the default's; `failed` says why some have none."""
+    """All that was measured. `measurements` start with the default's; `failed` says why some have none.
 
-    model: str
+    A program has a `command`, no shapes, and a `model` if it loads only one file. Its `library` is the
+    installed package that makes its sessions.
+    """
+
+    model: str | None
     runtime: RuntimeInfo
-    ranges: list[Range]
-    shapes: list[Sizes]
+    language: Language
     concurrency: int
     rounds: int
     measurements: list[Measurement]
     failed: dict[str, str]
     notes: list[str]
+    ranges: list[Range] = field(default_factory=list)
+    shapes: list[Sizes] = field(default_factory=list)
+    command: str | None = None
+    library: str | None = None
 
 
 def objection(candidate: Measurement, default: Measurement, max_slowdown: float) -> str | None:
@@ -54,9 +107,15 @@ def objection(candidate: Measurement, default: Measurement, max_slowdown: float)
         return "outputs differ"
     if candidate.peak_rss > _HIGHEST_PEAK * default.peak_rss:
         return "higher peak"
-    if candidate.latency > max_slowdown * default.latency:
+    if slowdown(candidate, default) > max_slowdown:
         return "too slow"
     return None
+
+
+def slowdown(candidate: Measurement, default: Measurement) -> float:
+    """Of the runs, or of the whole program if that is more: glibc's settings slow its own work too."""
+    whole = candidate.seconds / default.seconds if candidate.seconds and default.seconds else 0
+    return max(candidate.latency / default.latency, whole)
 
 
 def recommend(measurements: Sequence[Measurement], max_slowdown: float) -> Measurement:

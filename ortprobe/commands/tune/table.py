@@ -7,20 +7,10 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from ortprobe.commands.tune.results import Measurement, Tuning, objection, slower_alternative
+from ortprobe.commands.tune.results import Measurement, Tuning, objection, slowdown, slower_alternative
 from ortprobe.probes.workload import Setting
-from ortprobe.report.changes import TRIM, Place
-from ortprobe.report.memory import Language
+from ortprobe.report import setting_lines
 from ortprobe.text import plural, printable
-
-_PLACES: dict[Place, str] = {
-    "shell": "in the shell, before the program starts",
-    "start": "once, before any session is created",
-    "session-options": "on the options that the session is created with",
-    "run-options": "on the run options, which every run must be given",
-    "idle": "after each run, once its outputs are released",
-}
-_CLASSES: dict[Place, str] = {"session-options": "SessionOptions", "run-options": "RunOptions"}
 
 
 def render(tuning: Tuning, best: Measurement, max_slowdown: float) -> list[Text]:
@@ -35,36 +25,31 @@ def render(tuning: Tuning, best: Measurement, max_slowdown: float) -> list[Text]
     return [line for block in blocks if block for line in (Text(), *block)][1:]
 
 
-def to_paste(setting: Setting, language: Language) -> list[str]:
-    """The setting's lines in a program's order, under comments that say where they go."""
-    lines = []
-    for place, where in _PLACES.items():
-        if code := [line.code for line in setting.lines(language) if line.place == place]:
-            if language == "python" and place in _CLASSES:
-                where += f": onnxruntime.{_CLASSES[place]}()"
-            if language != "python" and place == "idle" and TRIM in setting.changes:
-                where += "; include <malloc.h>"
-            lines += [f"{'#' if language == 'python' or place == 'shell' else '//'} {where}", *code]
-    return lines
+def to_paste(setting: Setting, tuning: Tuning) -> list[str]:
+    if tuning.library and tuning.language == "python":
+        return setting_lines.patch(setting.changes)
+    return setting_lines.to_paste(setting.changes, tuning.language)
 
 
-def to_json(tuning: Tuning, best: Measurement, language: Language) -> str:
+def to_json(tuning: Tuning, best: Measurement) -> str:
     document = {
         "model": tuning.model,
+        "command": tuning.command,
         "runtime": {"path": tuning.runtime.path, "version": tuning.runtime.version},
         "shapes": tuning.shapes,
         "concurrency": tuning.concurrency,
         "rounds": tuning.rounds,
-        "language": language,
+        "language": tuning.language,
         "settings": [
             {
                 "name": each.setting.name,
                 "peak_rss": each.peak_rss,
                 "idle_rss": each.idle_rss,
                 "latency": each.latency,
+                "seconds": each.seconds,
                 "loaded_rss": each.loaded_rss,
                 "outputs_agree": each.outputs_agree,
-                "lines": to_paste(each.setting, language),
+                "lines": to_paste(each.setting, tuning),
             }
             for each in tuning.measurements
         ],
@@ -76,7 +61,13 @@ def to_json(tuning: Tuning, best: Measurement, language: Language) -> str:
 
 
 def _heading(tuning: Tuning) -> Iterator[Text]:
-    yield Text(printable(f"{tuning.model} on ONNX Runtime {tuning.runtime.version}"), "bold")
+    yield Text(
+        printable(f"{tuning.command or tuning.model} on ONNX Runtime {tuning.runtime.version}"), "bold"
+    )
+    if tuning.command:
+        seconds = tuning.measurements[0].seconds
+        yield Text(f"{plural(tuning.rounds, 'round')}; with the default it ends in {seconds:,.1f} s")
+        return
     runs = f"{len(tuning.shapes)} runs" + (f" on {tuning.concurrency} threads" * (tuning.concurrency > 1))
     shapes = plural(len({tuple(sorted(shape.items())) for shape in tuning.shapes}), "shape")
     ranges = "".join(f", {each}" for each in tuning.ranges)
@@ -89,7 +80,7 @@ def _table(tuning: Tuning, best: Measurement, max_slowdown: float) -> Iterator[T
     for each in tuning.measurements:
         remark = "best" if each is best else objection(each, default, max_slowdown) or ""
         sizes = [_megabytes(each.peak_rss), _megabytes(each.idle_rss)]
-        times = [_time(each.latency), f"{each.latency / default.latency:.2f}x"]
+        times = [_time(each.latency), f"{slowdown(each, default):.2f}x"]
         rows.append(([each.setting.name, *sizes, *times, remark], "bold green" if each is best else ""))
     widths = [max(len(cells[column]) for cells, _ in rows) for column in range(5)]
     for (name, *numbers, remark), style in rows:
@@ -105,13 +96,13 @@ def _conclusion(tuning: Tuning, best: Measurement, max_slowdown: float) -> Itera
     else:
         yield Text(
             f"  {best.idle_rss / default.idle_rss:.0%} of the default's idle memory, "
-            f"{best.peak_rss / default.peak_rss:.0%} of its peak and {best.latency / default.latency:.2f} "
+            f"{best.peak_rss / default.peak_rss:.0%} of its peak and {slowdown(best, default):.2f} "
             "times its latency" + ("; the outputs agree" if best.outputs_agree else "")
         )
     for change in best.setting.changes:
         yield Text(f"  {change.name}: {change.summary}")
     if slower := slower_alternative(tuning.measurements, best):
-        factor = slower.latency / default.latency
+        factor = slowdown(slower, default)
         yield Text(f"  {slower.setting.name} saves more at {factor:.2f} times; --max-slowdown can allow that")
 
 

@@ -9,12 +9,14 @@ from ortprobe.commands import argument_types
 from ortprobe.commands.output_flags import FAILED, add_output_arguments
 from ortprobe.commands.watch import metrics
 from ortprobe.errors import UsageError
+from ortprobe.report.changes import together
 from ortprobe.system.imports import importing
 
 _EXAMPLES = """examples:
   ortprobe watch -- ./my_tests --filter Session
   ortprobe watch --keep-status -- ./one_test
   ortprobe watch --json report.json -- node app.js
+  ortprobe watch --apply shrinkage,no-patterns -- python embed.py
   ortprobe watch --interval 60 -- python server.py
   ortprobe watch --interval 60 --metrics ortprobe.prom -- ./server
   ortprobe watch --pid 4242 --duration 300"""
@@ -63,6 +65,7 @@ def add_parser(subparsers: Any) -> None:
         action="store_true",
         help="for launching tests: end as the program did, and print no report, unless a finding fails",
     )
+    argument_types.add_apply_argument(parser)
     argument_types.add_pairs_argument(parser)
     add_output_arguments(parser, "piles", of_processes=True)
     parser.set_defaults(run=run)
@@ -82,6 +85,11 @@ def _check(args: argparse.Namespace, command: list[str]) -> None:
             "--keep-status needs a command, since only its parent learns its status",
             "leave it out with --pid",
         )
+    if args.pid is not None and args.apply:
+        raise UsageError(
+            "--apply needs a command, since a running process has made its sessions",
+            "start the program under ortprobe watch, or leave it out with --pid",
+        )
     if args.pid is None and args.duration is not None:
         raise UsageError(
             "--duration needs --pid", "to end a command after a time: ortprobe watch -- timeout 60 ./server"
@@ -100,7 +108,8 @@ def run(args: argparse.Namespace) -> int:
     with Signals() as signals, outputs:
         if args.pid is None:
             lazily = args.keep_status and outputs.interval is None
-            watched = watch(command, pairs, args.grace, signals, outputs, lazily=lazily)
+            settings = together(args.apply)
+            watched = watch(command, pairs, args.grace, signals, outputs, settings=settings, lazily=lazily)
         else:
             # Only now: importing numpy can start threads.
             from ortprobe.commands.watch.attach import attach

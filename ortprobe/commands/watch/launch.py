@@ -6,7 +6,7 @@ import errno
 import os
 import subprocess
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from ortprobe.commands.watch.descendants import Descendants
@@ -17,9 +17,11 @@ from ortprobe.commands.watch.supervisor import Supervisor
 from ortprobe.commands.watch.watcher_process import SupervisorLink, Watched, WatcherProcess
 from ortprobe.contract.pairs import Pair
 from ortprobe.errors import UsageError
+from ortprobe.ledger.applying import apply_settings, read_applied
 from ortprobe.ledger.bell import Bell
-from ortprobe.ledger.folder import ledger_files, pid_of, preload_environment
+from ortprobe.ledger.folder import given_environment, ledger_files, pid_of, preload_environment
 from ortprobe.ledger.requests import Requests
+from ortprobe.report.changes import Change, applied_text
 from ortprobe.report.command_line import process_result
 from ortprobe.report.data import Result
 from ortprobe.system import executables, linux
@@ -38,6 +40,7 @@ def watch(
     signals: Signals,
     outputs: LiveOutputs,
     *,
+    settings: Sequence[Change] = (),
     lazily: bool = False,
 ) -> Watched:
     """Runs the command to its end. `grace` is the seconds that it gets to stop after Ctrl-C.
@@ -51,7 +54,7 @@ def watch(
         folders.share_lock(directory)
         requests = stack.enter_context(Requests(directory))
         bell = stack.enter_context(closing(Bell(directory)))
-        environment = _given_environment()
+        environment = apply_settings(directory, settings, given_environment())
         if not executable.foreign:
             environment = preload_environment(directory, pairs, environment)
 
@@ -78,24 +81,15 @@ def watch(
         if program is None:
             return Watched([replace(process_result(command, None), error=executable.obstacle)])
         watched = Supervisor(program, watcher, signals, [folders.cleaner], grace).run()
+        applied = read_applied(directory, settings)
+    versions = {runtime.version for result in watched.results for runtime in result.runtimes}
     return replace(
         watched,
+        notes=[*(applied_text(each, versions) for each in applied), *watched.notes],
         results=_account_for_command(watched, command, executable, program.pid, program.returncode),
         returncode=program.returncode,
         is_unused=not (watched.results or watched.error or executable.obstacle),
     )
-
-
-def _given_environment() -> dict[str, str]:
-    """Ours, less what this process has set for its own use. Python sets LC_CTYPE in the C locale."""
-    environment = dict(os.environ)
-    with suppress(OSError):
-        given = linux.initial_environment(os.getpid())
-        for name in ("LC_CTYPE", "OPENBLAS_NUM_THREADS"):
-            environment.pop(name, None)
-            if name in given:
-                environment[name] = given[name]
-    return environment
 
 
 def _hand_over(environment: dict[str, str], names: list[str]) -> None:

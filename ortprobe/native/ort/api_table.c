@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "apply/apply.h"
 #include "ledger/intern.h"
 #include "linker/elf_image.h"
 #include "ort/arena.h"
@@ -33,9 +34,10 @@ bool runtimes_recognise(module *m) {
     return true;
 }
 
-static bool patch(word *slot, route how, word data) {
+static bool patch(word *slot, route how, word data, bool with_settings) {
     if (is_stub(*slot)) return true;
-    binding *b = stub_new(how, *slot, data, (word)slot);
+    binding *behind = with_settings ? stub_new(FRAMED(apply_call), *slot, data, (word)slot) : NULL;
+    binding *b = stub_new(how, behind ? stub_address(behind) : *slot, data, (word)slot);
     return b && image_write(slot, stub_address(b));
 }
 
@@ -45,7 +47,8 @@ static bool patch_known(word *const tables[], const size_t lengths[], int runtim
         word *table = tables[rule->table];
         bool only_releases = rule->argument_count == 1 && rule->total == 1 && rule->steps->action == STEP_RELEASE;
         route how = only_releases ? DIRECT(api_release) : FRAMED(api_is_plain(rule) ? api_plain : api_dispatch);
-        if (table && rule->slot < lengths[rule->table] && !patch(&table[rule->slot], how, api_data(i, runtime)))
+        if (table && rule->slot < lengths[rule->table] &&
+            !patch(&table[rule->slot], how, api_data(i, runtime), apply_concerns(rule)))
             return false;
     }
     return true;
@@ -56,7 +59,7 @@ static bool patch_known(word *const tables[], const size_t lengths[], int runtim
 static size_t count_newer(const word *table, size_t known, const api_base *base) {
     word lowest = ~(word)0, highest = 0;
     for (size_t slot = 0; slot < known; slot++) {
-        word function = unstubbed(table[slot]);
+        word function = originals_behind(table[slot]);
         if (function < lowest) lowest = function;
         if (function > highest) highest = function;
     }
@@ -73,7 +76,7 @@ static bool patch_unknown(word *table, size_t length, const char *table_name) {
         if (is_stub(table[slot])) continue;
         char name[64];
         snprintf(name, sizeof name, "slot %zu of %s", slot, table_name);
-        if (!patch(&table[slot], FRAMED(api_dispatch_unknown), intern_text(name))) return false;
+        if (!patch(&table[slot], FRAMED(api_dispatch_unknown), intern_text(name), false)) return false;
     }
     return true;
 }
@@ -91,7 +94,7 @@ static const char *hook(const api_base *base, int minor, int runtime) {
         if (lengths[t]) tables[t] = ((word * (*)(void)) unstubbed(tables[0][table_rules[t].getter]))();
         if (tables[t]) lengths[t] = code_run(tables[t], lengths[t]);
     }
-    originals_set(runtime, tables[0]);
+    originals_set(runtime, tables[0], minor);
     bool ok = patch_known(tables, lengths, runtime);
     for (int t = 0; t < TABLE_COUNT && ok; t++) {
         bool length_is_certain = t == 0 ? minor <= NEWEST_VERSION : minor <= HEADER_VERSION;

@@ -89,12 +89,15 @@ class Screen:
             os.close(nowhere)
 
     def _wrapped(self, line: Text) -> Iterator[Text]:
-        """Continuations are indented. A word longer than the screen, such as a path, stays whole."""
+        """Continuations are indented. A word longer than the screen, such as a path, stays whole.
+
+        So does a line with `no_wrap`, which is one to paste.
+        """
         from rich.cells import cell_len
         from rich.text import Text
 
         indent = len(line.plain) - len(line.plain.lstrip(" ")) + 2
-        while self.width is not None and line.cell_len > self.width:
+        while self.width is not None and line.cell_len > self.width and not line.no_wrap:
             plain = line.plain
             start = len(plain) - len(plain.lstrip(" "))
             gaps = [i for i in range(start + 1, len(plain)) if plain[i] == " " and plain[i - 1] != " "]

@@ -74,7 +74,31 @@ def test_ranges_are_guessed_for_a_real_model():
     assert [each["outputs_agree"] for each in done.report["settings"]] == [True] * 5
 
 
+@pytest.mark.downloads
+def test_a_program_is_measured_as_it_is_and_gets_lines_in_its_language():
+    command, environment = pasting.command("c", "larger-input")
+    flags = ("--rounds", 1, "--max-slowdown", "inf", "--json", "out.json")
+    done = run_ortprobe("tune", *flags, "--", *command, env=environment)
+    assert (done.returncode, done.report["failed"], done.report["language"]) == (0, {}, "c"), done.output
+    settings = {each["name"]: each for each in done.report["settings"]}
+    default, best = settings["default"], settings[done.report["recommended"]]
+    scores = 2800 * 2800 * 4
+    assert all(each["peak_rss"] - each["loaded_rss"] > 0.9 * scores for each in settings.values())
+    assert best["idle_rss"] < default["idle_rss"] - scores / 2
+    assert any("api->" in line for line in best["lines"])
+
+
+def test_a_program_that_fails_or_never_ends_is_not_measured(capsys):
+    assert main(["tune", "--", "sh", "-c", "echo no input >&2; exit 4"]) == 3
+    assert "no input" in capsys.readouterr().err
+    assert main(["tune", "--timeout", "0.2", "--", "sleep", "600"]) == 3
+    assert "--timeout" in capsys.readouterr().err
+
+
 BAD = {
+    "-- true": ["never ran a session", "ortprobe watch"],
+    "even.onnx -- true": ["either"],
+    "--dim rows=1..4 -- true": ["--dim", "leave it out"],
     "": ["MODEL"],
     "gone.onnx": ["gone.onnx", "does not exist"],
     "cut.onnx": ["cut.onnx", "truncated"],

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from ortprobe.commands.tune.compare import DEFAULT, summarise
+from ortprobe.commands.tune.compare import summarise
 from ortprobe.commands.tune.digests import agree, digest
+from ortprobe.commands.tune.results import DEFAULT
 from ortprobe.probes.workload import Loaded, Outcome, ShapeRun
 
 

@@ -1,16 +1,10 @@
-"""The choice among measured settings, and the lines that it prints."""
-
-from typing import get_args
+"""The choice among measured settings."""
 
 import pytest
-from support import pasting
 
-from ortprobe.commands.tune.compare import DEFAULT, settings_for
-from ortprobe.commands.tune.results import Measurement, recommend, slower_alternative
-from ortprobe.commands.tune.table import to_paste
+from ortprobe.commands.tune.results import DEFAULT, Measurement, recommend, slower_alternative
 from ortprobe.probes.workload import Setting
 from ortprobe.report import changes
-from ortprobe.report.memory import Language
 
 BASE = Measurement(DEFAULT, 1000, 1000, 1.0)
 ONE, TWO = Setting((changes.SHRINKAGE,)), Setting((changes.SHRINKAGE, changes.TRIM))
@@ -43,21 +37,3 @@ def test_fewer_changes_win_a_near_tie(idle, winner):
 def test_a_slower_setting_is_mentioned_if_it_saves_much_more(idle, mentioned):
     best, slow = Measurement(ONE, 500, 500, 1.0), Measurement(TWO, 500, idle, 3.0)
     assert slower_alternative([BASE, best, slow], best) is (slow if mentioned else None)
-
-
-@pytest.mark.parametrize("language", get_args(Language))
-def test_every_line_of_a_setting_is_printed(language):
-    for setting in settings_for(language, concurrency=2):
-        printed = [line for line in to_paste(setting, language) if not line.startswith(("#", "//"))]
-        assert sorted(printed) == sorted(line.code for line in setting.lines(language))
-
-
-@pytest.mark.parametrize("language", [pytest.param(x, marks=pasting.marks(x)) for x in get_args(Language)])
-def test_the_lines_that_no_advice_has_work_too(language):
-    def lines(*chosen):
-        return tuple(line for change in chosen for line in change.lines.get(language, ()))
-
-    no_arena = lines(changes.NO_ARENA, changes.MMAP_THRESHOLD, changes.NO_PREPACKING, changes.ONE_HEAP)
-    assert pasting.growth(language, "larger-input", no_arena) < 15e6
-    if shared := lines(changes.EXACT_GROWTH):  # that arena is used in place of the session's own
-        assert pasting.growth(language, "larger-input", no_arena + shared) > 25e6
