@@ -16,9 +16,13 @@ add_custom_command(
   OUTPUT rule_numbers.h rule_tables.c
   COMMAND ${Python_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/scripts/generate_rules.py ${CMAKE_CURRENT_BINARY_DIR}
   DEPENDS scripts/generate_rules.py ${CONTRACT})
+add_custom_command(
+  OUTPUT dotnet_assembly.c
+  COMMAND ${Python_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/scripts/generate_assembly.py dotnet_assembly.c
+  DEPENDS scripts/generate_assembly.py)
 
 file(GLOB SOURCES CONFIGURE_DEPENDS ${SOURCE}/*.c ${SOURCE}/*/*.c ${SOURCE}/arch/${CMAKE_SYSTEM_PROCESSOR}/*.[cS])
-add_library(ortprobe SHARED ${SOURCES} rule_numbers.h rule_tables.c)
+add_library(ortprobe SHARED ${SOURCES} rule_numbers.h rule_tables.c dotnet_assembly.c)
 set_target_properties(ortprobe PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
 target_include_directories(ortprobe PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_definitions(ortprobe PRIVATE _GNU_SOURCE)

@@ -9,7 +9,7 @@ from ortprobe.judge import rising
 from ortprobe.judge.evidence import Module
 from ortprobe.judge.verdict import Observation, SiteVerdict
 from ortprobe.report import languages
-from ortprobe.report.data import Party
+from ortprobe.report.data import Frame, Party
 
 HasText = Callable[[Module, str], bool]
 """Whether a library's file holds a string."""
@@ -96,6 +96,8 @@ def diagnose(head: SiteVerdict, seen: Observation, has_text: HasText) -> Diagnos
         return Diagnosis(None, "may-be-garbage")
     if site.is_handle:
         return _of_handle(head, seen, has_text)
+    if head.evidence == "lost" and owner and languages.binding_of([Frame(owner.name)]):
+        return Diagnosis("binding", "binding-never-releases")
     at_fault = "runtime" if site.by_runtime else party(owner)
     if site.resource == "thread" and not site.by_runtime:
         return Diagnosis(at_fault, "thread-not-joined")

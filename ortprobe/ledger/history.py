@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ortprobe.judge.evidence import Ages, Ids, Items, Key, Series, Snapshot, among
+from ortprobe.judge.evidence import Ages, Ids, Items, Key, Series, Snapshot, among, distinct
 from ortprobe.judge.rising import WARM_UP
 from ortprobe.ledger import layout
 from ortprobe.ledger.reader import Ledger
@@ -67,6 +67,12 @@ def _live_items(ledger: Ledger) -> Iterator[tuple[Live, Ids, NDArray[np.bool_]]]
     for parts in (tables.blocks("blocks"), tables.blocks("buffers"), tables.system()):
         for live in parts:
             yield live, np.zeros(len(live.keys), np.int64), np.zeros(len(live.keys), bool)
+
+
+def _released_at_shutdown(ledger: Ledger) -> Iterator[Ids]:
+    """The sites of handles that only the shutdown released, in parts. No sample may have seen that."""
+    for live, records in ledger.tables.handle_records(with_shutdown=True):
+        yield live.keys[records["state"] != layout.HANDLE_LIVE] & SITE_MASK
 
 
 def _items(ledger: Ledger, sites: Ids, epochs: Ids, times: Ids) -> tuple[Ids, Items]:
@@ -132,6 +138,7 @@ def read_history(ledger: Ledger, live: Snapshot) -> History:
     sampled = rows["site"].astype(np.int64)
     sites, starts, lengths = np.unique(sampled, return_index=True, return_counts=True)
     sites = sites[(lengths > 1) | (ledger.traits(sites).is_heap & (times[indices[starts]] >= WARM_UP * now))]
+    sites = distinct(sites, *_released_at_shutdown(ledger))
     dates = np.append(epochs, header["epoch"] + 1), np.append(times, now)
     owners, all_items = _items(ledger, sites, *dates)
     # The tracer counts by site. Where flags split a site, its series goes to the largest part.

@@ -67,7 +67,8 @@ MOST_NODES = 0x10
 OFFSET_BITS = 0x28
 REQUEST_EXEC = 0x3
 REQUEST_EXIT = 0x2
-REQUEST_KINDS = 0x5
+REQUEST_KEEP_CODE = 0x5
+REQUEST_KINDS = 0x6
 REQUEST_PYTHON_SHUTDOWN = 0x1
 REQUEST_REGION = 0x4
 REQUEST_SHUTDOWN = 0x0
@@ -87,6 +88,7 @@ SITE_RELEASE_ORDER = 0xE
 SITE_THREAD = 0x7
 SITE_USE_AFTER_RELEASE = 0xD
 SITE_WRONG_RELEASE = 0xB
+STATUS_ASKED_TO_STOP = 0x8000
 STATUS_EXITING = 0x8
 STATUS_FINISHED = 0x10
 STATUS_FULL = 0x1
@@ -137,7 +139,7 @@ SITE_KEY = _struct(
 )
 
 SITE = _struct(
-    128,
+    136,
     ("entry", 0, LOG_ENTRY),
     ("ticks", 8, "<u4"),
     ("clock", 12, "<u4"),
@@ -158,14 +160,15 @@ SITE = _struct(
     ("sampled_life", 88, "<u4"),
     ("freed", 92, "<u4"),
     ("collected", 96, "<u4"),
-    ("next_changed", 100, "<u4"),
-    ("eager_until", 104, "<u4"),
-    ("freed_by", 108, "<u4"),
-    ("freed_with", 112, "<u4"),
-    ("votes", 116, "<u4"),
-    ("nodes", 120, "<u4"),
-    ("node_count", 124, "<u2"),
-    ("outside_nodes", 126, "<u2"),
+    ("finalized", 100, "<u4"),
+    ("next_changed", 108, "<u4"),
+    ("eager_until", 112, "<u4"),
+    ("freed_by", 116, "<u4"),
+    ("freed_with", 120, "<u4"),
+    ("votes", 124, "<u4"),
+    ("nodes", 128, "<u4"),
+    ("node_count", 132, "<u2"),
+    ("outside_nodes", 134, "<u2"),
 )
 
 NODE_USE = _struct(
@@ -339,11 +342,11 @@ LEDGER_HEADER = _struct(
     ("last_stopped", 644, "<u4"),
     ("client_blocks", 648, "<u4"),
     ("first_run", 652, "<u4"),
-    ("requests", 656, ("<u4", (5,))),
-    ("question", 676, "<u4"),
-    ("parked", 680, "<u4"),
-    ("forked_at", 684, "<u4"),
-    ("inherits_from", 688, "<u4"),
+    ("requests", 656, ("<u4", (6,))),
+    ("question", 680, "<u4"),
+    ("parked", 684, "<u4"),
+    ("forked_at", 688, "<u4"),
+    ("inherits_from", 692, "<u4"),
     ("inherited_releases", 704, ("<u4", (256,))),
     ("answer", 1728, "S8192"),
     ("runtimes", 9920, (RUNTIME_ENTRY, (32,))),

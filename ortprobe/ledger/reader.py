@@ -153,7 +153,9 @@ class Ledger:
 
     def finalized(self) -> dict[Key, int]:
         """How many handles a garbage collector has released, for each site that has had any."""
-        return {}  # the tracer does not count them yet
+        sites = np.array(list(self.counters()), np.int64)
+        counts = self.log.column("finalized", sites)
+        return dict(zip(sites[counts > 0].tolist(), counts[counts > 0].tolist(), strict=True))
 
     def exact_calls(self, key: Key) -> int:
         """How often the group's outermost call was made, with the calls that threads have yet to flush."""

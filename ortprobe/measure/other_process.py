@@ -24,7 +24,7 @@ from ortprobe.measure.scope import MethodNames, Scope, name_addresses
 from ortprobe.measure.threads import threads_at_time_out
 from ortprobe.report.command_line import process_result
 from ortprobe.report.data import Finding, Point, Result
-from ortprobe.system.linux import STOP_SIGNALS
+from ortprobe.system.linux import is_stop
 from ortprobe.text import signal_name
 
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP}
@@ -42,6 +42,10 @@ class Ending:
     signal: int | None = None
     error: str | None = None
     asked_to_stop: bool = False
+
+    @property
+    def is_stop(self) -> bool:
+        return is_stop(-self.signal if self.signal else self.exit_code or 0)
 
 
 def own_crash(ledger: Ledger) -> str | None:
@@ -152,7 +156,7 @@ def _observe(
         scanned.reach,
         first_run=first_run,
         unread_threads=scanned.unread_threads,
-        asked_to_stop=ending.asked_to_stop,
+        asked_to_stop=ending.asked_to_stop or scope.ledger.has(layout.STATUS_ASKED_TO_STOP),
         collected_last=scope.ledger.has(layout.STATUS_EXITING),
     )
 
@@ -171,14 +175,13 @@ def judge_watched(
     if problem := own_crash(ledger):
         return replace(empty, error=problem, signal=ending.signal)
     scope, live = Scope(ledger, from_start=True), ledger.tables.snapshot()
-    end: Literal["running", "stopped", "exited"] = "exited" if _exited(ledger, ending) else "stopped"
+    had_its_chance = _exited(ledger, ending) and not ledger.has(layout.STATUS_ASKED_TO_STOP)
+    end: Literal["running", "stopped", "exited"] = "exited" if had_its_chance else "stopped"
     seen = _observe(scope, live, scanned, "running" if running else end, ending)
     retained = None if running or has_crashed(ledger, ending) else live
     findings = _crash(scope, ledger, ending) + scope.findings(seen, retained=retained)
 
-    error = (
-        None if ending.signal in STOP_SIGNALS and not scanned.refusal else _why_inconclusive(ledger, ending)
-    )
+    error = None if ending.is_stop and not scanned.refusal else _why_inconclusive(ledger, ending)
     if scanned.refusal and running:
         error = f"its memory could not be scanned: {scanned.refusal}"
     elif scanned.refusal and (seen.python_survived or end != "exited") and not ledger.full:

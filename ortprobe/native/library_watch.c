@@ -11,6 +11,7 @@
 #include "linker/got_patch.h"
 #include "linker/loader.h"
 #include "linker/module_roles.h"
+#include "managed/managed.h"
 #include "ort/api_table.h"
 
 typedef struct {
@@ -130,6 +131,7 @@ static void update(void) {
         if (m->id) continue;
         module_add_flags(m, 0);
         runtimes_attach(m);
+        managed_notice(m);
         if (m->flags & MODULE_OWNED && working_for_runtime()) record_library(m);
     }
     FOR_EACH_MODULE(m) {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ortprobe.report.data import Finding
+from ortprobe.report.data import NOT_HANDLES, Finding
 from ortprobe.report.frames import place
 from ortprobe.report.languages import BY_LANGUAGE, beyond_binding
 
@@ -123,6 +123,7 @@ def with_hint(finding: Finding) -> Finding:
         others = f"references are interchangeable, and others were taken at {places}"
         hint = f"{hint}; {others}" if hint else others
     binding = BY_LANGUAGE.get(finding.language)
-    if binding and binding.without_lines and finding.kind != "retained" and not _has_users_line(finding):
+    from_call = finding.kind != "retained" and (finding.during or finding.resource not in NOT_HANDLES)
+    if binding and binding.without_lines and from_call and not _has_users_line(finding):
         hint = "\n".join(filter(None, [hint, f"no line of yours is known: {binding.without_lines}"]))
     return replace(finding, hint=hint)

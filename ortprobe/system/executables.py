@@ -1,11 +1,17 @@
-"""Finds a command's file, and tells whether the tracer can be preloaded into it."""
+"""Finds a command's file, and tells whether the tracer can be preloaded into it.
+
+It also keeps a process's code readable, where that is deleted as the process ends.
+"""
 
 from __future__ import annotations
 
 import os
 import shutil
 import stat
+import tempfile
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from ortprobe.errors import UsageError
 from ortprobe.system import elf
@@ -117,3 +123,40 @@ def _privilege(program: str) -> str | None:
     if os.getuid() != 0 and "security.capability" in os.listxattr(program):
         return "has file capabilities"
     return None
+
+
+# The descriptors of the files that are kept, by their paths.
+_kept: dict[str, list[int]] = {}
+
+
+def keep_temporary_code(pid: int, until: ExitStack) -> None:
+    """Holds open the code that a process has from the temporary folder, so that its addresses can be named.
+
+    `go run` deletes its program once that has ended, and the JVM the libraries that it has unpacked.
+    """
+    with suppress(OSError):
+        program = os.readlink(f"/proc/{pid}/exe").removesuffix(" (deleted)")
+        mappings = (
+            line.split(None, 5) for line in os.fsdecode(Path(f"/proc/{pid}/maps").read_bytes()).splitlines()
+        )
+        code = {fields[5] for fields in mappings if len(fields) == 6 and "x" in fields[1]}
+        for path in {program, *code}:
+            if path.startswith(("/tmp/", tempfile.gettempdir() + os.sep)):
+                with suppress(OSError):
+                    descriptor = os.open(f"/proc/{pid}/exe" if path == program else path, os.O_PATH)
+                    until.callback(_let_go, path, descriptor)
+                    _kept.setdefault(path, []).append(descriptor)
+
+
+def _let_go(path: str, descriptor: int) -> None:
+    _kept[path].remove(descriptor)
+    if not _kept[path]:
+        del _kept[path]
+    os.close(descriptor)
+
+
+def readable_path(path: str) -> str:
+    """A path under which this process and its children can read a file, also one that is only kept."""
+    if path in _kept and not os.path.exists(path):
+        return f"/proc/{os.getpid()}/fd/{_kept[path][-1]}"
+    return os.path.realpath(path)

@@ -68,6 +68,11 @@ def return_free_memory() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
+def is_stop(returncode: int) -> bool:
+    """Whether a signal to stop ended a process. Shells and the JVM turn signal N into the status 128 + N."""
+    return -returncode in STOP_SIGNALS or returncode - 128 in STOP_SIGNALS
+
+
 def describe_exit(returncode: int) -> str:
     """Word a return code, which is negative for a signal, to follow the name of a process."""
     if returncode >= 0:

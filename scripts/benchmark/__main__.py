@@ -19,12 +19,13 @@ from ortprobe.api.library import open_library
 from ortprobe.api.search import find_library
 from ortprobe.errors import UsageError
 
-from . import detection, from_python, inspection, live, overhead, prediction, scale, tools
+from . import detection, from_python, inspection, live, managed, overhead, prediction, scale, tools
 from .bench import ORTPROBE, Bench, BenchmarkError
 from .servers import section as servers
 
 _SECTIONS = (
     "overhead",
+    "managed",
     "calls",
     "pytest",
     "verdict",
@@ -106,6 +107,7 @@ def _run(args: argparse.Namespace, folder: Path) -> None:
     installed = [tool for tool in found.values() if tool]
     sections: dict[str, Callable[[], str]] = {
         "overhead": lambda: overhead.section(bench, installed, args.workloads),
+        "managed": lambda: managed.section(bench),
         "calls": lambda: from_python.calls_section(bench),
         "pytest": lambda: from_python.pytest_section(bench),
         "verdict": lambda: from_python.verdict_section(bench),

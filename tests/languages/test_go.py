@@ -3,9 +3,9 @@
 import platform
 
 import pytest
-from support.languages import go_server, marked, newest_go, places
+from support.languages import FIXTURES, go_environment, go_server, marked, newest_go, places
 from support.serving import attaching, serving
-from support.watching import assert_clean, only_fault, watch
+from support.watching import assert_clean, model_folder, only_fault, watch
 
 pytestmark = pytest.mark.downloads
 needs_go_frames = pytest.mark.skipif(platform.machine() != "x86_64", reason="Go's frames are read on x86-64")
@@ -24,6 +24,14 @@ def test_outputs_that_are_never_destroyed_have_the_go_callers_line(flags, newest
     assert f"main.go:{CALLERS[0][1]} in main.handle" in done.stderr
     assert "call `Destroy()`" in finding["hint"]
     assert "ReleaseValue" not in done.stderr
+
+
+@needs_go_frames
+def test_a_program_that_go_run_deletes_still_has_its_lines():
+    with model_folder() as folder:
+        command = [newest_go(), "run", "-C", FIXTURES / "go", "-exec", f"env -C {folder}", "./server"]
+        done = watch(*command, "outputs", "return", env=go_environment())
+    assert places(only_fault(done, resource="OrtValue", count=100))[-2:] == CALLERS
 
 
 @needs_go_frames

@@ -3,22 +3,34 @@
 import pytest
 from support import clients, models
 from support.languages import FIXTURES, marked, node_modules, places
-from support.watching import assert_clean, faults, only_fault, run_bare, watch
+from support.watching import assert_clean, only_fault, run_bare, watch
 
 pytestmark = pytest.mark.downloads
 
 WEIGHTS = 1500 * 1500 * 4
 
 
-def test_kept_sessions_are_one_finding_at_the_handler_that_keeps_them():
-    command = ["node", FIXTURES / "handlers.js", "matmul.onnx"]
-    done = watch(*command, "faulty", env=clients.node_modules())
-    finding = only_fault(done, resource="OrtSession", count=30, release_with="ReleaseSession")
+HANDLERS = ("node", "--expose-gc", FIXTURES / "handlers.js", "matmul.onnx")
+
+
+@pytest.mark.parametrize("version", ["1.23.2", "newest"])
+def test_kept_sessions_are_one_finding_at_the_handler_that_keeps_them(version):
+    """The older one releases them as Node shuts down, and keeps a part of each released one until then."""
+    env = clients.node_modules() if version == "newest" else node_modules(version)
+    done = watch(*HANDLERS, "faulty", env=env)
+    finding = only_fault(done, resource="OrtSession", count=30, release_with="ReleaseSession", fails=True)
     assert places(finding)[:2] == [marked("handlers.js", "open"), marked("handlers.js", "leaky")]
     assert "await session.release()" in finding["hint"]
     assert f"handlers.js:{marked('handlers.js', 'leaky')[1]} in leakyHandler" in done.stderr
     assert "onnxruntime_binding" not in done.stderr
-    assert_clean(watch(*command, "fixed", env=clients.node_modules()))
+    assert_clean(watch(*HANDLERS, "fixed", env=env))
+
+
+def test_sessions_that_are_left_to_the_collector_are_finalized():
+    done = watch(*HANDLERS, "dropped", env=clients.node_modules())
+    finding = only_fault(done, resource="OrtSession", evidence="finalized", fails=True)
+    assert finding["count"] + (finding["waiting"] or 0) == 30
+    assert places(finding)[:2] == [marked("handlers.js", "open"), marked("handlers.js", "leaky")]
 
 
 def test_an_es_module_on_a_worker_thread_has_its_line():
@@ -47,10 +59,7 @@ def test_release_does_nothing_in_1_16_3_and_works_in_1_23_2(tmp_path):
     assert places(sessions)[0] == marked("released.js", "create")
     assert sessions["hint"].startswith("the fault is in onnxruntime-node, which has no dispose")
 
-    fixed = released("1.23.2", tmp_path)
-    assert fixed.report["verdict"] == "clean"
-    # It keeps a few hundred bytes of each released session until the object is collected.
-    assert {finding["resource"] for finding in faults(fixed)} <= {"OrtTypeInfo"}
+    assert_clean(released("1.23.2", tmp_path))
 
 
 def test_what_1_17_3_loses_in_each_run_is_its_own_fault(tmp_path):

@@ -28,12 +28,15 @@ SANITIZERS = [
 
 @functools.cache
 def generated():
-    inputs = [build.ROOT / "scripts" / "generate_rules.py", *sorted(build.CDEFS.glob("*.*"))]
+    rules, assembly = (build.ROOT / "scripts" / f"generate_{name}.py" for name in ("rules", "assembly"))
+    inputs = [rules, assembly, *sorted(build.CDEFS.glob("*.*"))]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in [*inputs, *sorted(SOURCE.rglob("*.h"))]))
-    return cache.entry(
-        f"built/rules-{digest.hexdigest()[:20]}",
-        lambda folder: subprocess.run([sys.executable, inputs[0], folder], check=True),
-    )
+
+    def fill(folder):
+        subprocess.run([sys.executable, rules, folder], check=True)
+        subprocess.run([sys.executable, assembly, folder / "dotnet_assembly.c"], check=True)
+
+    return cache.entry(f"built/rules-{digest.hexdigest()[:20]}", fill)
 
 
 def sources(machine):
@@ -43,6 +46,7 @@ def sources(machine):
         *shared,
         *sorted((SOURCE / "arch" / machine).glob("*.[cS]")),
         generated() / "rule_tables.c",
+        generated() / "dotnet_assembly.c",
     ]
 
 

@@ -6,7 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import psutil
@@ -25,7 +25,7 @@ from ortprobe.measure.scanning import Scanned, Scanner
 from ortprobe.report.command_line import process_result
 from ortprobe.report.data import Phase, Point, Result
 from ortprobe.report.suppressions import Suppression
-from ortprobe.system import linux
+from ortprobe.system import executables, linux
 
 # A signal reaches a thread as soon as that runs. One that it has not reached by then is taken to run on.
 _PARKING_SECONDS = 0.2
@@ -54,6 +54,7 @@ class Image:
         # How many API calls it had made when it last called exec, which may have failed.
         self._calls_at_exec: int | None = None
         self.holds_memory = True
+        self._kept_code = ExitStack()
         self._process: psutil.Process | None = None
         with suppress(psutil.Error):
             self._process = psutil.Process(self.pid)
@@ -109,6 +110,8 @@ class Image:
             with suppress(UsageError), self.ledger.reading():  # judging reports a damaged ledger
                 if request == layout.REQUEST_REGION:
                     text = regions.answer(self.ledger, suppressions)
+                elif request == layout.REQUEST_KEEP_CODE:
+                    executables.keep_temporary_code(self.pid, self._kept_code)
                 elif request in (layout.REQUEST_EXIT, layout.REQUEST_EXEC):
                     self._before_end(is_exec=request == layout.REQUEST_EXEC, in_a_hurry=in_a_hurry)
                 elif not in_a_hurry:
@@ -189,6 +192,11 @@ class Image:
         self._add_point("exit", None)
         self._keeper.close()
         return replace(ending, asked_to_stop=asked_to_stop)
+
+    def discard(self) -> None:
+        """Lets go of what was kept for judging it."""
+        self._kept_code.close()
+        self.ledger.path.unlink(missing_ok=True)
 
     def result(self, ending: Ending | None) -> Result:
         """Judges it. Without an `ending` it is still running, and is scanned now."""

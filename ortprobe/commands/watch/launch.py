@@ -146,7 +146,7 @@ def _account_for_command(
         return results
     ended = linux.describe_exit(returncode)
     only_launched = bool(results) and not executable.holds_runtime
-    if only_launched and (returncode == 0 or -returncode in linux.STOP_SIGNALS):
+    if only_launched and (returncode == 0 or linux.is_stop(returncode)):
         if executable.obstacle is None:
             return results
         note = f"only the command's children were watched: {executable.obstacle}"

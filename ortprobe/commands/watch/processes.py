@@ -184,7 +184,7 @@ class ProcessTable:
                 image.ledger.hand_over(estate.released)
         if image.ledger.used or self._supervisor is None:
             self._ended.add(image.order, image.result(ending), alone=image.pid == self._news.command)
-        image.ledger.path.unlink(missing_ok=True)
+        image.discard()
 
     def running(self, ledgers: Collection[str] = ()) -> list[Result]:
         """How things stand in the processes that have not ended, or in those with these `ledgers`."""

@@ -51,10 +51,10 @@ static COLD void ask_python(call *c, python_stack_finder finder) {
     if (place & PLACE_HELPER) c->traits |= TRAIT_HELPER;
 }
 
-static u32 (*find_other_place)(void);
+static u32 (*find_other_place)(const call *);
 static u32 no_python(void) { return 0; }
 
-void calls_ask_for_places(u32 (*finder)(void)) {
+void calls_ask_for_places(u32 (*finder)(const call *)) {
     STORE(find_other_place, finder);
     /* Sends every call through calls_prepare(), without another test in call_enter(). */
     if (!LOAD(find_python_stack)) STORE(find_python_stack, no_python);
@@ -65,7 +65,7 @@ void calls_prepare(call *c, bool from_python) {
     bool by_ffi = finder && !from_python && module_flags_at(c->from->pc) & MODULE_FFI;
     if (finder && (from_python || by_ffi)) ask_python(c, finder);
     if (by_ffi && LOAD(note_ffi_call)) note_ffi_call();
-    if (!c->place && LOAD(find_other_place)) c->place = find_other_place();
+    if (!c->place && LOAD(find_other_place)) c->place = find_other_place(c);
     if (!self.enrolled || self.loaded) keeper_start();
     if (!self.enrolled) thread_enrol();
     if (self.in_statics) c->traits |= TRAIT_ONCE;

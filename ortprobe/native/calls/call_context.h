@@ -29,7 +29,7 @@ extern python_stack_finder find_python_stack;
 /* If it is set, it runs at each call that Python makes through cffi or ctypes. */
 extern void (*note_ffi_call)(void);
 /* From now on, a call that has no Python frames gets the text that `finder` returns. */
-void calls_ask_for_places(u32 (*finder)(void));
+void calls_ask_for_places(u32 (*finder)(const call *));
 
 /* Catches up with libraries that a thread has loaded. */
 extern void (*calls_update_libraries)(void);

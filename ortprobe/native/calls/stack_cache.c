@@ -23,12 +23,15 @@ u64 site_frame(word pc) {
     return m ? (u64)LOAD(m->id) << OFFSET_BITS | (pc - 1 - m->base) : 0;
 }
 
-/* Python's memory is not ORT's, even when a callback allocates it in the middle of a call. */
-static bool is_pythons(const word *pcs, int depth) {
+/* The memory of Python, the JVM or .NET is not ORT's, even when a callback allocates it in the middle of a call. */
+static bool is_a_languages(const word *pcs, int depth) {
     for (int i = 0; i < depth; i++) {
-        u32 flags = module_flags_at(pcs[i] - 1);
+        const module *m = module_at(pcs[i] - 1);
+        if (!m) return true; /* generated code */
+        u32 flags = LOAD(m->flags);
         if (flags & (MODULE_OWNED | MODULE_RUNTIME | MODULE_CLIENT)) return false;
         if (flags & (MODULE_INTERPRETER | MODULE_FFI | MODULE_EXTENSION)) return true;
+        if (m->serves_a_language && !(flags & MODULE_PROGRAM)) return true;
     }
     return false;
 }
@@ -61,7 +64,7 @@ static void note_caller(word pc) {
 static u32 make(const site_key *key, const word *pcs, int depth) {
     INSIDE_TRACER;
     if ((key->kind == SITE_HEAP || key->kind == SITE_THREAD || key->traits & TRAIT_UNLESS_PYTHONS) &&
-        is_pythons(pcs, depth))
+        is_a_languages(pcs, depth))
         return IGNORED;
     if (key->kind == SITE_CALL && key->runtime && !(key->traits & TRAIT_PYTHON) && depth) note_caller(pcs[0]);
     full_key full = {.key = *key};

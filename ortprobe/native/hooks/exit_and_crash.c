@@ -72,8 +72,15 @@ static void wait_for_scan_and_exit(word status) {
     arch_system_call(SYS_exit_group, status, 0, 0, 0);
 }
 
+/* The JVM, and many a handler, ends with the status that a shell gives to a death by that signal. */
+static void note_status(int status) {
+    int number = (status & 0xff) - 128;
+    if (number == SIGTERM || number == SIGINT || number == SIGHUP) storage_mark(STATUS_ASKED_TO_STOP);
+}
+
 static word on_immediate_exit(frame *f, const binding *b) {
     if (!system_recording()) return pass_through(f, b);
+    note_status((int)f->registers[0]);
     note_last_thread();
     if (can_wait_for_scan()) wait_for_scan_and_exit(f->registers[0]);
     return call_original(f, b);
@@ -88,6 +95,7 @@ static __attribute__((destructor)) void on_exit_handlers(void) {
 
 /* All that exit() would still do is to flush the streams, which a parked thread could have locked. */
 static void after_exit_handlers(int status, UNUSED void *unused) {
+    if (system_recording()) note_status(status);
     if (!can_wait_for_scan()) return;
     fcloseall();
     note_last_thread();

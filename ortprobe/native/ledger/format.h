@@ -114,6 +114,7 @@ typedef struct {
     u32 live_count, peak_count, sampled_count;
     u32 longest_life, sampled_life; /* of a resource that has ended, in calls of the thread that made it */
     u32 freed, collected;           /* how many have ended, and how many of those inside a garbage collector */
+    u32 finalized, unused;          /* of handles, counted or not: how many a collector released. It is atomic */
     u32 next_changed;               /* links the sites that changed since the last sample; 0 if this one did not */
     u32 eager_until;                /* the epoch up to which new resources are counted at once */
     u32 freed_by;                   /* a text: the API function in progress at the latest free; or FREED_AT_EXIT */
@@ -275,12 +276,21 @@ enum {
     STATUS_UNFOLLOWED = 32, /* an object's heap block was not found */
     STATUS_STOPPED = 64,    /* frees are no longer followed either */
     STATUS_NO_ARENA = 128,  /* a runtime's arena could not be hooked */
+    STATUS_ASKED_TO_STOP = 1 << 15, /* its runtime handles a signal to stop, or its exit status says that it did */
     STATUS_OWN_CRASH = 256, /* the tracer's own code faulted, at the first of `crash_frames` */
     STATUS_USED = 512,      /* a runtime is `used` or has a `refusal`, or the tracer crashed: there will be a result */
 };
 
 /* What a process waits for its watcher to do: see watcher.h. */
-enum { REQUEST_SHUTDOWN, REQUEST_PYTHON_SHUTDOWN, REQUEST_EXIT, REQUEST_EXEC, REQUEST_REGION, REQUEST_KINDS };
+enum {
+    REQUEST_SHUTDOWN,
+    REQUEST_PYTHON_SHUTDOWN,
+    REQUEST_EXIT,
+    REQUEST_EXEC,
+    REQUEST_REGION,
+    REQUEST_KEEP_CODE,
+    REQUEST_KINDS,
+};
 
 typedef struct {
     u64 magic;
@@ -312,7 +322,7 @@ typedef struct {
     u32 parked;                  /* how many threads stand still, for REQUEST_EXIT */
     u32 forked_at;               /* the epoch of its latest fork, plus 1 */
     u32 inherits_from;           /* the id of its nearest ancestor that had used ORT before the fork */
-    u8 padding[12];
+    u8 padding[8];
     u32 inherited_releases[MAX_TYPES]; /* how many handles from before the fork it has released, by type */
     char answer[8192];                 /* the watcher's, to a question */
     runtime_entry runtimes[MAX_RUNTIMES];

@@ -66,7 +66,7 @@ static bool serves_a_language(const module *m) {
 
 bool module_can_be_client(const module *m) {
     return !m->is_tracer && !(m->flags & (MODULE_SYSTEM | MODULE_INTERPRETER | MODULE_FFI | MODULE_OWNED)) &&
-           !serves_a_language(m);
+           !m->serves_a_language;
 }
 
 module *module_add(const struct dl_phdr_info *info, bool loaded_by_runtime) {
@@ -77,6 +77,7 @@ module *module_add(const struct dl_phdr_info *info, bool loaded_by_runtime) {
     word end = image_read(&found, info);
     found.is_tracer = (word)module_add >= found.code_start && (word)module_add < found.code_end;
     found.flags = role(&found, loaded_by_runtime);
+    found.serves_a_language = serves_a_language(&found);
     word code_end = found.code_end;
     found.code_end = 0;
     *m = found;

@@ -13,7 +13,7 @@ typedef struct {
     word base;
     u32 flags;
     u32 id; /* in the log; 0 before there is a ledger */
-    bool is_tracer;
+    bool is_tracer, serves_a_language;
     bool present;    /* seen by the current scan */
     bool has_called; /* any thread sets it, and the next scan acts on it */
     bool hooked_as_client;

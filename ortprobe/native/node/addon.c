@@ -1,8 +1,11 @@
 #include "node/addon.h"
 
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "calls/call_context.h"
+#include "hooks/exit_and_crash.h"
 #include "linker/elf_image.h"
 #include "linker/got_patch.h"
 #include "node/napi.h"
@@ -19,6 +22,7 @@ extern const char node_script[] __attribute__((visibility("hidden")));
 static __thread struct {
     napi_ref find_place;
     u32 place;
+    const module *addon;
 } script __attribute__((tls_model("initial-exec")));
 
 /* Threads that fill this in at once write the same values. */
@@ -31,8 +35,13 @@ static bool find_napi(const module *node) {
     return found;
 }
 
-static u32 current_place(void) { return script.place; }
-static void forget_script(UNUSED void *unused) { script.find_place = NULL; }
+static u32 current_place(UNUSED const call *c) { return script.place; }
+
+/* Runs as the thread ends, before the finalizers of the objects that are left. */
+static void forget_script(UNUSED void *unused) {
+    script.find_place = NULL;
+    if (syscall(SYS_gettid) == getpid()) process_begin_shutdown(REQUEST_SHUTDOWN);
+}
 
 static bool has_exception(napi_env env) {
     bool pending = true;
@@ -82,9 +91,9 @@ static word on_addon_entered(frame *f, const binding *b) {
     return call_original(f, b);
 }
 
-static word wrapped(word callback) {
+static word wrapped(word callback, frame_handler handler) {
     INSIDE_TRACER;
-    binding *b = callback && !is_stub(callback) ? stub_shared(FRAMED(on_addon_entered), callback, 0) : NULL;
+    binding *b = callback && !is_stub(callback) ? stub_shared(FRAMED(handler), callback, 0) : NULL;
     return b ? stub_address(b) : callback;
 }
 
@@ -100,7 +109,8 @@ static bool wrap_callback(frame *f) {
         if (!find_napi(node)) return false;
     }
     start_script((napi_env)f->registers[0]);
-    f->registers[3] = wrapped(f->registers[3]);
+    script.addon = addon;
+    f->registers[3] = wrapped(f->registers[3], on_addon_entered);
     return true;
 }
 
@@ -115,14 +125,31 @@ static word on_define_class(frame *f, const binding *b) {
     napi_property properties[count + 1];
     for (size_t i = 0; i < count; i++) {
         properties[i] = ((const napi_property *)*argument(f, 6))[i];
-        properties[i].method = wrapped(properties[i].method);
-        properties[i].getter = wrapped(properties[i].getter);
+        properties[i].method = wrapped(properties[i].method, on_addon_entered);
+        properties[i].getter = wrapped(properties[i].getter, on_addon_entered);
     }
     *argument(f, 6) = (word)properties;
     return arch_forward(f, b->original);
 }
 
+static void end_collecting(UNUSED const bool *mark) { self.collecting = false; }
+
+/* The finalizers that run as a thread ends come after forget_script(). The program had kept their objects. */
+static word on_finalizer(frame *f, const binding *b) {
+    ON_LEAVING(end_collecting) UNUSED const bool mark = self.collecting = script.find_place;
+    return call_original(f, b);
+}
+
+/* Its fourth argument is the finalizer of the object that it wraps. */
+static word on_wrap(frame *f, const binding *b) {
+    word finalizer = f->registers[3];
+    if (!recording() || !script.find_place || module_at(finalizer) != script.addon) return pass_through(f, b);
+    f->registers[3] = wrapped(finalizer, on_finalizer);
+    return call_original(f, b);
+}
+
 void node_start(void) {
+    imports_add("napi_wrap", FRAMED(on_wrap), 0, 0);
     imports_add("napi_create_function", FRAMED(on_create_function), 0, 0);
     imports_add("napi_define_class", FRAMED(on_define_class), 0, 0);
 }

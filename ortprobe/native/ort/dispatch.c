@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "linker/got_patch.h"
+#include "managed/managed.h"
 #include "ort/allocator_struct.h"
 #include "ort/allocators.h"
 #include "ort/callbacks.h"
@@ -189,10 +190,16 @@ INLINE void finish(visit *v) {
     call_leave(&v->call);
 }
 
+static COLD void note_first_use(runtime_entry *runtime) {
+    storage_mark(STATUS_USED);
+    STORE(runtime->used, 1);
+    managed_keep_code();
+}
+
 /* Returns the runtime's module. */
 INLINE u32 note_use(const binding *b) {
     runtime_entry *runtime = &ledger->runtimes[b->data & 0xff];
-    if (UNLIKELY(!LOAD(runtime->used))) storage_mark(STATUS_USED), STORE(runtime->used, 1);
+    if (UNLIKELY(!LOAD(runtime->used))) note_first_use(runtime);
     if (UNLIKELY(!LOAD(ledger->called[b->data >> 8]))) STORE(ledger->called[b->data >> 8], 1);
     return runtime->module;
 }
@@ -276,7 +283,10 @@ word api_release(word address, UNUSED word second, UNUSED word third, const bind
     ON_LEAVING(call_leave)
     call c = {.from = CALLER(), .function = names[b->data >> 8], .runtime = note_use(b), .releases = true};
     call_enter(&c, false);
-    if (handles_release(&c, type, address, true)) original(address);
+    if (!handles_release(&c, type, address, true)) return 0;
+    /* Atomic, because a runtime may have several threads for finalizers. */
+    if (UNLIKELY(self.collecting) && !c.outer && self.releasing) ADD(site_at(self.releasing)->finalized, 1);
+    original(address);
     return 0;
 }
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ortprobe.system.elf import UNREADABLE, Elf, string_at
+from ortprobe.system.executables import readable_path
 from ortprobe.system.symbols.demangle import readable
 from ortprobe.system.symbols.lines import SourceLine, debug_lines, go_lines
 from ortprobe.system.symbols.methods import VirtualMethods
@@ -69,7 +70,7 @@ def method_name(path: str, address: int) -> str | None:
 
 @lru_cache(maxsize=8)
 def _virtual_methods(path: str, version: tuple[int, ...]) -> VirtualMethods | None:
-    elf = Elf(path)
+    elf = Elf(readable_path(path))
     return VirtualMethods(elf) if b"N11onnxruntime" in elf.contents(".rodata") else None
 
 
@@ -82,7 +83,7 @@ def _known(path: str, version: tuple[int, ...]) -> dict[int, tuple[CodeLocation,
 def _file_version(path: str) -> tuple[int, ...]:
     """A key for the caches, which keeps a rebuilt file from getting its old answers."""
     try:
-        status = os.stat(path)
+        status = os.stat(readable_path(path))
     except (OSError, ValueError):
         return ()
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
@@ -93,7 +94,7 @@ def _look_up(path: str, addresses: list[int]) -> dict[int, tuple[CodeLocation, .
     symbols: dict[int, str] = {}
     lines: dict[int, list[SourceLine]] = {}
     with suppress(*UNREADABLE):  # what was read before the damage still counts
-        elf = Elf(os.path.realpath(path))
+        elf = Elf(readable_path(path))
         in_code = [address for address in addresses if elf.is_code(address)]
         symbols = _functions_at(elf, in_code)
         debug = elf if _has_lines(elf) else _separate_debug_file(elf)
