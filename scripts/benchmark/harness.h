@@ -80,7 +80,7 @@ static void close_runtime(void) {
     api->ReleaseEnv(env);
 }
 
-static OrtSession *create_session(const char *model, bool with_custom_op) {
+static inline OrtSession *create_session(const char *model, bool with_custom_op) {
     OrtSessionOptions *options;
     OrtSession *session;
     check(api->CreateSessionOptions(&options));
@@ -100,7 +100,7 @@ static inline OrtValue *create_small_tensor(void) {
 }
 
 /* Runs the custom operator's model and returns its output. */
-static OrtValue *run_custom_op(OrtSession *session) {
+static inline OrtValue *run_custom_op(OrtSession *session) {
     OrtValue *input = create_small_tensor(), *output = NULL;
     const OrtValue *inputs[] = {input};
     check(api->Run(session, NULL, (const char *[]){"x"}, inputs, 1, (const char *[]){"y"}, 1, &output));
