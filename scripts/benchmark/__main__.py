@@ -19,13 +19,15 @@ from ortprobe.api.library import open_library
 from ortprobe.api.search import find_library
 from ortprobe.errors import UsageError
 
-from . import detection, from_python, inspection, live, managed, overhead, prediction, scale, tools
+from . import detection, footprint, from_python, inspection, live, managed, overhead, prediction, scale, tools
 from .bench import ORTPROBE, Bench, BenchmarkError
 from .servers import section as servers
 
 _SECTIONS = (
     "overhead",
     "managed",
+    "memory",
+    "stall",
     "calls",
     "pytest",
     "verdict",
@@ -105,9 +107,12 @@ def _run(args: argparse.Namespace, folder: Path) -> None:
     bench = _bench(library, folder, args.quick)
     found = {name: tools.find_tool(name) for name in args.tools}
     installed = [tool for tool in found.values() if tool]
+    frugal_peers = [tool for name, tool in found.items() if tool and name in ("lsan", "heaptrack")]
     sections: dict[str, Callable[[], str]] = {
         "overhead": lambda: overhead.section(bench, installed, args.workloads),
         "managed": lambda: managed.section(bench),
+        "memory": lambda: footprint.memory_section(bench, frugal_peers, quick=args.quick),
+        "stall": lambda: footprint.stall_section(bench, quick=args.quick),
         "calls": lambda: from_python.calls_section(bench),
         "pytest": lambda: from_python.pytest_section(bench),
         "verdict": lambda: from_python.verdict_section(bench),

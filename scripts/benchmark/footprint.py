@@ -32,7 +32,11 @@ def memory_section(bench: Bench, peers: Sequence[Tool], *, quick: bool) -> str:
     programs = {f"{count:,} blocks of its own": _steady(bench, count, 3) for count in bench.blocks}
     if not quick:
         programs["MiniLM inference"] = bench.loop("inference")
-        programs["4 preloaded gunicorn workers"] = [sys.executable, str(HERE / "preloaded.py"), bench.minilm()]
+        programs["4 preloaded gunicorn workers"] = [
+            sys.executable,
+            str(HERE / "preloaded.py"),
+            bench.minilm(),
+        ]
     prefixes = {"ortprobe": _WATCH, "with `--interval 1`": _WATCH_EACH_SECOND}
     rows = []
     for label, command in programs.items():
@@ -46,7 +50,7 @@ def memory_section(bench: Bench, peers: Sequence[Tool], *, quick: bool) -> str:
     return "\n\n".join(
         [
             "## Peak memory",
-            "The highest sum of the PSS of all processes, the checker's included, until the report is written.",
+            "The highest sum of the PSS of all processes, the checker's included, until it has reported.",
             markdown.table(header, rows),
         ]
     )

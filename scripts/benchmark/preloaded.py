@@ -39,6 +39,7 @@ class Service(BaseApplication):  # type: ignore[misc]
 
 def _start_client(_: Any) -> None:
     """Sends the requests from a thread of the master, and then stops the service."""
+
     def send() -> None:
         for _ in range(_REQUESTS // _WORKERS):
             connections = [socket.socket(socket.AF_UNIX) for _ in range(_WORKERS)]

@@ -33,6 +33,13 @@ def test_overhead_detection_and_scale_of_ortprobe():
     assert "1,000,000" in found
 
 
+def test_peak_memory_and_the_slowest_request():
+    found = rows("--sections", "memory", "stall", "--tools", "ortprobe")
+    bare, _, watched, _ = (int(cell.removesuffix(" MB")) for cell in found["100,000 blocks of its own"])
+    assert 0 < bare < watched
+    assert len(found["`watch --interval 1`"]) == 2
+
+
 def test_an_unknown_fault_is_refused():
     done = benchmark("--sections", "detection", "--faults", "typo")
     assert done.returncode != 0
