@@ -38,6 +38,7 @@ class Keeper:
         self._process: psutil.Process | None = None
         self._memory: ProcessMemory | None = None
         self._pidfd: int | None = None
+        self._was_dismissed = False
 
     def _find(self) -> psutil.Process | None:
         pid = int(self._ledger.header["keeper"])
@@ -85,6 +86,11 @@ class Keeper:
                 return linux.have_different_programs(keeper.pid, self._ledger.pid)
         return False
 
+    @property
+    def has_outlived_process(self) -> bool:
+        """Whether it was still there to be dismissed. The out-of-memory killer would have taken it too."""
+        return self._was_dismissed
+
     def saw_sigkill(self) -> bool:
         """Whether the process is known to have died of SIGKILL.
 
@@ -98,6 +104,7 @@ class Keeper:
             if keeper := self._find():
                 with suppress(OSError):
                     self._pidfd = self._pidfd or linux.reopen(keeper.pid, _PIDFD)
+                    self._was_dismissed = True
                 keeper.kill()
                 deadline = time.monotonic() + _DYING_SECONDS
                 while wait and keeper.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:

@@ -16,6 +16,7 @@ BLOCK_IS_SAMPLED = 0x1000000000
 BLOCK_LARGEST = 0xFFFFFFFFF
 BLOCK_LEVEL_SHIFT = 0x1F
 BLOCK_SITE_SHIFT = 0x28
+COPIED_ENTRIES = 0x40
 ENTRY_HOOKED = 0x7
 ENTRY_MODULE = 0x2
 ENTRY_NODE = 0x5
@@ -64,6 +65,7 @@ MODULE_RUNTIME = 0x10
 MODULE_SYSTEM = 0x1
 MODULE_VENDOR = 0x40
 MOST_NODES = 0x10
+MOST_RUNS = 0x80
 OFFSET_BITS = 0x28
 REQUEST_EXEC = 0x3
 REQUEST_EXIT = 0x2
@@ -269,6 +271,27 @@ SHARD = _struct(
     ("pages", 48, "<u4"),
 )
 
+RUN_RECORD = _struct(
+    768,
+    ("taken", 0, "<u4"),
+    ("call", 4, "<u4"),
+    ("inputs_hash", 8, "<u8"),
+    ("bytes", 16, "<u8"),
+    ("pattern", 24, "<u8"),
+    ("refused", 32, "<u8"),
+    ("model", 40, "<u4"),
+    ("op_type", 44, "S36"),
+    ("node", 80, "S176"),
+    ("inputs", 256, "S512"),
+)
+
+RUN_COPY = _struct(
+    16384,
+    ("run", 0, RUN_RECORD),
+    ("ids", 768, ("<u4", (64,))),
+    ("entries", 1024, ("<u1", (15360,))),
+)
+
 PENDING_TICKS = _struct(
     8,
     ("site", 0, "<u4"),
@@ -313,7 +336,7 @@ YOUNG_BLOCK = _struct(
 )
 
 LEDGER_HEADER = _struct(
-    1226048,
+    1325184,
     ("magic", 0, "<u8"),
     ("pid", 8, "<u4"),
     ("status", 12, "<u4"),
@@ -359,5 +382,10 @@ LEDGER_HEADER = _struct(
     ("system", 79040, (SHARD, (1,))),
     ("sessions", 79104, (SHARD, (1,))),
     ("threads", 79168, (THREAD_SLOT, (512,))),
-    ("young", 177472, (YOUNG_BLOCK, (32768,))),
+    ("runs", 177472, (RUN_RECORD, (128,))),
+    ("refused_run", 275776, RUN_RECORD),
+    ("refused_runs", 276544, "<u8"),
+    ("refused_under", 276552, "<u8"),
+    ("run_padding", 276560, ("<u1", (48,))),
+    ("young", 276608, (YOUNG_BLOCK, (32768,))),
 )

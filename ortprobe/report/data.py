@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 from ortprobe.report import saving
 from ortprobe.report.frames import Frame as Frame
 from ortprobe.report.frames import Node as Node
+from ortprobe.report.killed import Killed
 from ortprobe.report.languages import Language
 from ortprobe.report.memory import Memory, Service
 from ortprobe.system.files import write_file
@@ -166,6 +167,7 @@ class Result:
     `command` has the arguments that its `name` leaves out, and is never saved.
     `running`: it had not ended. `paused`: 0, except in reports of 0.2. `processes`: how
     many alike ones this result stands for. `since`: amounts are the increase since that many `seconds`.
+    `killed`: it died of SIGKILL, or a run of its was refused memory.
     """
 
     name: str
@@ -191,6 +193,7 @@ class Result:
     since: float | None = None
     threads: list[Threads] = field(default_factory=list)
     inspected: bool = False
+    killed: Killed | None = None
     command: str | None = field(default=None, compare=False, metadata={"saved": False})
 
     _DERIVED: ClassVar = ("name", "verdict")

@@ -47,7 +47,9 @@ def label(verdict: Verdict, results: Sequence[Result]) -> str:
     """
     findings = [finding for result in results for finding in result.findings]
     piles = [finding for finding in findings if finding.is_pile]
-    if verdict != "clean" or not (piles or _rising(results) or _grown(results)):
+    if verdict != "clean" or not (
+        piles or any(result.killed for result in results) or _rising(results) or _grown(results)
+    ):
         return verdict
     return "passed" if piles or _has_leak(results) else NO_LEAK
 
@@ -57,7 +59,9 @@ def what_grew(results: Sequence[Result]) -> str:
     parts = []
     if rising := _rising(results):
         parts.append(_finding_grew(rising[0]))
-    if grown := _grown(results):
+    if refusals := sum(result.killed.refusals for result in results if result.killed):
+        parts.append(f"{plural(refusals, 'run')} ran out of memory")
+    elif grown := _grown(results):
         memory = max(grown, key=lambda memory: memory.growth)
         if memory.start is None or memory.only_peaked:
             verb = "peaked at" if memory.only_peaked else "grew to"
@@ -100,6 +104,8 @@ def memory_change(memory: Memory) -> str:
 def memory_headline(memory: Memory, result: Result, report: Report) -> str:
     """The first line of the answer about memory. It says "no leak" only if the whole report does."""
     change = memory_change(memory)
+    if result.killed and result.killed.refusals and not result.signal:
+        return f"a run was refused memory, in a process of {round_size(memory.peak.rss)}"
     if memory.cause == "leak" and _has_leak([result]):
         return f"{change}; the main cause is a leak"
     if memory.cause not in (None, "leak", "unknown") and _has_leak([result]):

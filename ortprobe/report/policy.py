@@ -18,6 +18,8 @@ FAIL_ON_CHOICES = (
     "growth, piles, leak, or a list of evidence from lost, rising, finalized and outstanding, such as "
     "lost,rising"
 )
+# The error of an `--interval` file. It is the last word if everything is killed, so it cannot be clean.
+UNFINISHED = "the watch had not ended: it is still going on, or it was killed"
 _CRASHED = "the process crashed, so it was not checked for leaks to the end"
 _KNOWN_CRASH = "its crash or hang is known, so it was not checked for leaks"
 
@@ -65,6 +67,11 @@ def apply_policy(
         results.append(_unfinished(decided, in_sweep=report.coverage is not None))
     unused = [f"unused suppression: {suppression}" for suppression, hit in used.items() if not hit]
     return replace(report, results=results, notes=list(dict.fromkeys([*report.notes, *unused])))
+
+
+def as_unfinished(report: Report) -> Report:
+    results = [replace(r, error=r.error or UNFINISHED) if r.running else r for r in report.results]
+    return replace(report, results=results, error=UNFINISHED)
 
 
 def _counts(finding: Finding, fail_on: FailOn) -> bool:

@@ -87,7 +87,12 @@ def available_memory() -> int:
     membership = "0::/"
     with suppress(OSError):
         membership = Path("/proc/self/cgroup").read_text(errors="surrogateescape")
-    return min([psutil.virtual_memory().available, *cgroup_room(membership, Path("/sys/fs/cgroup"))])
+    return min([psutil.virtual_memory().available, *cgroup_room(membership, cgroup_root())])
+
+
+def cgroup_root() -> Path:
+    """Where cgroups are mounted."""
+    return Path(os.environ.get("ORTPROBE_CGROUPS") or "/sys/fs/cgroup")
 
 
 def _limited_cgroups(membership: str, root: Path) -> Iterator[tuple[int, Path, str]]:
@@ -117,7 +122,7 @@ def memory_limit(pid: int) -> int | None:
     """The lowest limit on a process's memory, of its cgroup and those above it."""
     with suppress(OSError):
         membership = Path(f"/proc/{pid}/cgroup").read_text(errors="surrogateescape")
-        return cgroup_limit(membership, Path("/sys/fs/cgroup"), as_seen_by(pid, "/sys/fs/cgroup"))
+        return cgroup_limit(membership, cgroup_root(), as_seen_by(pid, "/sys/fs/cgroup"))
     return None
 
 

@@ -6,6 +6,7 @@ import argparse
 import sys
 
 from ortprobe.commands.output_flags import Outputs, add_output_arguments
+from ortprobe.ledger import run_folder
 from ortprobe.report.data import Report
 from ortprobe.report.policy import apply_policy
 
@@ -29,7 +30,12 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 def run(args: argparse.Namespace) -> int:
     path = "/dev/stdin" if args.file == "-" else args.file
-    report = Report.load(path)
+    if args.since is None and run_folder.was_left(folder := run_folder.beside(path)):
+        from ortprobe.commands.report import left_behind
+
+        report = left_behind.load(path, folder)
+    else:
+        report = Report.load(path)
     if args.since is not None:
         from ortprobe.commands.report.since import since
 

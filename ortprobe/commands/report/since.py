@@ -10,6 +10,7 @@ from ortprobe.report.data import Counts, Finding, Report, Result
 from ortprobe.report.identity import match
 from ortprobe.report.memory import Cause, Memory
 from ortprobe.report.outcome import round_size
+from ortprobe.report.policy import UNFINISHED
 from ortprobe.text import plural
 
 _REMEDY = (
@@ -47,7 +48,12 @@ def since(new: Report, old: Report, new_name: str, old_name: str) -> Report:
     ]
     gone = len(earlier.keys() - {result.recording for result in new.results})
     left_out = [f"left out: {plural(gone, 'process', 'processes')} in {old_name} alone"] if gone else []
-    return replace(new, results=results, notes=[*new.notes, *left_out])
+    return replace(new, results=results, error=_error(new.error), notes=[*new.notes, *left_out])
+
+
+def _error(error: str | None) -> str | None:
+    """What was added between two moments is known, whatever came later."""
+    return None if error == UNFINISHED else error
 
 
 def _ids(report: Report) -> str:
@@ -68,6 +74,7 @@ def _result(new: Result, old: Result) -> Result:
     return replace(
         new,
         since=began,
+        error=_error(new.error),
         findings=[finding for finding in increases if finding],
         counts=counts,
         notes=[*notes, *new.notes],

@@ -19,6 +19,7 @@ from ortprobe.ledger.file import LedgerFile
 from ortprobe.ledger.folder import ledger_of
 from ortprobe.ledger.keeper import Keeper
 from ortprobe.ledger.scan import ScanError
+from ortprobe.measure.kills import Kill, with_kill
 from ortprobe.measure.memory_log import MemoryLog, Timeline
 from ortprobe.measure.other_process import Ending, has_crashed, judge_watched
 from ortprobe.measure.scanning import Scanned, Scanner
@@ -26,6 +27,7 @@ from ortprobe.report.command_line import process_result
 from ortprobe.report.data import Phase, Point, Result
 from ortprobe.report.suppressions import Suppression
 from ortprobe.system import executables, linux
+from ortprobe.system.out_of_memory import MemoryGroup
 
 # A signal reaches a thread as soon as that runs. One that it has not reached by then is taken to run on.
 _PARKING_SECONDS = 0.2
@@ -40,10 +42,20 @@ class Image:
     """
 
     def __init__(
-        self, order: int, ledger: LedgerFile, keeper: Keeper, clock: Callable[[], float], *, attached: bool
+        self,
+        order: int,
+        ledger: LedgerFile,
+        keeper: Keeper,
+        group: MemoryGroup,
+        clock: Callable[[], float],
+        *,
+        attached: bool,
     ) -> None:
         self.order, self.ledger, self.pid = order, ledger, ledger.pid
         self._keeper, self._clock, self._attached = keeper, clock, attached
+        self.group = group
+        self._has_asked_to_end = False
+        self._kill: Kill | None = None
         self._scanner = Scanner(ledger, keeper)
         self._first_seen = self._last_seen = clock()
         self._recording = os.urandom(8).hex()
@@ -127,6 +139,7 @@ class Image:
 
     def _before_end(self, *, is_exec: bool, in_a_hurry: bool) -> None:
         """Scans the memory, and sees to it that nothing holds on to it afterwards."""
+        self._has_asked_to_end = True
         try:
             self._calls_at_exec = self.ledger.calls() if is_exec else None
             if not in_a_hurry:
@@ -198,6 +211,22 @@ class Image:
         self._kept_code.close()
         self.ledger.path.unlink(missing_ok=True)
 
+    def note_kill(self, ending: Ending) -> Ending:
+        """Decides whether it was killed, and by whom. Returns the ending with what that has added.
+
+        The out-of-memory killer also takes the keeper, and with it the status of another process's child.
+        """
+        has_vanished = ending.exit_code is None and not (
+            ending.signal or self._has_asked_to_end or self.ledger.finished
+        )
+        if ending.signal != signal.SIGKILL and not has_vanished:
+            return ending
+        by_kernel = self.group.has_just_killed()
+        if has_vanished and (self._keeper.has_outlived_process or not by_kernel):
+            return ending
+        self._kill = Kill(by_kernel, self.group.limit)
+        return replace(ending, signal=signal.SIGKILL)
+
     def result(self, ending: Ending | None) -> Result:
         """Judges it. Without an `ending` it is still running, and is scanned now."""
         try:
@@ -214,6 +243,8 @@ class Image:
             result = after_attach(
                 result, has_called=self.ledger.used, vanished=not (ending is None or self.ledger.finished)
             )
+        with suppress(UsageError), self.ledger.reading():  # judging has reported a damaged ledger
+            result = with_kill(result, self.ledger, self._kill, self.group.limit)
         return replace(
             result,
             timeline=self._timeline.points(),

@@ -27,6 +27,7 @@ from ortprobe.report.data import Result
 from ortprobe.system import executables, linux
 from ortprobe.system.executables import Executable
 from ortprobe.system.imports import importing
+from ortprobe.system.out_of_memory import MemoryGroup
 from ortprobe.system.temporary import workspace
 
 # A service takes its sockets and its watchdog only if these hold its own id.
@@ -55,6 +56,9 @@ def watch(
         requests = stack.enter_context(Requests(directory))
         bell = stack.enter_context(closing(Bell(directory)))
         environment = apply_settings(directory, settings, given_environment())
+        # Here, because the watcher is the first to be killed, and its successor must know the earlier count.
+        group = MemoryGroup.of_this_process()
+        stack.enter_context(outputs.ready_for_kill(directory, group.limit))
         if not executable.foreign:
             environment = preload_environment(directory, pairs, environment)
 
@@ -65,12 +69,12 @@ def watch(
             with importing():
                 from ortprobe.commands.watch.watcher import watch_until_over
 
-            return watch_until_over(supervisor, directory, bell, requests, outputs, pairs, descendants)
+            return watch_until_over(supervisor, directory, bell, requests, outputs, pairs, descendants, group)
 
         def leave_nothing_waiting() -> None:
-            """Frees what would wait for a watcher. One of those ledgers may also be what it failed on."""
+            """Frees what would wait for a watcher. Unless memory ran out, it may have failed on a ledger."""
             folders.end_keepers()
-            for path in ledger_files(directory):
+            for path in [] if group.has_just_killed() else ledger_files(directory):
                 if linux.has_ended(pid_of(path)):
                     path.unlink(missing_ok=True)
 

@@ -6,7 +6,8 @@ import argparse
 import os
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from ortprobe.commands.output_flags import Outputs
 from ortprobe.commands.watch import metrics
 from ortprobe.commands.watch.footer import Footer
 from ortprobe.errors import UsageError
+from ortprobe.ledger import run_folder
 from ortprobe.report.data import Report, Result
+from ortprobe.report.policy import as_unfinished
 from ortprobe.system.files import descriptor_of, write_file
 from ortprobe.text import printable
 
@@ -45,6 +48,37 @@ class LiveOutputs(Outputs):
         with suppress(OSError):
             self._screen.show([Text(f"ortprobe: {news}")])
 
+    def _replaced_files(self) -> dict[str, str]:
+        """A pipe, a stream or a job summary takes one document, which is the last."""
+        return {
+            name: path
+            for name, path in self._files.items()
+            if descriptor_of(path) is None
+            and (os.path.isfile(path) or not os.path.exists(path))
+            and not self._is_job_summary(name)
+        }
+
+    @contextmanager
+    def ready_for_kill(self, ledgers: Path, limit: int | None) -> Iterator[None]:
+        """Has a kill of everything leave the runs in progress, and no earlier watch's verdict."""
+        files = self._replaced_files() if self.interval else {}
+        with ExitStack() as stack:
+            if report := files.get("json"):
+                try:
+                    if kept := run_folder.set_aside(report):
+                        self.say(printable(f"the last watch was killed; see: ortprobe report {kept}"))
+                    stack.enter_context(run_folder.keeping_runs(report, ledgers, limit))
+                except OSError as error:
+                    folder = printable(str(run_folder.beside(report)))
+                    self.say(
+                        f"runs in progress will not outlive a kill, for lack of {folder}: {error.strerror}"
+                    )
+            for name, path in files.items():
+                with suppress(OSError, UsageError):  # the first interval reports it
+                    if name != "metrics" and os.path.getsize(path):
+                        write_file(path, self._document(name, as_unfinished(Report([]))))
+            yield
+
     def interim(self, results: list[Result]) -> None:
         """Replaces the files, and shows what the running programs hold. A failure is only a warning."""
         from rich.text import Text
@@ -55,18 +89,12 @@ class LiveOutputs(Outputs):
         report = self._judge(results)
         note = f"this report was written {seconds:,.1f} s into the watch, before its end"
         warnings = []
-        for name, path in self._files.items():
-            # A pipe, a stream or a job summary takes one document, which is the last.
-            is_file = descriptor_of(path) is None and (os.path.isfile(path) or not os.path.exists(path))
-            if is_file and not self._is_job_summary(name):
-                try:
-                    write_file(
-                        path, self._document(name, replace(report, notes=[*report.notes, note]), final=False)
-                    )
-                except UsageError as error:
-                    warnings.append(
-                        Text(f"ortprobe: {printable(error.problem)}; it will try again", "yellow")
-                    )
+        saved = as_unfinished(replace(report, notes=[*report.notes, note]))
+        for name, path in self._replaced_files().items():
+            try:
+                write_file(path, self._document(name, report if name == "metrics" else saved, final=False))
+            except UsageError as error:
+                warnings.append(Text(f"ortprobe: {printable(error.problem)}; it will try again", "yellow"))
         running = replace(report, results=[result for result in report.results if result.running])
         with suppress(OSError):  # a closed standard error is no reason to end the program
             if self._footer.possible:

@@ -17,6 +17,7 @@ from ortprobe.commands.watch.image import Image
 from ortprobe.commands.watch.watcher_process import News
 from ortprobe.contract.pairs import Pair
 from ortprobe.errors import UsageError
+from ortprobe.ledger import run_folder
 from ortprobe.ledger.file import LedgerFile, PairSightings
 from ortprobe.ledger.folder import ledger_files, pid_of
 from ortprobe.ledger.keeper import Keeper
@@ -25,6 +26,7 @@ from ortprobe.report.alike import AlikeResults
 from ortprobe.report.data import Result
 from ortprobe.report.suppressions import Suppression
 from ortprobe.system import linux
+from ortprobe.system.out_of_memory import MemoryGroup, membership_of
 
 # So many ended processes may hold on to their memory while they wait for a scan. Further ones get none.
 BACKLOG = 32
@@ -46,7 +48,7 @@ class ProcessTable:
     """A ledger is deleted as soon as it has been judged, so disk use follows the live processes.
 
     `supervisor` is the id of the command's parent, and `opener` opens a process's memory with its help.
-    Without a supervisor, ortprobe has attached to one process.
+    Without a supervisor, ortprobe has attached to one process. `group` is the command's cgroup.
     """
 
     def __init__(
@@ -57,10 +59,12 @@ class ProcessTable:
         supervisor: int | None = None,
         opener: Callable[[int], int] = linux.open_memory,
         descendants: Descendants | None = None,
+        group: MemoryGroup | None = None,
     ) -> None:
         self._directory, self._suppressions = directory, suppressions
         self._supervisor, self._opener = supervisor, opener
         self._descendants = descendants or Descendants(supervisor or os.getpid())
+        self._group = group or MemoryGroup.of_this_process()
         self._began = time.monotonic()
         self._news = News()
         self._live: list[Image] = []
@@ -80,6 +84,8 @@ class ProcessTable:
         # In this order: the news has the status of each child that is gone, and each has a ledger by then.
         reaped = [image for image in self._live if image.is_reaped]
         self._news = ask_for_news()
+        for group in self._groups():
+            group.look()
         self._discover()
         newest = {image.pid: image for image in self._live}
         for pid, returncode in self._news.returncodes.items():
@@ -130,8 +136,16 @@ class ProcessTable:
 
     def _add(self, ledger: LedgerFile) -> None:
         keeper = Keeper(ledger, self._supervisor, self._opener)
-        self._live.append(Image(self.seen, ledger, keeper, self._now, attached=self._supervisor is None))
+        membership = membership_of(ledger.pid) or self._group.membership
+        known = (group for group in self._groups() if group.membership == membership)
+        group = next(known, None) or MemoryGroup(membership)
+        self._live.append(
+            Image(self.seen, ledger, keeper, group, self._now, attached=self._supervisor is None)
+        )
         self.seen += 1
+
+    def _groups(self) -> set[MemoryGroup]:
+        return {self._group, *(image.group for image in self._live)}
 
     def _now(self) -> float:
         return round(time.monotonic() - self._began, 3)
@@ -141,6 +155,9 @@ class ProcessTable:
         returncode = self._returncodes.pop(image, None)
         image.let_go()
         ending = image.close(None if is_replaced else returncode, asked_to_stop=self._news.asked_to_stop)
+        if not is_replaced:
+            run_folder.forget(self._directory, image.pid)
+            ending = ending if image.pid in self._news.killed else image.note_kill(ending)
         # The supervisor learns the status only of orphans.
         if returncode is not None:
             self._bequeath(image, ending)

@@ -17,6 +17,7 @@ from ortprobe.contract.pairs import Pair
 from ortprobe.ledger.bell import Bell
 from ortprobe.ledger.requests import Requests
 from ortprobe.report.data import Result
+from ortprobe.system.out_of_memory import MemoryGroup
 
 # Short programs get a timeline too, and a server is sampled at a cost that does not show.
 _FASTEST_SAMPLE, _SLOWEST_SAMPLE = 0.01, 0.25
@@ -64,10 +65,11 @@ def watch_until_over(
     outputs: LiveOutputs,
     pairs: tuple[Pair, ...],
     descendants: Descendants,
+    group: MemoryGroup,
 ) -> Watched:
     """All that the watcher's process does."""
     processes = ProcessTable(
-        directory, pairs, outputs.suppressions, supervisor.pid, supervisor.open_memory, descendants
+        directory, pairs, outputs.suppressions, supervisor.pid, supervisor.open_memory, descendants, group
     )
     schedule = Schedule(processes, requests, outputs.interim, outputs.interval)
     poller = select.poll()

@@ -10,7 +10,7 @@ static COLD u32 new_use(const node_names *names) {
     return use.name && use.op_type ? intern_append(ENTRY_NODE, &use, sizeof use) : 0;
 }
 
-static bool read_names(running_node *n) {
+bool nodes_read_names(running_node *n) {
     if (n->state != NODE_UNREAD) return n->state == NODE_READ;
     bool trusted = n->trusted && LOAD(*n->trusted), found = node_read(n->info, trusted, &n->names);
     if (found && !trusted && n->trusted) STORE(*n->trusted, true);
@@ -39,7 +39,7 @@ static bool add(site *s, const node_names *names) {
 u32 nodes_note(u32 id) {
     site *s = site_at(id);
     if (!id || LOAD(s->outside_nodes) || (self.node && nodes_are_settled(id))) return id;
-    if (!self.node || !read_names(self.node) || !add(s, &self.node->names)) STORE(s->outside_nodes, true);
+    if (!self.node || !nodes_read_names(self.node) || !add(s, &self.node->names)) STORE(s->outside_nodes, true);
     return id;
 }
 

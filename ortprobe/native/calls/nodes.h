@@ -30,6 +30,9 @@ INLINE void node_enter(running_node *n, word info, word *trusted) {
 
 INLINE void node_leave(const running_node *n) { self.node = n->outer; }
 
+/* Fills in its `names`, if they can be read. */
+bool nodes_read_names(running_node *n);
+
 /* Whether no further use can change what is known of the site's nodes. */
 INLINE bool nodes_are_settled(u32 id) {
     return !id || LOAD(site_at(id)->outside_nodes) || LOAD(site_at(id)->node_count) >= MOST_NODES;

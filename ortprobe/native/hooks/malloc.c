@@ -8,6 +8,7 @@
 #include "linker/got_patch.h"
 #include "ort/arena.h"
 #include "ort/handles.h"
+#include "ort/runs.h"
 
 extern int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void *, size_t),
                                                      void (*)(const volatile void *)) __attribute__((weak));
@@ -33,6 +34,7 @@ INLINE u64 pack(u32 site, u64 size, const binding *b) {
 }
 
 static __attribute__((noinline)) void remember_any(word address, u64 size, const binding *b, const caller *from) {
+    if (self.run && !self.in_arena) runs_note_block(address, size);
     if (!address) return;
     /* An arena takes its regions from ORT's aligned allocator, and its tables from plain `new`. */
     u16 traits = !self.in_arena ? 0 : b->data & ALIGNED ? TRAIT_ARENA | TRAIT_REGION : TRAIT_ARENA;
@@ -95,7 +97,12 @@ INLINE word allocate(const binding *b, word first, word second, word third) {
         word block = ((word (*)(word))LOAD(shortcuts.malloc))(first);
         if (LIKELY(block)) return block;
     }
-    return ((heap_function)b->original)(first, second, third);
+    if (LIKELY(!self.run) || family_of(b) < FAMILY_NEW || self.in_arena)
+        return ((heap_function)b->original)(first, second, third);
+    u64 earlier = runs_note_request(first);
+    word block = ((heap_function)b->original)(first, second, third);
+    runs_note_return(earlier);
+    return block;
 }
 
 /* A thread that is killed, or still waits at exit, may have had a block in a register alone. Its newest is kept here,

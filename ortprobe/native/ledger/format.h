@@ -233,6 +233,28 @@ typedef struct {
     u8 padding[12];
 } shard;
 
+/* A run in progress: see ort/runs.h. */
+typedef struct {
+    u32 taken;
+    u32 call; /* 0 unless the rest is valid */
+    u64 inputs_hash;
+    u64 bytes, pattern; /* what it has taken, and how much of that is a memory pattern */
+    u64 refused;        /* the size of a block that it was refused */
+    u32 model;          /* a text: its path */
+    char op_type[36];   /* empty if it is in no known node */
+    char node[176];
+    char inputs[512]; /* a line for each: the dimensions, a tab, the name */
+} run_record;
+
+enum { MOST_RUNS = 128, COPIED_ENTRIES = 64 };
+
+/* See run_file.h. `entries` are those of the log with these `ids`, one after another. */
+typedef struct {
+    run_record run;
+    u32 ids[COPIED_ENTRIES];
+    u8 entries[15360];
+} run_copy;
+
 typedef struct {
     u32 site, ticks;
 } pending_ticks;
@@ -331,5 +353,10 @@ typedef struct {
     /* A forked child starts with everything from here on cleared. */
     shard blocks[SHARDS], handles[SHARDS], buffers[SHARDS], links[SHARDS], system[1], sessions[1];
     thread_slot threads[MAX_THREADS];
+    run_record runs[MOST_RUNS];
+    run_record refused_run; /* the latest that failed for lack of memory */
+    u64 refused_runs;
+    u64 refused_under; /* the process's limit on its address space or its data, or 0 */
+    u8 run_padding[48];
     young_block young[SHARDS * YOUNG_BLOCKS];
 } ledger_header;

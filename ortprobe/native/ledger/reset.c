@@ -61,6 +61,7 @@ void reset_begin(void) {
     for (size_t i = 0; i < MAX_RUNTIMES; i++) ledger->runtimes[i].used = 0;
     intern_visit_sites(forget_counts);
     series_restart();
+    ledger->refused_runs = ledger->refused_run.call = 0;
     ledger->status &= STATUS_UNHOOKED | STATUS_SANITIZER | STATUS_NO_ARENA;
     ledger->unmodelled_calls = ledger->full_because = ledger->last_sample = ledger->out_of_descriptors_at = 0;
     ledger->first_run = ledger->client_blocks = 0;

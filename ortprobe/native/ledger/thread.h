@@ -5,6 +5,7 @@
 #include "ledger/storage.h"
 
 struct call;
+struct current_run;
 struct running_node;
 
 /* When and where a resource was made. */
@@ -63,6 +64,7 @@ typedef struct {
     u8 unloading;    /* how many calls of dlclose it is in */
     bool enrolled;
     struct running_node *node; /* the innermost graph node in progress */
+    struct current_run *run;   /* the innermost run in progress, under `watch` */
 } thread_state;
 
 /* Initial-exec: the general model can allocate on first use, inside the malloc hook. */

@@ -5,6 +5,7 @@
 #include "linker/elf_image.h"
 #include "linker/stubs.h"
 #include "ort/run_log.h"
+#include "ort/runs.h"
 
 /* The two destructors come first. Versions differ in how many other methods stand between Alloc and Free. */
 enum { ALLOC_SLOT = 2, LAST_FREE_SLOT = 8 };
@@ -20,7 +21,9 @@ static word call_arena(word arena, word argument, const binding *b) {
 }
 
 static word on_alloc(word arena, word size, UNUSED word unused, const binding *b) {
+    u64 earlier = self.run ? runs_note_request(size) : 0;
     word buffer = call_arena(arena, size, b);
+    if (self.run) runs_note_return(earlier), runs_note_block(buffer, size);
     if (UNLIKELY(run_log_wanted)) return run_log_alloc(arena, buffer, size), buffer;
     creation created = buffer && recording() ? creation_here(SITE_ARENA, (u32)b->data, 0, CALLER()) : (creation){0};
     if (!created.site) return buffer;

@@ -12,6 +12,7 @@
 #include "ort/originals.h"
 #include "ort/refcounts.h"
 #include "ort/release_order.h"
+#include "ort/runs.h"
 
 /* One call's working state. */
 typedef struct {
@@ -26,6 +27,7 @@ typedef struct {
     word *remembered;  /* an array's elements on entry, inverted */
     word few[16];
     async_run *async;
+    current_run current;
 } visit;
 
 static u32 names[FUNCTION_COUNT];
@@ -124,6 +126,25 @@ static void describe_inputs(run_inputs *inputs, void *context) {
 
 static void describe_nothing(UNUSED run_inputs *inputs, UNUSED void *context) {}
 
+/* Before the run, ORT has yet to check its arguments. */
+static bool has_sound_inputs(const visit *v) {
+    const word *names = (const word *)arg(v, 2), *values = (const word *)arg(v, 3);
+    bool sound = names && values;
+    for (size_t i = 0; sound && i < arg(v, 4); i++) {
+        const handle_record *found = handles_lock(values[i]);
+        sound = names[i] && !(found && (found->state == HANDLE_RELEASED || found->type != TYPE_VALUE));
+        handles_unlock(values[i], false);
+    }
+    return sound;
+}
+
+static void begin_run(visit *v, const function_rule *rule) {
+    for (const step *s = rule->steps + rule->always; runs_are_wanted() && s < rule->steps + rule->total; s++)
+        if (s->action == STEP_RAN)
+            runs_begin(&v->current, &v->call, arg(v, 0),
+                       s->other && has_sound_inputs(v) ? describe_inputs : describe_nothing, v);
+}
+
 INLINE void after(visit *v, const step *s) {
     call *c = &v->call;
     word value = arg(v, s->argument);
@@ -187,6 +208,7 @@ INLINE void after(visit *v, const step *s) {
 INLINE void finish(visit *v) {
     if (UNLIKELY(v->remembered && v->remembered != v->few)) free(v->remembered);
     sessions_end_run(&v->run);
+    runs_end(&v->current);
     call_leave(&v->call);
 }
 
@@ -219,18 +241,21 @@ word api_dispatch(frame *f, const binding *b) {
     v.allocator = ALLOCATOR_FOLLOWED;
     v.remembered = NULL;
     v.async = NULL;
+    v.current.record = NULL;
     call_enter(&v.call, false);
 
     const step *s = rule->steps;
     for (; s < rule->steps + rule->before; s++)
         if (!before(&v, s)) return 0;
     if (rule->shares) call_share(&v.call);
+    if (rule->shares) begin_run(&v, rule);
     v.result = rule->argument_count <= 6 ? call_original(f, b) : arch_forward(f, b->original);
     if (UNLIKELY(!LOAD(gate.open))) return v.result;
 
     bool failed = rule->returns_status && v.result;
     for (const step *end = rule->steps + (failed ? rule->always : rule->total); s < end; s++) after(&v, s);
     if (UNLIKELY(failed)) {
+        runs_note_failure(&v.current);
         own(&v, TYPE_STATUS, v.result, 0);
         if (v.async) callbacks_cancel_run(v.async);
     }

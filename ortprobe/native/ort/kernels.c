@@ -7,6 +7,7 @@
 #include "linker/elf_image.h"
 #include "linker/stubs.h"
 #include "ort/run_log.h"
+#include "ort/runs.h"
 
 /* Compute follows the two destructors. Each build is checked for that. */
 enum { COMPUTE_SLOT = 2 };
@@ -24,6 +25,7 @@ static SEE_THROUGH word on_compute(word status, word kernel, word context, bindi
     if (UNLIKELY(is_invoked_by_kernel())) return ((callback)b->original)(status, kernel, context);
     ON_LEAVING(node_leave) running_node node;
     node_enter(&node, ((const word *)kernel)[1], &b->data);
+    if (self.run) runs_note_node(&node);
     return ((callback)b->original)(status, kernel, context);
 }
 

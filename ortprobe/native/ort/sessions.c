@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "ledger/handle_table.h"
+#include "ort/runs.h"
 
 #define SESSION sizeof(session_record)
 
@@ -32,6 +33,7 @@ static void note_in_handle(word session, const char *path, u64 length) {
 
 void sessions_note_model(call *c, word session, const char *path, u64 length) {
     note_in_handle(session, path, length);
+    runs_note_model(session, path);
     const char *name = !path ? "" : strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
     session_record *record = lock(call_site(c) ? site_at(c->site)->origin : 0);
     if (record && !record->model[0]) strncpy(record->model, name, sizeof record->model - 1);

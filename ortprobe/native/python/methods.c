@@ -5,6 +5,7 @@
 
 #include "calls/call_context.h"
 #include "linker/got_patch.h"
+#include "ort/runs.h"
 #include "python/objects.h"
 #include "python/shutdown.h"
 #include "python/stack.h"
@@ -77,7 +78,10 @@ static word on_method(frame *f, const binding *b) {
     call_share(&c);
     ON_LEAVING(sessions_end_run) session_run run = {0};
     if (session && role == RUN) sessions_begin_run(&run, session);
+    ON_LEAVING(runs_end) current_run current = {0};
+    if (session && role == RUN) runs_begin(&current, &c, session, objects_describe, positional(f, data, 2));
     object *result = (object *)call_original(f, b);
+    if (!result) runs_note_failure(&current);
     if (!result || !readable || !LOAD(gate.open)) return (word)result;
 
     objects_adopt(&c, instance && (role == CONSTRUCTOR || role == SESSION_CONSTRUCTOR) ? instance : result);
