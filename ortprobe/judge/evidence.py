@@ -342,16 +342,9 @@ class Groups(Protocol):
 
 @dataclass(frozen=True)
 class SessionUse:
-    """What the sessions from one stack were asked to do: see `session_record` in the tracer's format.h."""
+    """What the sessions from one stack were asked to do."""
 
-    made_by: Call
-    model: str | None = None
-    largest_input: dict[str, list[int]] = field(default_factory=dict)
-    largest_run: Call | None = None
     distinct_shapes: int = 0
-    most_runs: int = 0
-    grown_for_input: int = 0
-    grown_for_overlap: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,24 @@
 """The remedies that are true for a cause in one process: not on already, and able to work there.
 
 A cause has its remedies best first. They add to each other, so its `settings` are those of them all.
-report/advice.py turns one `Remedy` and its `Caller` into a sentence.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from ortprobe.report.languages import Language
+from ortprobe.judge.account import footprint, is_ordinary, notable
+from ortprobe.report.frames import is_python, is_standard
+from ortprobe.report.holdings import Holder, Model, Reason
+
+# glibc takes a block of this size from the kernel, and gives it back when freed. It may keep smaller ones.
+ALWAYS_MAPPED = 32 << 20
+# With no memory pattern an arena is about this many times what its runs need, since it rounds and fragments.
+ARENA_SLACK = 1.15
+# `small-caches` leaves this many entries in the caches of these providers' libraries.
+SMALL_CACHE, _HAVE_SMALL_CACHES = 64, ("openvino", "dnnl")
 
 # The changes that need no change of code, by the names that --apply takes.
 Setting = Literal[
@@ -19,6 +28,8 @@ Setting = Literal[
     "no-prepacking",
     "no-folding",
     "one-thread",
+    "no-model-bytes",
+    "small-caches",
     "trim",
     "mmap-threshold",
 ]
@@ -32,7 +43,6 @@ CodeChange = Literal[
     "reuse-session",  # make it once, and not for each request
     "load-from-file",  # or drop the model's bytes
     "keep-less",  # the program's own objects or shared mappings, at the cause's line
-    "bound-managed-heap",
 ]
 
 
@@ -55,12 +65,81 @@ class Remedy:
         return list(self.changes) if set(self.changes) <= set(get_args(Setting)) else []
 
 
-@dataclass(frozen=True)
-class Caller:
-    """The code that is to take the advice.
+def remedies(reason: Reason, *, can_lower_threshold: bool = True) -> list[Remedy]:
+    """Best first. `can_lower_threshold`: malloc is glibc's, and its threshold for mapping is not set yet."""
+    threshold: tuple[Setting, ...] = ("mmap-threshold",) if can_lower_threshold else ()
+    found = _remedies(reason, threshold)
+    # One that gives back less than any cause has is not worth a change.
+    return [each for each in found if 2 * each.bytes >= notable(0)]
 
-    `library` is the installed package that makes the call, such as fastembed, if the user's code does not.
-    """
 
-    language: Language | None = None
-    library: str | None = None
+def _remedies(reason: Reason, threshold: tuple[Setting, ...]) -> Iterator[Remedy]:
+    size, model, holder = reason.bytes, reason.example.model, reason.example.holder
+    match reason.cause:
+        case "larger-input" | "large-tensor" | "concurrent-runs" if model:
+            yield from _of_runs(reason, model, threshold)
+        case "freed-not-returned" if reason.when != "peak":
+            yield from _of_idle_arena(size, model, threshold) if model else [Remedy(("trim",), "idle", size)]
+        case "new-shapes" if model and holder:
+            yield _of_shapes(size, model, holder)
+        case "outputs-kept":
+            yield Remedy(("release-output",), "peak", size)
+        case "sessions-kept" if model:
+            yield Remedy(("release-session",), "peak", size - size // max(model.alive, 2))
+        case "session-per-request" if model:
+            yield Remedy(("reuse-session",), "peak", max(size - footprint(model), size // 2))
+        case "threads":
+            yield Remedy(("one-thread",), "peak", size)
+        case "folded-constants" if model:  # each run then makes them again, one after another
+            yield Remedy(("no-folding",), "peak", size - 2 * model.load.largest_folded)
+        case "prepacking":
+            yield Remedy(("no-prepacking",), "private", size)
+        case "model-bytes" if model and holder:
+            yield Remedy(("load-from-file",), "peak", size)
+            yield from [Remedy(("no-model-bytes",), "idle", size)] if _is_only_passed(holder, model) else []
+        case "application" | "shared-memory" if holder and holder.stack and reason.when == "growth":
+            yield from [] if holder.by_binding else [Remedy(("keep-less",), "peak", size)]
+
+
+def _is_only_passed(holder: Holder, model: Model) -> bool:
+    """Whether Python read the bytes in the line that passes them on, so that only the session has them."""
+    read_at = next((frame for frame in holder.stack if not is_standard(frame)), None)
+    return bool(read_at and is_python(read_at) and read_at in model.stack)
+
+
+def _of_shapes(size: int, model: Model, holder: Holder) -> Remedy:
+    shapes = model.runs.distinct_shapes
+    if model.runs.has_patterns and not holder.in_kernel and not holder.library:
+        return Remedy(("no-patterns",), "peak", size)
+    if shapes > 2 * SMALL_CACHE and any(name in (holder.library or "") for name in _HAVE_SMALL_CACHES):
+        return Remedy(("small-caches",), "peak", size - size * SMALL_CACHE // shapes)
+    return Remedy(("fewer-shapes",), "peak", size)
+
+
+def _of_runs(reason: Reason, model: Model, threshold: tuple[Setting, ...]) -> Iterator[Remedy]:
+    size, runs = reason.bytes, model.runs
+    if reason.cause == "concurrent-runs":
+        for_peak = [Remedy(("take-turns",), "peak", size - size * runs.need // runs.together)]
+    else:
+        for_peak = [Remedy(("smaller-input",), "peak", size // 2)]
+    # A shape's second run takes one block for all its tensors, on top of what the first has left free.
+    by_patterns = min(runs.pattern, size - int(ARENA_SLACK * runs.together))
+    if runs.has_patterns and 4 * by_patterns >= size:
+        for_peak.append(Remedy(("no-patterns",), "peak", by_patterns))
+    if reason.cause == "large-tensor":
+        # Every run takes it again, so giving it back in between would gain nothing.
+        yield from (*for_peak, Remedy(("change-node",), "peak", min(size, runs.node_bytes)))
+        return
+    for_idle = [] if reason.when == "peak" else list(_of_idle_arena(size, model, threshold))
+    yield from (*for_peak, *for_idle) if is_ordinary(model) else (*for_idle, *for_peak)
+
+
+def _of_idle_arena(size: int, model: Model, threshold: tuple[Setting, ...]) -> Iterator[Remedy]:
+    """What gives an arena's free space back. Shrinkage leaves its first region, and any that is in use."""
+    if 2 * model.shrinkable >= model.arena_free > 0 and not model.runs.has_shrunk:
+        stays_in_malloc = 2 * model.small_regions > model.shrinkable
+        changes: tuple[Setting, ...] = ("shrinkage", *(threshold if stays_in_malloc else ()))
+        yield Remedy(changes, "idle", size * model.shrinkable // model.arena_free)
+    elif model.arena_free:
+        has_large_tensors = model.runs.node_bytes >= ALWAYS_MAPPED
+        yield Remedy(("no-arena", *(() if has_large_tensors else threshold)), "idle", size)

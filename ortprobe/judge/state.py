@@ -1,57 +1,58 @@
-"""Decides the causes that follow from a process's state alone."""
+"""Turns a process's state into the facts of its account, as far as they need no history."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ortprobe.report.state import Reason, Session, State, by_model
-
-# Less than either of these is what any program has.
-NOTABLE_BYTES, NOTABLE_SHARE = 8_000_000, 0.02
+from ortprobe.report.holdings import Holder, Holdings, Model, Runs
+from ortprobe.report.state import Session, State, by_model, merged_tensors
 
 
-def reasons(state: State) -> list[Reason]:
-    """Every notable cause, largest first."""
-    found = [reason for sessions in by_model(state.sessions) for reason in _of_model(sessions)]
-    found += [
-        Reason("freed-not-returned", "growth", state.parts["allocator-free"], (), ("trim",)),
-        Reason("application", "growth", state.parts["application"]),
-        Reason("shared-memory", "growth", state.parts["shared-memory"]),
-        Reason("managed-heap", "growth", state.parts["managed-heap"]),
-        Reason("unknown", "growth", state.parts["other"]),
-    ]
-    least = max(NOTABLE_BYTES, NOTABLE_SHARE * state.rss)
-    return sorted((reason for reason in found if reason.bytes >= least), key=lambda reason: -reason.bytes)
-
-
-def _of_model(sessions: Sequence[Session]) -> Iterator[Reason]:
-    def total(name: str) -> int:
-        return sum(getattr(session, name) for session in sessions)
-
-    kept = total("tensor_bytes")
-    if not sessions[0].alive and kept:  # the tensors are all that keeps these arenas
-        kept += sessions[0].in_arenas("free")
-    else:
-        yield _of_free_space(sessions)
-    if len(sessions) > 1:
-        yield Reason("sessions-kept", "growth", total("weights") + total("heap"), sessions)
-    else:
-        yield Reason("weights", "load", total("weights"), sessions)
-        yield Reason("unknown", "growth", total("heap"), sessions)
-    yield Reason("outputs-kept", "growth", kept, sessions)
-    yield Reason("runs-in-progress", "peak", total("run_bytes"), sessions)
-    yield Reason("threads", "load", total("pool_bytes"), sessions)
-    yield Reason("new-shapes", "growth", total("pattern_bytes"), sessions, ("no-patterns",))
-
-
-def _of_free_space(sessions: Sequence[Session]) -> Reason:
-    free, shrinkable, shrinkages, weights, peak = (
-        sum(session.in_arenas(name) for session in sessions)
-        for name in ("free", "shrinkable", "shrinkages", "weights", "peak")
+def holdings(state: State) -> Holdings:
+    groups = list(enumerate(by_model(state.sessions), 1))
+    models = [_model(key, sessions) for key, sessions in groups]
+    return Holdings(
+        state.parts, models, [each for key, sessions in groups for each in _holders(key, sessions)]
     )
-    settings = ("shrinkage",) if 2 * shrinkable >= free and not shrinkages else ("no-arena", "mmap-threshold")
-    # Older releases load weights into the arena, and free them there once they are prepacked.
-    left_by_loading = min(free - (peak - weights), weights)
-    if 2 * left_by_loading > free:
-        return Reason("freed-not-returned", "load", free, sessions, settings)
-    return Reason("larger-input", "growth", free, sessions, settings)
+
+
+def _total(sessions: Sequence[Session], name: str) -> int:
+    return sum(getattr(session, name) for session in sessions)
+
+
+def _model(key: int, sessions: Sequence[Session]) -> Model:
+    arenas = [arena for session in sessions for arena in session.arenas if not arena.on_device]
+    alive, needs = _total(sessions, "alive"), [arena.peak - arena.weights for arena in arenas]
+    return Model(
+        key,
+        sessions[0].path,
+        alive=alive,
+        made=alive,
+        most_alive=alive,
+        weights=_total(sessions, "weights"),
+        mapped_weights=_total(sessions, "mapped_weights"),
+        arena_weights=sum(arena.weights for arena in arenas),
+        graph=_total(sessions, "heap") if alive > 1 else 0,
+        pools=_total(sessions, "pool_bytes"),
+        threads=_total(sessions, "threads"),
+        arena_users=max((arena.sessions for arena in arenas), default=1),
+        arena_free=sum(arena.free for arena in arenas),
+        shrinkable=sum(arena.shrinkable for arena in arenas),
+        in_runs=_total(sessions, "run_bytes"),
+        runs=Runs(
+            need=max(needs, default=0),
+            together=sum(needs),
+            most_at_once=_total(sessions, "runs"),
+            has_shrunk=any(arena.shrinkages for arena in arenas),
+        ),
+    )
+
+
+def _holders(key: int, sessions: Sequence[Session]) -> Iterator[Holder]:
+    yield Holder(
+        "outputs", _total(sessions, "tensor_bytes"), key, model=key, tensors=merged_tensors(sessions)
+    )
+    yield Holder("patterns", _total(sessions, "pattern_bytes"), key, model=key)
+    if _total(sessions, "alive") <= 1:
+        profiling = any(session.profiling for session in sessions)
+        yield Holder("ort-heap", _total(sessions, "heap"), key, model=key, profiling=profiling)

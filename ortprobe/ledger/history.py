@@ -50,15 +50,6 @@ def _samples(ledger: Ledger) -> _Samples:
     )
 
 
-def amounts_at(ledger: Ledger, calls: int) -> Snapshot:
-    """What was live at the sample that was taken after so many calls."""
-    times, _, indices, rows = _samples(ledger)
-    rows = rows[times[indices] <= calls][::-1]
-    sites, newest = np.unique(rows["site"], return_index=True)
-    numbers, sizes = (rows[name][newest].astype(np.int64) for name in ("count", "bytes"))
-    return Snapshot(sites.astype(np.int64), numbers, sizes)
-
-
 def _live_items(ledger: Ledger) -> Iterator[tuple[Live, Ids, NDArray[np.bool_]]]:
     """Everything that was live when the work ended, in parts, with each item's model and `at_shutdown`."""
     tables = ledger.tables

@@ -54,6 +54,8 @@ MAX_FUNCTIONS = 0x400
 MAX_RUNTIMES = 0x20
 MAX_THREADS = 0x200
 MAX_TYPES = 0x100
+MEASURED_BLOCK = 0x400000
+MODEL_SHIFT = 0x18
 MODULE_CLIENT = 0x200
 MODULE_EXTENSION = 0x8
 MODULE_FFI = 0x4
@@ -64,6 +66,10 @@ MODULE_PROGRAM = 0x80
 MODULE_RUNTIME = 0x10
 MODULE_SYSTEM = 0x1
 MODULE_VENDOR = 0x40
+MOMENTS = 0x2
+MOMENT_PEAK = 0x1
+MOMENT_READY = 0x0
+MOST_MODELS = 0x10
 MOST_NODES = 0x10
 MOST_RUNS = 0x80
 OFFSET_BITS = 0x28
@@ -74,26 +80,31 @@ REQUEST_KINDS = 0x6
 REQUEST_PYTHON_SHUTDOWN = 0x1
 REQUEST_REGION = 0x4
 REQUEST_SHUTDOWN = 0x0
+RESERVATION = 0x4
+SCRATCH_BYTES = 0x44000
 SHARDS = 0x100
+SITE_APPLICATION = 0x9
 SITE_ARENA = 0x4
-SITE_BORROWED_RELEASE = 0xC
+SITE_BORROWED_RELEASE = 0xE
 SITE_CALL = 0x1
-SITE_DOUBLE_RELEASE = 0xA
+SITE_DOUBLE_RELEASE = 0xC
 SITE_FD = 0x6
-SITE_FREE = 0x9
+SITE_FREE = 0xB
 SITE_HANDLE = 0x2
 SITE_HEAP = 0x3
 SITE_LIBRARY = 0x8
 SITE_MAPPING = 0x5
-SITE_MISMATCHED_FREE = 0xF
-SITE_RELEASE_ORDER = 0xE
+SITE_MISMATCHED_FREE = 0x11
+SITE_RELEASE_ORDER = 0x10
+SITE_SHARED = 0xA
 SITE_THREAD = 0x7
-SITE_USE_AFTER_RELEASE = 0xD
-SITE_WRONG_RELEASE = 0xB
+SITE_USE_AFTER_RELEASE = 0xF
+SITE_WRONG_RELEASE = 0xD
 STATUS_ASKED_TO_STOP = 0x8000
 STATUS_EXITING = 0x8
 STATUS_FINISHED = 0x10
 STATUS_FULL = 0x1
+STATUS_MMAP_THRESHOLD = 0x400
 STATUS_NO_ARENA = 0x80
 STATUS_OWN_CRASH = 0x100
 STATUS_SANITIZER = 0x4
@@ -140,37 +151,44 @@ SITE_KEY = _struct(
     ("owner", 28, "<u4"),
 )
 
+NOTED_AMOUNT = _struct(
+    8,
+    ("count", 0, "<u4"),
+    ("kilobytes", 4, "<u4"),
+)
+
 SITE = _struct(
-    136,
+    152,
     ("entry", 0, LOG_ENTRY),
-    ("ticks", 8, "<u4"),
-    ("clock", 12, "<u4"),
-    ("origin", 16, "<u4"),
-    ("last_handle_site", 20, "<u4"),
-    ("previous", 24, "<u4"),
-    ("tickers", 28, "<u2"),
-    ("fibers", 30, "<u2"),
-    ("lock", 32, "<u8"),
-    ("live_bytes", 40, "<u8"),
-    ("peak_bytes", 48, "<u8"),
-    ("sampled_bytes", 56, "<u8"),
-    ("highest_sample", 64, "<u8"),
-    ("live_count", 72, "<u4"),
-    ("peak_count", 76, "<u4"),
-    ("sampled_count", 80, "<u4"),
-    ("longest_life", 84, "<u4"),
-    ("sampled_life", 88, "<u4"),
-    ("freed", 92, "<u4"),
-    ("collected", 96, "<u4"),
-    ("finalized", 100, "<u4"),
-    ("next_changed", 108, "<u4"),
-    ("eager_until", 112, "<u4"),
-    ("freed_by", 116, "<u4"),
-    ("freed_with", 120, "<u4"),
-    ("votes", 124, "<u4"),
-    ("nodes", 128, "<u4"),
-    ("node_count", 132, "<u2"),
-    ("outside_nodes", 134, "<u2"),
+    ("noted", 8, (NOTED_AMOUNT, (2,))),
+    ("ticks", 24, "<u4"),
+    ("clock", 28, "<u4"),
+    ("origin", 32, "<u4"),
+    ("last_handle_site", 36, "<u4"),
+    ("previous", 40, "<u4"),
+    ("tickers", 44, "<u2"),
+    ("fibers", 46, "<u2"),
+    ("lock", 48, "<u8"),
+    ("live_bytes", 56, "<u8"),
+    ("peak_bytes", 64, "<u8"),
+    ("sampled_bytes", 72, "<u8"),
+    ("highest_sample", 80, "<u8"),
+    ("live_count", 88, "<u4"),
+    ("peak_count", 92, "<u4"),
+    ("sampled_count", 96, "<u4"),
+    ("longest_life", 100, "<u4"),
+    ("sampled_life", 104, "<u4"),
+    ("freed", 108, "<u4"),
+    ("collected", 112, "<u4"),
+    ("finalized", 116, "<u4"),
+    ("next_changed", 124, "<u4"),
+    ("eager_until", 128, "<u4"),
+    ("freed_by", 132, "<u4"),
+    ("freed_with", 136, "<u4"),
+    ("votes", 140, "<u4"),
+    ("nodes", 144, "<u4"),
+    ("node_count", 148, "<u2"),
+    ("outside_nodes", 150, "<u2"),
 )
 
 NODE_USE = _struct(
@@ -231,6 +249,7 @@ HANDLE_RECORD = _struct(
     ("needs", 41, "<u1"),
     ("model", 42, "<u2"),
     ("at_shutdown", 44, "<u1"),
+    ("model_number", 45, "<u1"),
 )
 
 SYSTEM_RECORD = _struct(
@@ -241,21 +260,44 @@ SYSTEM_RECORD = _struct(
     ("site", 24, "<u4"),
     ("epoch", 28, "<u4"),
     ("tick", 32, "<u4"),
+    ("serial", 36, "<u4"),
     ("path", 40, "S472"),
 )
 
 SESSION_RECORD = _struct(
-    512,
+    672,
     ("key", 0, "<u8"),
-    ("largest_elements", 8, "<u8"),
-    ("grown_for_input", 16, "<u8"),
-    ("grown_for_overlap", 24, "<u8"),
-    ("largest_run", 32, "<u4"),
-    ("distinct_shapes", 36, "<u4"),
-    ("most_runs", 40, "<u4"),
-    ("several_models", 44, "<u4"),
-    ("model", 48, "S128"),
-    ("largest_input", 176, "S336"),
+    ("identity", 8, "<u8"),
+    ("model_size", 16, "<u8"),
+    ("path", 24, "<u4"),
+    ("bytes_site", 28, "<u4"),
+    ("several_models", 32, "<u4"),
+    ("made", 36, "<u4"),
+    ("alive", 40, "<u4"),
+    ("most_alive", 44, "<u4"),
+    ("noted_alive", 48, ("<u4", (2,))),
+    ("threads", 60, "<u4"),
+    ("taken", 64, "<u8"),
+    ("pools", 72, "<u8"),
+    ("mapped", 80, "<u8"),
+    ("freed", 88, "<u8"),
+    ("left_free", 96, "<u8"),
+    ("folded", 104, "<u8"),
+    ("largest_folded", 112, "<u8"),
+    ("runs", 120, "<u8"),
+    ("together", 128, "<u8"),
+    ("pattern", 136, "<u8"),
+    ("node_bytes", 144, "<u8"),
+    ("node_need", 152, "<u8"),
+    ("node", 160, "<u4"),
+    ("distinct_shapes", 164, "<u4"),
+    ("most_runs", 168, "<u4"),
+    ("shrank", 172, "<u4"),
+    ("needs", 176, ("<u4", (36,))),
+    ("largest_need", 320, "<u8"),
+    ("largest_elements", 328, "<u8"),
+    ("largest_run", 336, "<u4"),
+    ("largest_input", 340, "S332"),
 )
 
 SHARD = _struct(
@@ -306,6 +348,7 @@ THREAD_SLOT = _struct(
     ("making", 12, "<u4"),
     ("batch", 16, "<u4"),
     ("pending", 20, (PENDING_TICKS, (16,))),
+    ("scratch", 184, "<u8"),
 )
 
 HANDLE_TYPE = _struct(
@@ -322,12 +365,13 @@ RUNTIME_ENTRY = _struct(
     ("used", 12, "<u4"),
 )
 
-READY_SAMPLE = _struct(
-    32,
-    ("calls", 0, "<u8"),
-    ("resident", 8, "<u8"),
-    ("shared", 16, "<u8"),
+MOMENT = _struct(
+    40,
+    ("resident", 0, "<u8"),
+    ("shared", 8, "<u8"),
+    ("ledger_bytes", 16, "<u8"),
     ("malloc_free", 24, "<u8"),
+    ("loads", 32, "<u8"),
 )
 
 YOUNG_BLOCK = _struct(
@@ -336,7 +380,7 @@ YOUNG_BLOCK = _struct(
 )
 
 LEDGER_HEADER = _struct(
-    1325184,
+    1341696,
     ("magic", 0, "<u8"),
     ("pid", 8, "<u4"),
     ("status", 12, "<u4"),
@@ -358,18 +402,17 @@ LEDGER_HEADER = _struct(
     ("earlier_sessions", 76, "<u4"),
     ("tables_offset", 80, "<u8"),
     ("exit_stack", 88, "<u8"),
-    ("ready", 96, READY_SAMPLE),
-    ("crash_frames", 128, ("<u8", (32,))),
-    ("command", 384, "S256"),
-    ("crash_node", 640, "<u4"),
-    ("last_stopped", 644, "<u4"),
-    ("client_blocks", 648, "<u4"),
-    ("first_run", 652, "<u4"),
-    ("requests", 656, ("<u4", (6,))),
-    ("question", 680, "<u4"),
-    ("parked", 684, "<u4"),
-    ("forked_at", 688, "<u4"),
-    ("inherits_from", 692, "<u4"),
+    ("crash_frames", 96, ("<u8", (32,))),
+    ("command", 352, "S256"),
+    ("crash_node", 608, "<u4"),
+    ("last_stopped", 612, "<u4"),
+    ("client_blocks", 616, "<u4"),
+    ("first_run", 620, "<u4"),
+    ("requests", 624, ("<u4", (6,))),
+    ("question", 648, "<u4"),
+    ("parked", 652, "<u4"),
+    ("forked_at", 656, "<u4"),
+    ("inherits_from", 660, "<u4"),
     ("inherited_releases", 704, ("<u4", (256,))),
     ("answer", 1728, "S8192"),
     ("runtimes", 9920, (RUNTIME_ENTRY, (32,))),
@@ -379,13 +422,18 @@ LEDGER_HEADER = _struct(
     ("handles", 29888, (SHARD, (256,))),
     ("buffers", 46272, (SHARD, (256,))),
     ("links", 62656, (SHARD, (256,))),
-    ("system", 79040, (SHARD, (1,))),
-    ("sessions", 79104, (SHARD, (1,))),
-    ("threads", 79168, (THREAD_SLOT, (512,))),
-    ("runs", 177472, (RUN_RECORD, (128,))),
-    ("refused_run", 275776, RUN_RECORD),
-    ("refused_runs", 276544, "<u8"),
-    ("refused_under", 276552, "<u8"),
-    ("run_padding", 276560, ("<u1", (48,))),
-    ("young", 276608, (YOUNG_BLOCK, (32768,))),
+    ("application", 79040, (SHARD, (256,))),
+    ("system", 95424, (SHARD, (1,))),
+    ("sessions", 95488, (SHARD, (1,))),
+    ("threads", 95552, (THREAD_SLOT, (512,))),
+    ("runs", 193856, (RUN_RECORD, (128,))),
+    ("refused_run", 292160, RUN_RECORD),
+    ("refused_runs", 292928, "<u8"),
+    ("refused_under", 292936, "<u8"),
+    ("run_padding", 292944, ("<u1", (48,))),
+    ("beginning", 292992, MOMENT),
+    ("moments", 293032, (MOMENT, (2,))),
+    ("is_ready", 293112, "<u4"),
+    ("loads", 293116, "<u4"),
+    ("young", 293120, (YOUNG_BLOCK, (32768,))),
 )

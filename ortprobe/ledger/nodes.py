@@ -33,7 +33,7 @@ def _node(log: Log, use: Any) -> Node:
     return Node(log.text(int(use["name"])) or "", log.text(int(use["op_type"])) or "")
 
 
-def _node_at(log: Log, id_: int) -> Node | None:
+def node_at(log: Log, id_: int) -> Node | None:
     return _node(log, log.record(id_, layout.ENTRY_NODE, layout.NODE_USE)) if id_ else None
 
 
@@ -53,7 +53,7 @@ def nodes_of(log: Log, site: int, since: int) -> dict[int, Node]:
 
 
 def crashed_node(ledger: Ledger) -> Node | None:
-    return _node_at(ledger.log, int(ledger.header["crash_node"]))
+    return node_at(ledger.log, int(ledger.header["crash_node"]))
 
 
 def stopped_threads(ledger: Ledger) -> list[StoppedThread]:
@@ -64,5 +64,5 @@ def stopped_threads(ledger: Ledger) -> list[StoppedThread]:
     ):
         native = log.frames(record["frames"][: record["depth"]].tolist())
         site = Site("heap", None, call=log.call(int(record["call"])), native=native)
-        found.append(StoppedThread(int(record["thread"]), site, _node_at(log, int(record["node"]))))
+        found.append(StoppedThread(int(record["thread"]), site, node_at(log, int(record["node"]))))
     return sorted(found, key=lambda thread: thread.id)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from ortprobe.contract import functions
 from ortprobe.judge.evidence import Amount, Call, Group, Key, Misuse, Module, SessionUse, Site, Traits
 from ortprobe.ledger import layout
-from ortprobe.ledger.sites import Log
+from ortprobe.ledger.sites import ORIGIN_MASK, Log
 from ortprobe.ledger.tables import EXCUSED, RETURNED, SITE_MASK, Tables
 from ortprobe.report.data import RuntimeInfo
 
@@ -186,27 +185,13 @@ class Ledger:
     def sites(self) -> NDArray[np.int64]:
         return self.log.site_ids(int(self.header["log_used"]))
 
+    def session_records(self) -> dict[int, Any]:
+        """Copies of the tracer's `session_record`s, by their keys."""
+        return {int(~record["key"]): record for part in self.records("sessions") for record in part}
+
     def sessions(self) -> dict[int, SessionUse]:
         """By the origin of the call that made them."""
-        found = {}
-        for record in (record for part in self.records("sessions") for record in part):
-            made_by = self.log.call(int(~record["key"]))
-            assert made_by is not None
-            inputs = [
-                line.partition("\t") for line in _text(record["largest_input"]).split("\n") if "\t" in line
-            ]
-            found[made_by.origin] = SessionUse(
-                made_by,
-                None if record["several_models"] else _text(record["model"]) or None,
-                {name: [int(size) for size in sizes.split()] for sizes, _, name in inputs},
-                self.log.call(int(record["largest_run"])),
-                *(
-                    int(record[name])
-                    for name in ("distinct_shapes", "most_runs", "grown_for_input", "grown_for_overlap")
-                ),
-            )
-        return found
-
-
-def _text(field: bytes) -> str:
-    return os.fsdecode(field.partition(b"\0")[0])
+        shapes: Counter[int] = Counter()
+        for key, record in self.session_records().items():
+            shapes[key & ORIGIN_MASK] += int(record["distinct_shapes"])
+        return {origin: SessionUse(count) for origin, count in shapes.items()}

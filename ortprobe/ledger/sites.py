@@ -15,6 +15,9 @@ from ortprobe.ledger import layout
 from ortprobe.ledger.places import read_place
 from ortprobe.report.data import Kind
 
+# A run's subject is the key of a session's record, which has its model's number above this.
+ORIGIN_MASK = (1 << layout.MODEL_SHIFT) - 1
+
 _MEMORY = {
     layout.SITE_HEAP: "heap",
     layout.SITE_FREE: "heap",
@@ -177,7 +180,7 @@ class Log:
                 place.frames,
                 self.module(key.runtime) if key.runtime else None,
                 self.call(key.call),
-                key.subject or None,
+                key.subject & ORIGIN_MASK or None,
                 mutates=bool(key.traits & layout.TRAIT_MUTATES),
                 by_helper=bool(key.traits & layout.TRAIT_HELPER),
                 profiling=key.traits & (layout.TRAIT_PROFILING | layout.TRAIT_PROFILED)
@@ -217,6 +220,19 @@ class Log:
                 undo = None if call and call.is_method else undo
                 self._sites[id_] = Site(resource, call.function if call else None, undo, call)
         return self._sites[id_]
+
+    def application_site(self, id_: int) -> Site:
+        """A site of the application's sample. Its Python frames are those of a call with no function."""
+        key = self.identity(id_)
+        frames = read_place(self.text(key.place) or "").frames
+        call = Call("", 0, python=frames) if frames else None
+        native, is_import = self._native(id_, key.depth), bool(key.traits & layout.TRAIT_ONCE)
+        return Site("heap", None, call=call, native=native, once=is_import)
+
+    def noted(self, moment: int, ids: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The numbers and the bytes that many sites had at a moment: see native/ledger/moments.h."""
+        amounts = self._columns["noted"][ids, moment]
+        return amounts["count"].astype(np.int64), amounts["kilobytes"].astype(np.int64) << 10
 
     def misuse(self, id_: int, count: int) -> Misuse | None:
         """None for a site that is no misuse, or whose offender a full ledger had no room for."""

@@ -26,6 +26,7 @@ TABLES = {
     "buffers": layout.BLOCK_RECORD,
     "system": layout.SYSTEM_RECORD,
     "sessions": layout.SESSION_RECORD,
+    "application": layout.BLOCK_RECORD,
 }
 
 Records = Callable[[str], Iterator[NDArray[Any]]]
@@ -54,7 +55,7 @@ class Tables:
         self._details: dict[Key, str] = {}
 
     def blocks(self, table: str, epoch: int = 0) -> Iterator[Live]:
-        """The live blocks. `table` is "blocks" for the heap, or "buffers" for what arenas have handed out."""
+        """The live blocks of a table: the heap's "blocks", the arenas' "buffers", or the "application"."""
         for part in self._records(table):
             part = part[part["epoch"] >= epoch] if epoch else part
             sites = (part["packed"] >> layout.BLOCK_SITE_SHIFT).astype(np.int64)
@@ -82,11 +83,14 @@ class Tables:
         return (live for live, _ in self.handle_records(epoch))
 
     def ranges(self, kind: int) -> Iterator[Live]:
-        """The mappings, or with SITE_ARENA the regions of arenas."""
+        """The mappings, the regions of arenas, or the threads. A thread's starts at its `pthread_t`."""
+        return (live for live, _ in self.range_records(kind))
+
+    def range_records(self, kind: int) -> Iterator[tuple[Live, NDArray[Any]]]:
         for part in self._records("system"):
             part = part[_kinds(part) == kind]
             inverted = part["key"] | np.uint64(0xFF << layout.SYSTEM_KIND_SHIFT)
-            yield _live(part, part["site"], part["size"])._replace(inverted=inverted)
+            yield _live(part, part["site"], part["size"])._replace(inverted=inverted), part
 
     def system(self, epoch: int = 0) -> Iterator[Live]:
         """The mappings, descriptors, threads and libraries."""

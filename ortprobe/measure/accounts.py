@@ -1,206 +1,269 @@
-"""Splits a process's resident memory into the named parts. Reads the ledger's counters, not its tables."""
+"""Splits a process's resident memory into the named parts, and ORT's share among the sessions."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ortprobe import contract
-from ortprobe.judge.evidence import Snapshot, among
+from ortprobe.judge.evidence import Ids, Snapshot, among
 from ortprobe.ledger import layout
-from ortprobe.ledger.history import amounts_at
 from ortprobe.ledger.reader import Ledger
+from ortprobe.ledger.sites import ORIGIN_MASK
 from ortprobe.measure.reading import Reading, SessionBytes
-from ortprobe.report.memory import PARTS, Usage
-from ortprobe.system.glibc_heap import GlibcHeap, other_malloc
-from ortprobe.system.process import PAGE, ProcessMemory
+from ortprobe.measure.residency import Residency, ResidencyReader
+from ortprobe.report.memory import Usage
+from ortprobe.state import balanced
+from ortprobe.system.process import ProcessMemory
 
-# What a session takes as it is made is weights from this size on. Its graph comes in far smaller blocks.
-_SMALLEST_WEIGHT = 4096
 # malloc's header, and its rounding on average.
 _OVERHEAD = 16
+# An arena hands out no less than this.
+_SMALLEST_BUFFER = 256
+# A pool has a queue of about half this for each thread. What a load takes beyond that is something else.
+_MOST_FOR_A_THREAD = 128 << 10
 
 
-@dataclass
-class _Resident:
-    """What the kernel and malloc say. `regions` and `mappings` are by site; None if not measured."""
+class Role(NamedTuple):
+    """What a call does for the sessions with this `key`. The key of a load has no model's number."""
 
-    rss: int
-    files: int
-    malloc_free: int | None
-    regions: Mapping[int, int] | None = None
-    mappings: Mapping[int, int] = field(default_factory=dict)
+    key: int = 0
+    loads: bool = False
+
+
+class _Sums(NamedTuple):
+    """What the calls with one role have."""
+
+    heap: int
+    buffers: int
+    regions: int
+    tables: int
+    mapped: int
+    shrinkable: int
+    small_regions: int
+
+
+def role_of(ledger: Ledger, call_id: int) -> Role:
+    while call_id and (outer := ledger.log.identity(call_id).call):
+        call_id = outer
+    if not (call := ledger.call(call_id)):
+        return Role()
+    if call.is_run or call.function.endswith("initialize_session"):
+        subject = ledger.log.identity(call_id).subject
+        return Role(subject or int(ledger.header["earlier_sessions"]), not call.is_run)
+    loads = call.function == "InferenceSession.__init__" or call.function in contract.session_makers()
+    return Role(call.origin, True) if loads else Role()
 
 
 class Accounts:
     def __init__(self, ledger: Ledger, memory: ProcessMemory) -> None:
-        self._ledger, self._memory = ledger, memory
-        self._heap = GlibcHeap(memory)
-        self._other_malloc = other_malloc(memory.mappings())
+        self._ledger = ledger
+        self.residency = ResidencyReader(ledger, memory)
         self._device_resources = contract.device_resources()
+        self._role_of = cache(lambda call: role_of(ledger, call))
+        self.latest: Residency | None = None
 
-    @property
-    def notes(self) -> list[str]:
-        if self._ledger.has(layout.STATUS_SANITIZER):
-            return ["under a sanitizer the heap is not recorded, so it is all counted as `other`"]
-        if self._other_malloc or not self._heap.known:
-            malloc = self._other_malloc or "this malloc"
-            return [
-                f"what {malloc} keeps free cannot be told from the application's own, so both are `other`"
-            ]
-        return []
-
-    def read(self, at: float) -> Reading:
-        """Raises OSError if the memory has gone."""
+    def read(self, at: float, *, has_ended: bool = False) -> Reading:
+        """Raises OSError if the memory has gone. Once the process `has_ended`, its keeper has the memory."""
         ledger, sites = self._ledger, self._ledger.sites()
-        live = Snapshot(sites, ledger.column("live_count", sites), ledger.column("live_bytes", sites))
-        free = None if self.notes else self._malloc_free()
-        rss, files = self._memory.resident()
+        numbers, sizes, kinds = (ledger.column(name, sites) for name in ("live_count", "live_bytes", "kind"))
+        records, is_loading = ledger.session_records(), bool(ledger.header["loads"])
+        busy = sites[(kinds == layout.SITE_CALL) & (sizes > 0)]
+        residency = self.latest = self.residency.read(busy, has_ended=has_ended)
+        sizes = np.where(_is_measured(ledger, sites), _column(sites, residency.sites), sizes)
+        alive = {key: int(record["alive"]) for key, record in records.items()}
+        reading = self._split(Snapshot(sites, numbers, sizes), records, alive, residency, at)
+        return replace(reading, is_loading=is_loading)
+
+    def noted(self, moment: int, at: float, near: Residency) -> Reading | None:
+        """A moment that the tracer has noted. What it cannot measure is taken from a `near` reading."""
+        ledger, sites = self._ledger, self._ledger.sites()
+        rss, files, ledger_bytes, free, loads = ledger.header["moments"][moment].item()
         if not rss:
-            raise ProcessLookupError
-        return self._split(
-            live,
-            _Resident(rss, files, free, self._by_site(layout.SITE_ARENA), self._by_site(layout.SITE_MAPPING)),
-            at,
+            return None
+        numbers, sizes = ledger.log.noted(moment, sites)
+        kinds, records = ledger.column("kind", sites), ledger.session_records()
+        sizes[kinds == layout.SITE_MAPPING] = 0
+        shared = min(int(sizes[kinds == layout.SITE_SHARED].sum()), files)
+        # What was free at another time may have been in use at this one.
+        in_use = sizes[among(kinds, (layout.SITE_HEAP, layout.SITE_APPLICATION))].sum()
+        room = max(rss - files - int(in_use) - (self.base() or {}).get("application", 0), 0)
+        free = free if moment == layout.MOMENT_READY else min(near.malloc_free or 0, room)
+        residency = Residency(
+            rss,
+            files,
+            ledger_bytes,
+            None if near.malloc_free is None else free,
+            near.scratch,
+            near.stack,
+            shared,
+            near.managed,
+            min(near.shared_managed, files - shared),
         )
+        alive = {key: int(record["noted_alive"][moment]) for key, record in records.items()}
+        reading = self._split(Snapshot(sites, numbers, sizes), records, alive, residency, at)
+        return replace(reading, is_loading=bool(loads))
 
-    def when_ready(self) -> Reading | None:
-        """As the tracer noted it, when the first session was ready."""
-        calls, rss, files, free = self._ledger.header["ready"].item()
-        return (
-            self._split(
-                amounts_at(self._ledger, calls), _Resident(rss, files, None if self.notes else free), 0
-            )
-            if rss
-            else None
-        )
+    def base(self) -> dict[str, int] | None:
+        """The parts as ORT was loaded."""
+        rss, files, ledger_bytes, *_ = self._ledger.header["beginning"].item()
+        return {"application": rss - files, "files": max(files - ledger_bytes, 0)} if rss else None
 
-    def _malloc_free(self) -> int:
-        """Only a large chunk has whole pages, which malloc may have given back or never used."""
-        ranges = self._heap.free_ranges()
-        sizes = ranges[:, 1] - ranges[:, 0]
-        return int(sizes[sizes < 2 * PAGE].sum()) + sum(
-            self._memory.resident_bytes(start, min(end, start + (1 << 36)))
-            for start, end in ranges[sizes >= 2 * PAGE].tolist()
-        )
-
-    def _by_site(self, kind: int) -> Counter[int]:
-        found: Counter[int] = Counter()
-        for part in self._ledger.tables.ranges(kind):
-            for site, start, size in zip(
-                part.keys.tolist(), (~part.inverted).tolist(), part.sizes.tolist(), strict=True
-            ):
-                if self._ledger.log.site(site).call:
-                    found[site] += self._memory.resident_bytes(start, start + size)
-        return found
-
-    def _session_of(self, call_id: int) -> tuple[int, bool]:
-        """The origin of the session that a call makes or runs, or 0; and whether it makes it."""
-        call = (found := self._ledger.call(call_id)) and found.outermost
-        if not call:
-            return 0, False
-        if call.is_run or call.function.endswith("initialize_session"):
-            return call.subject or int(self._ledger.header["earlier_sessions"]), not call.is_run
-        makes = call.function == "InferenceSession.__init__" or call.function in contract.session_makers()
-        return (call.origin, True) if makes else (0, False)
-
-    def _split(self, live: Snapshot, resident: _Resident, at: float) -> Reading:
-        ledger, rows = self._ledger, live.numbers > 0
+    def _split(
+        self,
+        live: Snapshot,
+        records: Mapping[int, Any],
+        alive: Mapping[int, int],
+        residency: Residency,
+        at: float,
+    ) -> Reading:
+        """The sizes of the measured sites in `live` are resident ones."""
+        ledger, rows = self._ledger, (live.numbers > 0) | (live.sizes > 0)
         keys, numbers, sizes = live.keys[rows], live.numbers[rows], live.sizes[rows]
         traits = ledger.traits(keys)
-        regions = ledger.column("traits", keys) & layout.TRAIT_REGION != 0
+        is_region = ledger.column("traits", keys) & layout.TRAIT_REGION != 0
         own = [owner for owner in set(traits.owners.tolist()) if owner and not ledger.log.module(owner).owned]
-        heap = traits.is_heap & ~regions & ~((traits.calls == 0) & among(traits.owners, own))
-        large = heap & (sizes >= _SMALLEST_WEIGHT * numbers) & ~traits.once & ~traits.of_arena
-        heap_bytes = np.where(heap, sizes + _OVERHEAD * numbers, 0)
-        in_regions, in_mappings = (np.zeros_like(sizes) for _ in range(2))
-        for column, by_site in ((in_regions, resident.regions or {}), (in_mappings, resident.mappings)):
-            known = among(keys, list(by_site))
-            column[known] = [by_site[key] for key in keys[known].tolist()]
-
-        calls, index = np.unique(traits.calls, return_inverse=True)
+        is_heap = traits.is_heap & ~is_region
+        is_orts = is_heap & ~((traits.calls == 0) & among(traits.owners, own))
+        sizes = sizes + _OVERHEAD * numbers * is_heap
+        sizes = np.maximum(sizes, _SMALLEST_BUFFER * numbers * traits.is_buffer)
         columns = (
-            heap_bytes * large,
-            heap_bytes * ~large * ~traits.once,
+            sizes * (is_orts & ~traits.once & ~traits.of_arena),
             sizes * traits.is_buffer,
-            in_regions,
-            in_mappings,
+            sizes * is_region,
+            sizes * (is_orts & traits.of_arena),
+            sizes * traits.is_mapping,
+            _column(keys, residency.shrinkable),
+            _column(keys, residency.small_regions),
         )
-        sums = np.stack([np.bincount(index, column, len(calls)) for column in columns], axis=1).astype(
-            np.int64
-        )
-        sessions: dict[int, SessionBytes] = defaultdict(SessionBytes)
-        arenas: Counter[int] = Counter()
-        weights_in_arenas: Counter[int] = Counter()
-        heap_weights = mapped_weights = 0
-        for call, (large_bytes, small_bytes, buffers, region_bytes, mapped) in zip(
-            calls.tolist(), sums.tolist(), strict=True
-        ):
-            origin, makes = self._session_of(call)
-            session = sessions[origin]
-            arenas[origin] += buffers if resident.regions is None else region_bytes
-            if makes:
-                session.weights += large_bytes + mapped
-                session.setup_heap += small_bytes
-                weights_in_arenas[origin] += buffers
-                heap_weights, mapped_weights = heap_weights + large_bytes, mapped_weights + mapped
-            else:
-                session.run_heap += large_bytes + small_bytes
-                session.arena_used += buffers
+        sums = self._by_role(traits.calls, columns)
+        sessions = _sessions(sums, records, alive, residency.stack)
+        beyond_host = _fit_into_arenas(sessions)
 
-        device = 0
-        for key, number, size in zip(
-            *(column[traits.is_handle].tolist() for column in (keys, numbers, sizes)), strict=True
-        ):
-            site = ledger.log.site(key)
-            device += size if site.resource in self._device_resources else 0
-            if site.is_session and site.call:
-                sessions[site.call.origin].count += number
-        beyond_host = _fit_into_arenas(sessions, arenas, weights_in_arenas)
+        def total(name: str) -> int:
+            return sum(getattr(session, name) for session in sessions.values())
 
-        files = max(resident.files - mapped_weights, 0)
-        known_parts = {
-            "weights": sum(session.weights for session in sessions.values()),
-            "arena-used": sum(session.arena_used for session in sessions.values()),
-            "arena-free": sum(session.arena_free for session in sessions.values()),
-            "allocator-free": resident.malloc_free or 0,
-            "ort-heap": int(heap_bytes.sum()) - heap_weights,
+        heap_weights = total("weights") - total("mapped_weights") - total("arena_weights")
+        files = residency.files - total("mapped_weights") - residency.shared_memory - residency.shared_managed
+        # A block that was never written to is not resident, so each part gets no more than is left.
+        known = {
+            "files": max(files, 0) + residency.scratch,
+            "shared-memory": residency.shared_memory,
+            "weights": total("weights"),
+            "arena-used": total("arena_used"),
+            "arena-free": total("arena_free"),
+            "managed-heap": residency.managed,
+            "allocator-free": residency.malloc_free or 0,
+            "ort-heap": int(sizes[is_orts].sum()) - heap_weights + residency.stack * total("threads"),
         }
-        parts = _balanced(
-            resident.rss, files, known_parts, rest="other" if resident.malloc_free is None else "application"
+        parts = balanced(residency.rss, known, "other" if residency.malloc_free is None else "application")
+        ours = min(residency.ledger + residency.scratch, parts["files"])
+        device = sum(
+            size
+            for key, size in zip(
+                keys[traits.is_handle].tolist(), sizes[traits.is_handle].tolist(), strict=True
+            )
+            if size and ledger.log.site(key).resource in self._device_resources
         )
-        sessions.pop(0, None)
-        return Reading(Usage(resident.rss, parts, at), dict(sessions), device, min(beyond_host, device))
+        kept = ~is_region & ~traits.is_mapping & ~(is_heap & traits.of_arena)
+        sites = Snapshot(keys[kept], numbers[kept], sizes[kept])
+        usage = Usage(residency.rss, parts, at, ours)
+        return Reading(usage, sessions, sites, device=device, device_arena_used=min(beyond_host, device))
+
+    def _by_role(self, calls: Ids, columns: tuple[Ids, ...]) -> dict[Role, _Sums]:
+        distinct, index = np.unique(calls, return_inverse=True)
+        rows = np.stack([np.bincount(index, column, len(distinct)) for column in columns], axis=1)
+        sums: dict[Role, Any] = defaultdict(int)
+        for call, row in zip(distinct.tolist(), rows.astype(np.int64), strict=True):
+            sums[self._role_of(call)] += row
+        return {role: _Sums(*row.tolist()) for role, row in sums.items()}
 
 
-def _fit_into_arenas(
-    sessions: Mapping[int, SessionBytes], arenas: Counter[int], weights: Counter[int]
-) -> int:
+def _is_measured(ledger: Ledger, sites: Ids) -> Any:
+    kinds = (layout.SITE_MAPPING, layout.SITE_APPLICATION, layout.SITE_SHARED)
+    return among(ledger.column("kind", sites), kinds) | (
+        ledger.column("traits", sites) & layout.TRAIT_REGION != 0
+    )
+
+
+def _column(sites: Ids, by_site: Mapping[int, int]) -> Ids:
+    column, known = np.zeros(len(sites), np.int64), among(sites, list(by_site))
+    column[known] = [by_site[site] for site in sites[known].tolist()]
+    return column
+
+
+def _sessions(
+    sums: Mapping[Role, _Sums], records: Mapping[int, Any], alive: Mapping[int, int], stack: int
+) -> dict[int, SessionBytes]:
+    """Each `arena_free` is at first all of the regions."""
+    sessions: dict[int, SessionBytes] = defaultdict(SessionBytes)
+    by_origin: dict[int, list[int]] = defaultdict(list)
+    for key in records:
+        sessions[key].alive = alive[key]
+        by_origin[key & ORIGIN_MASK].append(key)
+    for role, amounts in sums.items():
+        if role.loads:
+            keys = by_origin[role.key]
+            shares = _share_load(amounts, {key: (sessions[key], records[key]) for key in keys}, stack)
+        else:
+            sessions[role.key].buffers += amounts.buffers
+            shares = {role.key: 1.0}
+        for key, share in shares.items():
+            session = sessions[key]
+            session.arena_free += int(share * amounts.regions)
+            session.arena_tables += int(share * amounts.tables)
+            session.shrinkable += int(share * amounts.shrinkable)
+            session.small_regions += int(share * amounts.small_regions)
+    return dict(sessions)
+
+
+def _share_load(
+    amounts: _Sums, models: Mapping[int, tuple[SessionBytes, Any]], stack: int
+) -> dict[int, float]:
+    """Divides what one stack's loads have among its models, by what each took. Returns their shares.
+
+    The tracer has told weights and pools from the graph, by the sizes of the blocks as they were made.
+    """
+    taken, pools, mapped = {}, {}, {}
+    for key, (session, record) in models.items():
+        live = session.alive / max(int(record["made"]), 1)
+        session.threads = round(live * record["threads"])
+        pools[key] = min(live * record["pools"], _MOST_FOR_A_THREAD * session.threads)
+        taken[key] = max(live * int(record["taken"].astype(np.int64)), pools[key]) + session.alive
+        mapped[key] = session.alive * int(record["mapped"])
+    whole, present = sum(taken.values()), amounts.heap + amounts.buffers
+    scale = min(present / max(whole, 1), 1)
+    shares = {key: size / whole if whole else 1 / len(taken) for key, size in taken.items()}
+    for key, (session, _) in models.items():
+        session.arena_weights = int(shares[key] * amounts.buffers)
+        session.mapped_weights = amounts.mapped * mapped[key] // max(sum(mapped.values()), 1)
+        private = max(int(scale * (taken[key] - pools[key])), session.arena_weights)
+        session.weights = private + session.mapped_weights
+        session.graph = max(int(shares[key] * present - scale * pools[key]) - private, 0)
+        session.pools = int(scale * pools[key]) + stack * session.threads
+    return shares
+
+
+def _fit_into_arenas(sessions: Mapping[int, SessionBytes]) -> int:
     """Only resident pages count. Returns the bytes of the buffers beyond: untouched, or on a device.
 
     Sessions may share an arena, so what exceeds a session's own regions is taken from the others'.
     """
-    room, beyond = sum(arenas.values()), 0
-    for origin, session in sessions.items():
-        wanted = weights[origin] + session.arena_used
+    room, beyond = sum(session.arena_free for session in sessions.values()), 0
+    for session in sessions.values():
+        wanted = session.arena_weights + session.buffers
         taken = min(wanted, room)
-        session.weights += min(weights[origin], taken)
-        session.arena_used = max(taken - weights[origin], 0)
-        session.arena_free = max(arenas[origin] - taken, 0)
+        session.weights -= max(session.arena_weights - taken, 0)
+        session.arena_weights = min(session.arena_weights, taken)
+        session.arena_used = taken - session.arena_weights
+        session.arena_free = max(session.arena_free - taken, 0)
         room, beyond = room - taken, beyond + wanted - taken
     for session in sessions.values():
         session.arena_free = min(session.arena_free, room)
         room -= session.arena_free
     return beyond
-
-
-def _balanced(rss: int, files: int, known: Mapping[str, int], rest: str) -> dict[str, int]:
-    """A block that was never written to is not resident, so each part gets no more than is left."""
-    parts, left = dict.fromkeys(PARTS, 0), rss
-    for name, size in {"files": files, **known}.items():
-        parts[name] = min(size, left)
-        left -= parts[name]
-    return parts | {rest: left}

@@ -8,7 +8,9 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 
-from ortprobe.judge.state import reasons
+from ortprobe.judge.account import account
+from ortprobe.judge.state import holdings
+from ortprobe.measure.explanation import worded
 from ortprobe.report import causes
 from ortprobe.report.command_line import without_values
 from ortprobe.report.data import Result
@@ -31,22 +33,19 @@ def memory() -> Memory:
 
 def memory_of(state: State) -> Memory:
     usage = Usage(state.rss, state.parts)
-    found = [causes.worded(reason, state, _language(state)) for reason in reasons(state)]
-    first = next((cause for cause in found if cause.when != "load"), None)
+    facts = holdings(state)
+    process = causes.Process(facts.models, state.managed or _language(state), is_traced=False)
+    found = worded(account(facts), process, has_threshold=bool(state.malloc))
     on_device = [arena for session in state.sessions for arena in session.arenas if arena.on_device]
     used = sum(arena.weights + arena.used for arena in on_device)
     taken = used + sum(arena.free for arena in on_device)
     return Memory(
         usage,
         usage,
-        first.cause if first else None,
-        first.advice if first else [],
-        first.explanation if first else [],
         sessions=[_session_memory(sessions) for sessions in by_model(state.sessions)],
         notes=causes.notes(state),
         device=DeviceMemory(taken, taken, used) if on_device else None,
-        causes=found,
-    )
+    ).with_causes(found)
 
 
 def _language(state: State) -> Language:

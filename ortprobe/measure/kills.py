@@ -84,7 +84,8 @@ def _blaming(memory: Memory, runs: Sequence[RunInProgress], cause: MemoryCause) 
     """Puts `cause` in the place of those about these models' runs, which knew only runs that had ended."""
     largest = {run.model: run for run in reversed(runs)}
     earlier = {session.largest_run for session in memory.sessions if session.model in largest}
-    others = [each for each in memory.causes if not (each.cause in _OF_RUNS and each.stack in (*earlier, ()))]
+    earlier |= {(), *(run.stack for run in runs)}
+    others = [each for each in memory.causes if not (each.cause in _OF_RUNS and each.stack in earlier)]
     room = memory.peak.rss - sum(each.bytes for each in others)
     size = max(min(sum(run.bytes for run in runs), room), 0)
     sessions = [
@@ -94,12 +95,4 @@ def _blaming(memory: Memory, runs: Sequence[RunInProgress], cause: MemoryCause) 
         for session in memory.sessions
     ]
     causes = sorted([replace(cause, bytes=size), *others], key=lambda each: -each.bytes)
-    first = next(each for each in causes if each.when != "load")
-    return replace(
-        memory,
-        sessions=sessions,
-        causes=causes,
-        cause=first.cause,
-        explanation=first.explanation,
-        advice=first.advice,
-    )
+    return replace(memory, sessions=sessions).with_causes(causes)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import time
+from bisect import insort_left
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
+from ortprobe.ledger import layout
 from ortprobe.ledger.reader import Ledger
 from ortprobe.measure.accounts import Accounts
 from ortprobe.measure.reading import Reading, Readings
+from ortprobe.measure.residency import Residency
 from ortprobe.report.data import Point
 from ortprobe.report.memory import Usage
 from ortprobe.system.process import ProcessMemory
@@ -47,9 +51,14 @@ class Timeline(Generic[Sample]):
         return self._kept + ([self._latest] if self._latest else [])
 
 
+def _highest(readings: Iterable[Reading | None]) -> Reading:
+    """Of equal ones, the last."""
+    return max(reversed([each for each in readings if each]), key=lambda reading: reading.usage.rss)
+
+
 class MemoryLog:
     def __init__(self, ledger: Ledger, memory: ProcessMemory) -> None:
-        self._memory = memory
+        self._ledger, self._memory = ledger, memory
         self._accounts = Accounts(ledger, memory)
         self._timeline: Timeline[Usage] = Timeline()
         self._due = 0.0
@@ -57,7 +66,10 @@ class MemoryLog:
         self._device_peak = 0
         self._start: Reading | None = None
         self._peak: Reading | None = None
+        self._working_peak: Reading | None = None
         self._latest: Reading | None = None
+        # For each moment that the tracer has noted: its RSS, when it was seen, and the reading after it.
+        self._noted: dict[int, tuple[int, float, Residency]] = {}
 
     def read_if_due(self, at: float) -> None:
         with suppress(OSError, ValueError):
@@ -65,36 +77,73 @@ class MemoryLog:
                 self._peak and self._memory.resident()[0] > _NEW_PEAK * self._peak.usage.rss
             ):
                 self.read(at)
+            self._look_for_moments(at)
 
-    def read(self, at: float, *, is_start: bool = False) -> None:
+    def read(self, at: float, *, is_start: bool = False, has_ended: bool = False) -> None:
         """Does nothing if the memory has gone. Growth counts from the first reading, or from `is_start`."""
         if self._has_ended:
             return
         began = time.process_time()
         with suppress(OSError, ValueError):
-            reading = self._latest = self._accounts.read(at)
+            before = self._memory.resident()[0]
+            reading = self._latest = self._accounts.read(at, has_ended=has_ended)
             self._timeline.add(reading.usage)
             self._device_peak = max(self._device_peak, reading.device)
             if is_start or not self._start:
                 self._start = reading
-            if not self._peak or reading.usage.rss >= self._peak.usage.rss:
-                self._peak = reading
+            self._peak = _highest([self._peak, reading])
+            # Memory that came or went during the reading would be in the wrong part.
+            sizes = (before, reading.usage.rss, self._memory.resident()[0])
+            if max(sizes) < _NEW_PEAK * min(sizes) and not reading.is_loading:
+                self._working_peak = _highest([self._working_peak, reading])
+            self._look_for_moments(at)
         self._due = time.monotonic() + _WAIT * (time.process_time() - began)
+
+    def _look_for_moments(self, at: float) -> None:
+        for moment, rss in enumerate(self._ledger.header["moments"]["resident"].tolist()):
+            if rss and self._accounts.latest and rss != self._noted.get(moment, [0])[0]:
+                self._noted[moment] = rss, at, self._accounts.latest
 
     def read_end(self, at: float) -> None:
         """Takes the last reading, before a shutdown frees what the program has kept."""
         self.read(at)
         self._has_ended = True
 
+    def read_remains(self, at: float) -> None:
+        """Takes the last reading of a process that has died, and whose keeper has the memory."""
+        self.read(at, has_ended=True)
+
     @property
     def has_session(self) -> bool:
-        return bool(self._latest and any(session.count for session in self._latest.sessions.values()))
+        return bool(self._latest and any(session.alive for session in self._latest.sessions.values()))
+
+    def _noted_reading(self, moment: int) -> Reading | None:
+        if moment not in self._noted:
+            return None
+        _, at, near = self._noted[moment]
+        return self._accounts.noted(moment, 0 if moment == layout.MOMENT_READY else at, near)
 
     def readings(self) -> Readings | None:
         if not (self._start and self._peak and self._latest):
             return None
-        start = self._accounts.when_ready() or self._start
-        peak = max(start, self._peak, key=lambda reading: reading.usage.rss)
+        start, timeline = self._noted_reading(layout.MOMENT_READY) or self._start, self._timeline.points()
+        # The tracer's peak is of one instant, where a reading from outside takes time. So it is preferred.
+        noted = self._noted_reading(layout.MOMENT_PEAK)
+        peak = _highest([start, self._peak, noted])
+        working_peak = _highest([start, self._working_peak])
+        if noted and not noted.is_loading and _NEW_PEAK * noted.usage.rss > working_peak.usage.rss:
+            working_peak = noted
+        if peak is noted:
+            insort_left(timeline, peak.usage, key=lambda usage: usage.at)
+        residency = self._accounts.residency
         return Readings(
-            start, peak, self._latest, self._timeline.points(), self._device_peak, self._accounts.notes
+            start,
+            peak,
+            working_peak,
+            self._latest,
+            timeline,
+            self._accounts.base(),
+            self._device_peak,
+            residency.notes,
+            residency.managed and residency.managed.language,
         )

@@ -4,42 +4,66 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from ortprobe.judge.evidence import Snapshot
+from ortprobe.report.languages import Language
 from ortprobe.report.memory import Usage
 
 
 @dataclass
 class SessionBytes:
-    """Of the sessions from one stack. `setup_heap` is the rest of what making them took."""
+    """Of the sessions that one stack makes from one model. Most names are those of report/holdings.py.
 
-    count: int = 0
+    `buffers` is what their runs have in use, of which `arena_used` is resident. `arena_tables` is the heap in
+    which their arenas keep their own books.
+    """
+
+    alive: int = 0
     weights: int = 0
-    setup_heap: int = 0
-    run_heap: int = 0
+    mapped_weights: int = 0
+    arena_weights: int = 0
+    graph: int = 0
+    pools: int = 0
+    threads: int = 0
+    buffers: int = 0
     arena_used: int = 0
     arena_free: int = 0
+    arena_tables: int = 0
+    shrinkable: int = 0
+    small_regions: int = 0
 
 
 @dataclass(frozen=True)
 class Reading:
-    """`sessions` are by the origin of the call that made them."""
+    """`sessions` are by the key of their record in the ledger.
+
+    `sites` has the heap, the arenas' buffers and the application's sample; and for a run's call, what its
+    runs in progress have in use. `is_loading`: a session was being made.
+    """
 
     usage: Usage
     sessions: dict[int, SessionBytes] = field(default_factory=dict)
+    sites: Snapshot = field(default_factory=Snapshot)
+    is_loading: bool = False
     device: int = 0
     device_arena_used: int = 0
 
 
 @dataclass(frozen=True)
 class Readings:
-    """`start` is when the first session was ready. `notes` say what could not be known.
+    """`start` is when the first session was ready, and `working_peak` the highest while none was loading.
 
-    `frees_on_purpose`: the work is a built-in probe's, which frees sessions and tensors over and over.
+    `base` has the parts as ORT was loaded, if the tracer saw that. `notes` say what could not be known.
+    `managed` is the language of a garbage-collected heap. `frees_on_purpose`: the work is a built-in probe's,
+    which frees sessions and tensors over and over.
     """
 
     start: Reading
     peak: Reading
+    working_peak: Reading
     end: Reading
     timeline: list[Usage]
+    base: dict[str, int] | None = None
     device_peak: int = 0
     notes: list[str] = field(default_factory=list)
+    managed: Language | None = None
     frees_on_purpose: bool = False

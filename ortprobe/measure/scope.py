@@ -19,7 +19,8 @@ from ortprobe.ledger import layout
 from ortprobe.ledger.nodes import nodes_of
 from ortprobe.ledger.reader import Ledger
 from ortprobe.ledger.tables import SITE_MASK
-from ortprobe.measure.memory_cause import explain
+from ortprobe.measure.explanation import explain
+from ortprobe.measure.holdings import HoldingsReader, largest_input, model_name
 from ortprobe.measure.reading import Readings
 from ortprobe.report.data import NOT_HANDLES, Counts, Finding, Frame, Node, Report, Result
 from ortprobe.report.hints import with_hint
@@ -143,13 +144,14 @@ class Scope:
 
     def memory(self, readings: Readings | None, seen: Observation) -> dict[str, Any]:
         """A result's fields on its memory and its model. Call `findings` first."""
-        uses = self.ledger.sessions().values()
-        models = {use.model for use in uses}
-        only = next(iter(uses)) if len(uses) == 1 else None
+        records = list(self.ledger.session_records().values())
+        models = {model_name(self.ledger, record) for record in records}
+        reader = readings and HoldingsReader(self.ledger, self.causes, seen, name_addresses)
+        has_threshold = self.ledger.has(layout.STATUS_MMAP_THRESHOLD)
         return {
-            "memory": readings and explain(readings, self.causes, seen, name_addresses),
+            "memory": readings and reader and explain(readings, reader, has_threshold=has_threshold),
             "model": models.pop() if len(models) == 1 else None,
-            "input_shapes": (only and only.largest_input) or None,
+            "input_shapes": (len(records) == 1 and largest_input(records[0])) or None,
         }
 
     def left_out(self) -> list[str]:

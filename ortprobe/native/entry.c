@@ -18,6 +18,7 @@
 #include "hooks/unload.h"
 #include "hooks/vendor.h"
 #include "ledger/heap_table.h"
+#include "ledger/moments.h"
 #include "library_watch.h"
 #include "linker/elf_image.h"
 #include "node/addon.h"
@@ -70,6 +71,7 @@ static void read_pairs(void) {
 
 static bool begin(void) {
     if (ignored || !storage_open(directory[0] ? directory : NULL)) return false;
+    if (preloaded) moments_note_beginning();
     threads_start();
     valgrind_start();
     calls_start(preloaded);
@@ -191,13 +193,14 @@ EXPORT void ortprobe_refresh(void) {
     sampler_count_all();
 }
 
-/* `table` is 0 for blocks, 1 for handles, 2 for buffers, 3 for the OS table and 4 for sessions. Returns how many
- * records there are. */
+/* `table` is 0 for blocks, 1 for handles, 2 for buffers, 3 for the OS table, 4 for sessions and 5 for the
+ * application. Returns how many records there are. */
 EXPORT size_t ortprobe_copy(int table, void *out, size_t room) {
     INSIDE_TRACER;
     if (table == 0) return blocks_copy(out, room);
     if (table == 1) return table_copy(ledger->handles, SHARDS, HANDLE, out, room);
     if (table == 2) return table_copy(ledger->buffers, SHARDS, BLOCK, out, room);
     if (table == 3) return table_copy(ledger->system, 1, SYSTEM, out, room);
-    return table_copy(ledger->sessions, 1, sizeof(session_record), out, room);
+    if (table == 4) return table_copy(ledger->sessions, 1, sizeof(session_record), out, room);
+    return table_copy(ledger->application, SHARDS, BLOCK, out, room);
 }

@@ -140,26 +140,3 @@ def _code_change(name: str, language: Language) -> str:
     if binding and language not in CODE_LINES.get(name, {}) and _RELEASES.get(name) in binding.releases:
         return f"{_CODE_CHANGES[name]}: {binding.releases[_RELEASES[name]].advice}"
     return _CODE_CHANGES[name]
-
-
-_FOR_CAUSE = {
-    "larger-input": ("shrinkage",),
-    "concurrent-runs": ("take-turns", "shrinkage", "mmap-threshold"),
-    "no-arena": ("no-arena", "mmap-threshold"),
-    "new-shapes": ("no-patterns",),
-    "freed-not-returned": ("trim",),
-    "outputs-kept": ("release-output",),
-    "sessions-kept": ("release-session",),
-}
-
-
-def advice(cause: str, language: Language) -> list[str]:
-    """The usual remedies for a cause, where nothing more is known of the process."""
-    names = _FOR_CAUSE.get(cause, ())
-    settings = [SETTINGS[name] for name in names if name in SETTINGS]
-    code = [name for name in names if name not in SETTINGS]
-    texts = [_with_lines(_code_change(name, language), CODE_LINES[name].get(language, [])) for name in code]
-    if settings:
-        sentence = f"try `ortprobe watch --apply {_names(settings)}`; to keep it"
-        texts.append(_with_lines(sentence, _lines(settings, language)))
-    return texts

@@ -10,6 +10,12 @@ from ortprobe.text import printable
 
 # C++ names can run to thousands of characters. Full stacks keep them whole.
 _LONGEST_FUNCTION = 90
+# Where pip, npm, Go and Cargo put packages. The tracer knows Python's too: see native/python/stack.c.
+_PACKAGE = re.compile(
+    r".*(?:-packages/([^/.]+)|/node_modules/((?:@[^/]+/)?[^/]+)|/pkg/mod/[^@]*?([^/@]+)@"
+    r"|/\.cargo/registry/src/[^/]+/([^/]+?)-\d)"
+)
+_STANDARD_LIBRARY = re.compile(r"/lib(?:64)?/python3|^<frozen |^node:")
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,22 @@ def is_python(frame: Frame) -> bool:
 
 def is_javascript(frame: Frame) -> bool:
     return frame.offset is None and re.search(r"\.[cm]?[jt]sx?$", frame.file or "") is not None
+
+
+def package_of(path: str) -> str | None:
+    """The installed package that a file belongs to, such as "numpy"."""
+    found = _PACKAGE.search(path)
+    return found and next(filter(None, found.groups()))
+
+
+def is_standard(frame: Frame) -> bool:
+    """Whether it is in the standard library of Python or of Node."""
+    return bool(frame.file and _STANDARD_LIBRARY.search(frame.file) and not package_of(frame.file))
+
+
+def is_installed(frame: Frame) -> bool:
+    """Whether it is a package's code or a standard library's, which its users do not edit."""
+    return is_standard(frame) or bool(package_of(frame.file or ""))
 
 
 def bare_function(name: str) -> str:

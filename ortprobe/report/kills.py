@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ortprobe.report import changes, messages
-from ortprobe.report.advice import advice
+from ortprobe.report.advice import word_remedies
 from ortprobe.report.frames import place
 from ortprobe.report.killed import Killed, RunInProgress
 from ortprobe.report.languages import language_of
@@ -15,6 +16,12 @@ from ortprobe.report.outcome import round_size
 from ortprobe.text import plural
 
 _MOST_RUNS = 5
+
+
+class _Remedy(NamedTuple):
+    changes: tuple[str, ...]
+    lowers: str
+    bytes: int
 
 
 def inputs_text(run: RunInProgress) -> str | None:
@@ -70,7 +77,8 @@ def peak_cause(cause: Cause, runs: Sequence[RunInProgress], size: int, limit: in
         explanation = [f"{need} was asked for by {_run_text(first)}"]
     remedies, settings = _smaller_input(first, limit), []
     if cause == "concurrent-runs":
-        remedies = [*advice(cause, found if found in ("python", "c++") else "c")[:1], *remedies]
+        turns = _Remedy(("take-turns",), "peak", sum(run.need for run in runs[1:]))
+        remedies = [*word_remedies([turns], found), *remedies]
     if 2 * first.pattern >= first.need:
         settings = [changes.NO_PATTERNS.name]
         remedies += [

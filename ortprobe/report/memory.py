@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ortprobe.report.frames import Frame, Node
@@ -39,6 +39,8 @@ Cause = Literal[
     "prepacking",
     "model-bytes",
     "runs-in-progress",
+    "ort-heap",
+    "files",
     "shared-memory",
     "managed-heap",
 ]
@@ -50,11 +52,15 @@ Language = Literal["python", "c", "c++", "javascript"]
 
 @dataclass(frozen=True)
 class Usage:
-    """Memory at one moment. `parts` add up to `rss`. `at` is in the unit of the result's timeline."""
+    """Memory at one moment. `parts` add up to `rss`. `at` is in the unit of the result's timeline.
+
+    `own` is the tracer's own memory, which is among the `files`.
+    """
 
     rss: int
     parts: dict[str, int]
     at: float = 0
+    own: int = 0
 
 
 @dataclass(frozen=True)
@@ -152,6 +158,15 @@ class Memory:
     device: DeviceMemory | None = None
     causes: list[MemoryCause] = field(default_factory=list)
 
+    def with_causes(self, causes: list[MemoryCause]) -> Memory:
+        """`cause`, `advice` and `explanation` repeat the first that did not come with loading."""
+        first = next((each for each in causes if each.when != "load"), None)
+        if not first:
+            return replace(self, causes=causes, cause=None, advice=[], explanation=[])
+        return replace(
+            self, causes=causes, cause=first.cause, advice=first.advice, explanation=first.explanation
+        )
+
     def __repr__(self) -> str:
         return as_text(self)
 
@@ -166,8 +181,8 @@ class Memory:
 
     @property
     def growth(self) -> int:
-        """From `start` to `grown_to`."""
-        return self.grown_to.rss - (self.start.rss if self.start else 0)
+        """From `start` to `grown_to`, without the tracer's own memory."""
+        return self.grown_to.rss - self.grown_to.own - (self.start.rss - self.start.own if self.start else 0)
 
     @property
     def only_peaked(self) -> bool:

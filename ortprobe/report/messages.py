@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Literal, NamedTuple
 
 from ortprobe.report import languages
@@ -21,7 +21,7 @@ from ortprobe.report.data import (
     Threads,
     as_text,
 )
-from ortprobe.report.frames import Frame, Node, is_javascript, is_python, place
+from ortprobe.report.frames import Frame, Node, is_installed, is_javascript, is_python, place
 from ortprobe.text import number, paragraph, plural, printable, signal_name, size
 
 # A line of a built-in probe is nothing that the reader can change.
@@ -179,7 +179,8 @@ def _event(verb: str | None, by: str | None, stack: tuple[Frame, ...]) -> Iterat
     caller = next((frame for frame in stack[1:2] if helped and readable is stack[0] and frame.line), None)
     # Inside a stripped ORT, the kernel says more than the allocator that it called.
     kernel = next((frame for frame in takewhile(lambda f: not f.line, stack) if _is_kernel(frame)), None)
-    for frame in dict.fromkeys((kernel, readable, caller, python)):
+    users = next(filter(is_users, languages.beyond_binding(stack)), None)
+    for frame in dict.fromkeys((kernel, readable, caller, python, users)):
         if frame and frame is not stack[0] and not (frame.file or "").startswith(_OWN_PROBES):
             yield Line("fact", f"called from {place(frame)}", frame)
 
@@ -297,10 +298,15 @@ def is_readable(frame: Frame) -> bool:
     return bool(frame.file and not frame.file.startswith(_OWN_PROBES) and (frame.line or 0) > 0)
 
 
+def is_users(frame: Frame) -> bool:
+    """Whether it has a line of the user's own, and not of an installed package."""
+    return is_readable(frame) and not is_installed(frame)
+
+
 def own_frame(stack: tuple[Frame, ...]) -> Frame | None:
-    """The first frame with a line that the reader can open, or else the innermost."""
+    """The user's first line; or else the first that the reader can open; or else the innermost frame."""
     stack = languages.beyond_binding(stack) or stack
-    return next(filter(is_readable, stack), stack[0] if stack else None)
+    return next(chain(filter(is_users, stack), filter(is_readable, stack), stack), None)
 
 
 def brief(finding: Finding) -> str:

@@ -91,6 +91,8 @@ def memory_change(memory: Memory) -> str:
     """Such as "memory grew from 170 MB to 648 MB"."""
     peak, end = round_size(memory.peak.rss), round_size(memory.end.rss)
     start = memory.start and round_size(memory.start.rss)
+    if memory.cause is None and memory.causes:
+        return f"memory hardly grew after loading, and ended at {end}"
     if memory.cause is None:
         return f"memory hardly grew, and ended at {end}"
     if memory.only_peaked:
@@ -101,8 +103,8 @@ def memory_change(memory: Memory) -> str:
     return f"memory grew from {start} to {end}{spike}" if start else f"memory grew to {end}{spike}"
 
 
-def memory_headline(memory: Memory, result: Result, report: Report) -> str:
-    """The first line of the answer about memory. It says "no leak" only if the whole report does."""
+def memory_headline(memory: Memory, result: Result, report: Report | None = None) -> str:
+    """The first line of the answer about memory. With a `report` that says "no leak", so does it."""
     change = memory_change(memory)
     if result.killed and result.killed.refusals and not result.signal:
         return f"a run was refused memory, in a process of {round_size(memory.peak.rss)}"
@@ -110,7 +112,7 @@ def memory_headline(memory: Memory, result: Result, report: Report) -> str:
         return f"{change}; the main cause is a leak"
     if memory.cause not in (None, "leak", "unknown") and _has_leak([result]):
         return f"{change}; the leak is not the main cause"
-    if memory.cause and label(report.verdict, report.results) == NO_LEAK:
+    if memory.cause and report and label(report.verdict, report.results) == NO_LEAK:
         return f"{NO_LEAK}, but {change}"
     return change
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ortprobe.report.memory import Cause, LiveTensors, When
+from ortprobe.report.memory import LiveTensors
 
 # What failed its check, so that its memory could not be placed.
 Gap = Literal["malloc", "session", "arena", "tensors", "provider", "managed-heap"]
@@ -90,20 +90,6 @@ class State:
     @property
     def rss(self) -> int:
         return sum(self.parts.values())
-
-
-@dataclass(frozen=True)
-class Reason:
-    """`bytes` that have one cause. No byte is in two reasons.
-
-    `sessions` are those that it is about, all of one model. `settings` would give most of it back.
-    """
-
-    cause: Cause
-    when: When
-    bytes: int
-    sessions: Sequence[Session] = ()
-    settings: tuple[str, ...] = ()
 
 
 def by_model(sessions: Sequence[Session]) -> list[list[Session]]:

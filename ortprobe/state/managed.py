@@ -14,6 +14,7 @@ from ortprobe.system import elf
 from ortprobe.system.memory_view import UNIT, AddressSpace
 from ortprobe.system.process import Mapping
 
+RUNTIMES = ("libjvm.so", "libcoreclr.so")
 # An entry of HotSpot's table of fields: type name, field name, field's type, is static, offset, address.
 _FIELD = struct.Struct("=QQ8xi4xQQ")
 _MOST_FIELDS = 4096
@@ -36,7 +37,7 @@ class ManagedHeap(NamedTuple):
 def managed_heap(space: AddressSpace, module: Module, mappings: Sequence[Mapping]) -> ManagedHeap | None:
     """The heap of the runtime in `module`, if it is one."""
     name = os.path.basename(module.path)
-    if name not in ("libjvm.so", "libcoreclr.so"):
+    if name not in RUNTIMES:
         return None
     try:
         addresses = _of_jvm(space, module) if name == "libjvm.so" else _of_dotnet(space, module, mappings)

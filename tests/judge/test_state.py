@@ -2,13 +2,16 @@
 
 import pytest
 
-from ortprobe.judge.state import reasons
 from ortprobe.measure.inspection import inspected, memory_of
 from ortprobe.report.data import Report
 from ortprobe.report.memory import PARTS, LiveTensors
 from ortprobe.report.state import Arena, Session, State
 
 MB = 10**6
+
+
+def reasons(state):
+    return memory_of(state).causes
 
 
 def state(*sessions, **parts):

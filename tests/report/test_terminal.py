@@ -136,12 +136,12 @@ def test_an_interim_report_shows_the_change():
 def test_memory_that_grew_is_explained_and_never_called_clean():
     report = Report([reports.server(memory=reports.memory(notes=["jemalloc is in use"]))])
     assert shown(report).splitlines() == [
-        "no leak  python service.py (pid 42)  memory grew by 478 MB; ended by SIGTERM",
+        "no leak  python service.py (pid 42)  ended by SIGTERM",
         "",
-        "no leak, but memory grew from 170 MB to 648 MB",
+        "memory grew from 170 MB to 648 MB",
         "  it is free space in the arena",
-        "  it grew for input_ids [16, 384]",
-        "  shrink the arena after each run",
+        "    it grew for input_ids [16, 384]",
+        "    shrink the arena after each run",
         "  note: jemalloc is in use",
         "",
         "no leak, but memory grew by 478 MB: 1 process; ONNX Runtime 1.32.0",
@@ -184,9 +184,7 @@ def test_probes_of_one_model_share_an_answer():
 
     same = [probe("inference", 100), probe("run-async", 300), result("session", memory=reports.flat_memory())]
     lines = words(Report(same))
-    assert [line for line in lines if "grew from" in line] == [
-        "no leak, but memory grew from 170 MB to 470 MB"
-    ]
+    assert [line for line in lines if "grew from" in line] == ["memory grew from 170 MB to 470 MB"]
     assert "seen in run-async (the figures above), inference" in lines
     assert "3 probes (2 growing, 1 clean)" in lines[-1]
     for other in (probe("other", 100, model="b.onnx"), probe("other", 100, cause="new-shapes")):

@@ -29,7 +29,8 @@ from support.serving import serving
 from support.watching import installed_runtime
 
 from ortprobe import Report
-from ortprobe.judge.state import reasons
+from ortprobe.judge.account import account
+from ortprobe.judge.state import holdings
 from ortprobe.state import read_state
 from ortprobe.system.process import ProcessMemory
 
@@ -140,7 +141,7 @@ def test_a_shared_arena_counts_once():
         ("sessions", "sessions-kept", "40 sessions of layers.onnx"),
         ("pools", "threads", "41 sessions of negate.onnx, with 287 threads"),
         ("new-shapes", "new-shapes", "memory patterns of chain.onnx"),
-        ("profiled", "unknown", "the profile of negate.onnx"),
+        ("profiled", "ort-heap", "the profile of negate.onnx"),
         ("small-outputs", "outputs-kept", "100,000 live tensors from negate.onnx"),
     ],
 )
@@ -157,7 +158,9 @@ def test_a_busy_server_is_not_disturbed_and_its_runs_are_not_called_kept():
     for state in states:
         assert {"attention.onnx", "negate.onnx"} <= {session.path for session in state.sessions}
         assert not [
-            each for each in reasons(state) if each.cause == "outputs-kept" and each.sessions[0].alive
+            each
+            for each in account(holdings(state))
+            if each.cause == "outputs-kept" and each.example.model.alive
         ]
 
 

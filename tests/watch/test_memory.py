@@ -2,12 +2,9 @@
 
 import ctypes.util
 import sys
-from itertools import pairwise
 
-import numpy as np
 import pytest
-from onnx import TensorProto, helper, numpy_helper, save
-from support import build, downloads
+from support import build, downloads, memory_models
 from support.cli import run_ortprobe
 from support.watching import assert_clean, faults, linked, marked, only_fault, place
 
@@ -24,35 +21,10 @@ def near(size):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder, node = tmp_path_factory.mktemp("memory"), helper.make_node
-
-    def write(name, nodes, shape, weights=()):
-        x, y = (
-            helper.make_tensor_value_info(*each)
-            for each in (("x", TensorProto.FLOAT, shape), ("y", TensorProto.FLOAT, None))
-        )
-        graph = helper.make_graph(nodes, name, [x], [y], list(weights))
-        save(
-            helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)]),
-            folder / f"{name}.onnx",
-        )
-
-    def chained(count):
-        names = ["x", *map(str, range(count - 1)), "y"]
-        return enumerate(pairwise(names))
-
-    write("negate", [node("Neg", ["x"], ["y"])], ["n", 64])
-    attention = [node("Transpose", ["x"], ["t"], perm=[0, 2, 1]), node("MatMul", ["x", "t"], ["s"])]
-    write("attention", [*attention, node("MatMul", ["s", "x"], ["y"])], ["batch", "length", 8])
-    random = np.random.default_rng(0)
-    weights = (numpy_helper.from_array(random.random((127, 127), np.float32), f"w{i}") for i in range(64))
-    write("layers", [node("MatMul", [x, f"w{i}"], [y]) for i, (x, y) in chained(64)], ["n", 127], weights)
-    # A memory pattern has an entry for each of these small results.
-    sums = [
-        node("ReduceMax", ["x"], ["0"], axes=[1]),
-        *(node("Sin", [str(i)], [str(i + 1)]) for i in range(99)),
-    ]
-    write("chain", [*sums, node("Concat", [str(i) for i in range(100)], ["y"], axis=0)], [1, "length"])
+    folder = tmp_path_factory.mktemp("memory")
+    for name in ("negate", "attention", "chain"):
+        (folder / f"{name}.onnx").write_bytes(getattr(memory_models, name)())
+    (folder / "layers.onnx").write_bytes(memory_models.layers(64, 127))
     return folder
 
 
@@ -144,14 +116,6 @@ def test_kept_sessions(folder):
 
 
 @pytest.mark.slow
-def test_copies_are_the_applications_own(folder):
-    done, memory = serve(folder, "application")
-    assert_clean(done)
-    added = memory["end"]["parts"]["application"] - memory["start"]["parts"]["application"]
-    assert (memory["cause"], added) == ("application", near(MEGABYTES))
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "cause",
     [
@@ -170,7 +134,7 @@ def test_each_cause_in_c(folder, cause):
         for twin in ("faulty", "fixed")
     )
     assert (memory_of(faulty)["cause"], faulty.returncode) == (cause, cause.endswith("-kept")), faulty.output
-    assert bool(memory_of(faulty)["advice"]) == (cause != "application")
+    assert memory_of(faulty)["advice"]
     assert not any(
         "ctypes" in sentence or "run_options." in sentence for sentence in memory_of(faulty)["advice"]
     )

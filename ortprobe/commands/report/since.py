@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ortprobe.errors import UsageError
-from ortprobe.measure.memory_cause import NOTABLE_BYTES, NOTABLE_SHARE
+from ortprobe.judge.account import notable
 from ortprobe.report.data import Counts, Finding, Report, Result
 from ortprobe.report.identity import match
-from ortprobe.report.memory import Cause, Memory
+from ortprobe.report.memory import Cause, Memory, MemoryCause, Usage
 from ortprobe.report.outcome import round_size
 from ortprobe.report.policy import UNFINISHED
 from ortprobe.text import plural
@@ -97,28 +97,39 @@ def _memory(new: Memory, old: Memory) -> Memory:
     start, end = old.end, new.end
     timeline = [usage for usage in new.timeline if usage.at >= start.at]
     peak = max([start, end, *timeline, *([new.peak] if new.peak.at > start.at else [])], key=lambda u: u.rss)
-    memory = replace(new, start=start, peak=peak, timeline=timeline, cause=None, advice=[], explanation=[])
-    added = {
-        part: size - start.parts.get(part, 0)
-        for part, size in memory.grown_to.parts.items()
-        if part != "files"
-    }
-    if not added or sum(added.values()) < max(NOTABLE_BYTES, NOTABLE_SHARE * start.rss):
-        return memory
-    part = max(added, key=lambda name: added[name])
-    # The report's own cause is that of the whole watch. It holds here if most of that growth came since.
-    if new.cause and 2 * memory.growth >= new.growth:
-        cause = new.cause
-    elif (
-        new.cause == old.cause
-        and new.cause not in (None, *_CAUSE_OF_PART.values())
-        and part not in _CAUSE_OF_PART
-    ):
-        cause = new.cause or "unknown"
-    else:
-        cause = _CAUSE_OF_PART.get(part, "unknown")
-    explanation = [f"{round_size(added[part])} was added to `{part}`"]
-    if cause != new.cause:
-        return replace(memory, cause=cause, explanation=explanation)
-    whole = [f"over the whole watch, {line}" for line in new.explanation[:1]] + new.explanation[1:]
-    return replace(memory, cause=cause, explanation=explanation + whole, advice=new.advice)
+    memory = replace(new, start=start, peak=peak, timeline=timeline)
+    added = _added(new.causes, old.causes, has_peaked=memory.only_peaked)
+    added = [cause for cause in added or _added_to_parts(start, end) if cause.bytes >= notable(end.rss)]
+    return memory.with_causes(sorted(added, key=lambda cause: -cause.bytes))
+
+
+def _added(new: list[MemoryCause], old: list[MemoryCause], *, has_peaked: bool) -> list[MemoryCause]:
+    """By how much each cause has grown. It may have moved to another line, as the largest run can."""
+    found, before = [], [cause for cause in old if cause.when != "peak"]
+    for cause in sorted(new, key=lambda each: not any(each.stack == other.stack for other in before)):
+        if cause.when == "peak":
+            found += [cause] * has_peaked
+            continue
+        alike = [other for other in before if (other.cause, other.when) == (cause.cause, cause.when)]
+        same = max(alike, key=lambda other: other.stack == cause.stack, default=None)
+        if same is None:
+            found.append(replace(cause, when="growth"))
+            continue
+        before.remove(same)
+        first = (
+            f"{round_size(cause.bytes - same.bytes)} was added; over the whole watch, {cause.explanation[0]}"
+        )
+        explanation = [first, *cause.explanation[1:]]
+        found.append(replace(cause, when="growth", bytes=cause.bytes - same.bytes, explanation=explanation))
+    return found
+
+
+def _added_to_parts(start: Usage, end: Usage) -> list[MemoryCause]:
+    """For a report that has no list of causes."""
+    added = {part: size - start.parts.get(part, 0) for part, size in end.parts.items() if part != "files"}
+    return [
+        MemoryCause(
+            _CAUSE_OF_PART.get(part, "unknown"), "growth", size, [f"{round_size(size)} was added to `{part}`"]
+        )
+        for part, size in added.items()
+    ]

@@ -31,6 +31,8 @@ from ortprobe.judge.evidence import Site
 from ortprobe.ledger.applying import Figures, apply_settings, read_figures
 from ortprobe.ledger.file import LedgerFile
 from ortprobe.ledger.folder import given_environment, ledger_files, pid_of, preload_environment
+from ortprobe.ledger.sites import ORIGIN_MASK
+from ortprobe.measure.holdings import model_name
 from ortprobe.measure.scope import Scope
 from ortprobe.probes.workload import Setting, memory_limit
 from ortprobe.report import changes
@@ -283,15 +285,16 @@ def _digest(path: Path) -> bytes | None:
 
 
 def _traits(ledger: LedgerFile, figures: Figures) -> Traits:
-    uses, stacks = ledger.sessions().values(), Scope(ledger, from_start=True).stacks
-    calls = [call for use in uses for call in (use.largest_run, use.made_by) if call and call.function]
+    records, stacks = ledger.session_records(), Scope(ledger, from_start=True).stacks
+    ids = [id_ for key, record in records.items() for id_ in (int(record["largest_run"]), key & ORIGIN_MASK)]
+    calls = [call for call in map(ledger.call, ids) if call and call.function]
     stack = stacks.whole(Site("OrtSession", calls[0].function, call=calls[0])) if calls else ()
     return Traits(
         runtime=next(info for info, is_used, _ in ledger.runtimes() if is_used),
         language=language_of(stack) or "c",
         library=None,
-        models={use.model for use in uses if use.made_by.function},
+        models={model_name(ledger, record) for record in records.values() if record["made"]},
         sessions=figures.sessions,
-        concurrency=max((use.most_runs for use in uses), default=1),
+        concurrency=max((int(record["most_runs"]) for record in records.values()), default=1),
         has_openvino=any("openvino" in module.name for module in ledger.modules()),
     )

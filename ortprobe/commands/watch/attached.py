@@ -40,6 +40,7 @@ def without_application(readings: Readings) -> Readings:
         readings,
         start=_reading(readings.start),
         peak=_reading(readings.peak),
+        working_peak=_reading(readings.working_peak),
         end=_reading(readings.end),
         timeline=[_usage(usage) for usage in readings.timeline],
         notes=[*readings.notes, _UNPLACED],

@@ -187,7 +187,7 @@ class Image:
             if self._last_scan is None and self.ledger.used:
                 self._last_scan = Scanned()
                 if not in_a_hurry:
-                    self._read_memory(MemoryLog.read, alive=False)
+                    self._read_memory(MemoryLog.read_remains, alive=False)
                 if not has_crashed(self.ledger, Ending(signal=self.ledger.crash_signal)):
                     self._last_scan = self._scan_at_end(0, in_a_hurry=in_a_hurry)
         self._keeper.dismiss()

@@ -97,7 +97,7 @@ INLINE u64 resource_tag(u8 kind, u32 function, u16 traits, u32 in_call, const ca
 INLINE creation creation_from_cache(u8 kind, u32 function, const caller *from) {
     const call *c = self.call;
     /* Read apart: one wide read of both flags would wait for the write to their neighbour. */
-    if (UNLIKELY(!c || !c->dated || LOAD(self.initialising) || LOAD(self.in_arena))) return (creation){0};
+    if (UNLIKELY(!c || !c->dated || LOAD(self.initialising) || LOAD(self.arena))) return (creation){0};
     const known_stack *known = site_recall(resource_tag(kind, function, 0, c->site, from), from);
     return (creation){LIKELY(known) ? known->site : 0, c->tick};
 }

@@ -43,8 +43,8 @@ u32 nodes_note(u32 id) {
     return id;
 }
 
-u32 nodes_record_current(void) {
+u32 nodes_record(word info) {
     node_names names;
     /* After a crash, no pointer is to be trusted. */
-    return self.node && node_read(self.node->info, false, &names) ? new_use(&names) : 0;
+    return info && node_read(info, false, &names) ? new_use(&names) : 0;
 }

@@ -41,5 +41,7 @@ INLINE bool nodes_are_settled(u32 id) {
 /* Notes that the site, which may be 0, is being used in the thread's node, or outside all nodes. Returns the site. */
 u32 nodes_note(u32 site);
 
-/* For signal handlers: a new entry for the thread's node, or 0. */
-u32 nodes_record_current(void);
+/* A new entry for the node with this OpKernelInfo, or 0. */
+u32 nodes_record(word info);
+/* For signal handlers: the same for the thread's node. */
+INLINE u32 nodes_record_current(void) { return self.node ? nodes_record(self.node->info) : 0; }

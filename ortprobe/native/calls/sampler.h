@@ -21,6 +21,3 @@ INLINE void sampler_check(u32 calls) {
 
 /* Puts every live resource in its site's series. */
 void sampler_count_all(void);
-
-/* A session is ready. The first time, this notes the process's memory, from which growth is measured. */
-void sampler_note_ready(void);

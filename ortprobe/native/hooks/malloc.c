@@ -1,10 +1,14 @@
 #include "hooks/malloc.h"
 
+#include <stdlib.h>
 #include <string.h>
 
+#include "hooks/application.h"
 #include "hooks/shortcuts.h"
 #include "ledger/heap_table.h"
+#include "ledger/moments.h"
 #include "ledger/series.h"
+#include "ledger/tally.h"
 #include "linker/got_patch.h"
 #include "ort/arena.h"
 #include "ort/handles.h"
@@ -16,7 +20,7 @@ extern int __sanitizer_get_ownership(const volatile void *) __attribute__((weak)
 
 typedef word (*heap_function)(word, word, word);
 
-/* A stub's data, from the top: the function's name, ALIGNED, its family, and IMPORTER_OWNED. */
+/* A stub's data, from the top: the function's name, IMPORTER_PYTHON, ALIGNED, its family, and IMPORTER_OWNED. */
 enum { ALIGNED = 8 };
 INLINE u32 name_of(const binding *b) { return (u32)(b->data >> 8); }
 INLINE u8 family_of(const binding *b) { return b->data >> 1 & 3; }
@@ -26,7 +30,13 @@ INLINE u8 family_of(const binding *b) { return b->data >> 1 & 3; }
 _Static_assert(IMPORTER_SHARES_OPERATORS == FAMILY_MALLOC << 1, "the bit is the family");
 
 INLINE bool wanted(const binding *b) {
-    return !self.allocating && (working_for_runtime() || b->data & IMPORTER_OWNED) && recording();
+    return !self.allocating && (working_for_runtime() || b->data & IMPORTER_OWNED) && !(b->data & IMPORTER_PYTHON) &&
+           recording();
+}
+
+/* For a block that is not wanted. An operator goes on to call malloc, and a block must not get two chances. */
+INLINE bool is_sampled(u64 size, const binding *b) {
+    return family_of(b) <= FAMILY_MALLOC && application_wants(size) && !self.allocating && recording();
 }
 
 INLINE u64 pack(u32 site, u64 size, const binding *b) {
@@ -34,14 +44,16 @@ INLINE u64 pack(u32 site, u64 size, const binding *b) {
 }
 
 static __attribute__((noinline)) void remember_any(word address, u64 size, const binding *b, const caller *from) {
-    if (self.run && !self.in_arena) runs_note_block(address, size);
+    if (self.run && !self.arena) runs_note_block(address, size);
     if (!address) return;
     /* An arena takes its regions from ORT's aligned allocator, and its tables from plain `new`. */
-    u16 traits = !self.in_arena ? 0 : b->data & ALIGNED ? TRAIT_ARENA | TRAIT_REGION : TRAIT_ARENA;
+    u16 traits = !self.arena ? 0 : b->data & ALIGNED ? TRAIT_ARENA | TRAIT_REGION : TRAIT_ARENA;
     creation created = creation_here(SITE_HEAP, name_of(b), traits, from);
     if (!created.site) return;
     u32 epoch = LOAD(ledger->epoch);
-    bool lasting = size >= LARGE_BLOCK || traits & TRAIT_REGION || series_is_eager(created.site, epoch);
+    /* A session's weights are told from its graph by their size, as they are counted. */
+    bool is_weight = size >= SMALLEST_TENSOR && self.tally && self.tally->is_load;
+    bool lasting = size >= LARGE_BLOCK || is_weight || traits & TRAIT_REGION || series_is_eager(created.site, epoch);
     blocks_insert(address, pack(created.site, size < BLOCK_LARGEST ? size : BLOCK_LARGEST, b), epoch, created.tick,
                   lasting);
     if (traits & TRAIT_REGION) arena_add_region(address, size, created);
@@ -50,7 +62,7 @@ static __attribute__((noinline)) void remember_any(word address, u64 size, const
 /* `created` is from creation_from_cache(). */
 INLINE void remember_known(word address, u64 size, const binding *b, const caller *from, creation created) {
     u32 epoch = LOAD(ledger->epoch);
-    if (UNLIKELY(!created.site || !address || size >= LARGE_BLOCK || series_is_eager(created.site, epoch) ||
+    if (UNLIKELY(!created.site || !address || size >= SMALLEST_TENSOR || series_is_eager(created.site, epoch) ||
                  !blocks_try_insert(address, pack(created.site, size, b), epoch, created.tick)))
         remember_any(address, size, b, from);
 }
@@ -97,7 +109,7 @@ INLINE word allocate(const binding *b, word first, word second, word third) {
         word block = ((word (*)(word))LOAD(shortcuts.malloc))(first);
         if (LIKELY(block)) return block;
     }
-    if (LIKELY(!self.run) || family_of(b) < FAMILY_NEW || self.in_arena)
+    if (LIKELY(!self.run) || family_of(b) < FAMILY_NEW || self.arena)
         return ((heap_function)b->original)(first, second, third);
     u64 earlier = runs_note_request(first);
     word block = ((heap_function)b->original)(first, second, third);
@@ -145,9 +157,15 @@ static void remember_for_client(word address, u64 size, const binding *b, const 
         remember_known(address, size, b, CALLER(), created);                                                           \
         return result;                                                                                                 \
     }                                                                                                                  \
+    static COLD word sample_##name(word first, word second, word third, const binding *b) {                            \
+        word result = allocate(b, first, second, third);                                                               \
+        application_add(SITE_APPLICATION, address, size, CALLER());                                                    \
+        return result;                                                                                                 \
+    }                                                                                                                  \
     static word on_##name(word first, word second, word third, const binding *b) {                                     \
-        if (UNLIKELY(!wanted(b))) return ((heap_function)b->original)(first, second, third);                           \
-        return record_##name(first, second, third, b);                                                                 \
+        if (LIKELY(wanted(b))) return record_##name(first, second, third, b);                                          \
+        if (is_sampled(size, b)) return sample_##name(first, second, third, b);                                        \
+        return ((heap_function)b->original)(first, second, third);                                                     \
     }
 
 ALLOCATOR(malloc, result, first)
@@ -160,6 +178,7 @@ CLIENT_ALLOCATOR(strdup, result, result ? strlen((const char *)result) + 1 : 0)
 INLINE word reallocate(word address, word size, const binding *b, const caller *from) {
     /* The record goes first: once the block is free, another thread can be given its address. */
     block_record old = address ? blocks_extract(address) : (block_record){0};
+    application_forget(address);
     word result = allocate(b, address, size, 0);
     if (old.packed && !result && size) blocks_insert(address, old.packed, old.epoch, old.tick, true);
     else if (old.packed) ended(address, old, b, from);
@@ -170,6 +189,7 @@ static word on_realloc(word address, word size, word third, const binding *b) {
     if (!recording() || self.allocating) return ((heap_function)b->original)(address, size, third);
     word result = reallocate(address, size, b, CALLER());
     if (wanted(b)) remember(result, size, b, CALLER());
+    else if (is_sampled(size, b)) application_add(SITE_APPLICATION, result, size, CALLER());
     __asm__ volatile("" ::: "memory");
     return result;
 }
@@ -198,8 +218,11 @@ INLINE word forward_free(word address, word second, word third, const binding *b
 
 static __attribute__((noinline)) word record_free(word address, word second, word third, const binding *b) {
     block_record record = blocks_extract(address);
-    if (record.packed) ended(address, record, b, CALLER());
-    else if (UNLIKELY(address % 16) && deletes_array(address, b, CALLER())) return 0;
+    application_forget(address);
+    if (record.packed) {
+        moments_before_free(address, record.packed);
+        ended(address, record, b, CALLER());
+    } else if (UNLIKELY(address % 16) && deletes_array(address, b, CALLER())) return 0;
     return forward_free(address, second, third, b);
 }
 
@@ -239,6 +262,7 @@ static void add(const char *symbol, const char *name, route how, frame_handler f
 }
 
 void heap_start(void) {
+    if (getenv("MALLOC_MMAP_THRESHOLD_")) storage_mark(STATUS_MMAP_THRESHOLD);
     if (__sanitizer_install_malloc_and_free_hooks && __sanitizer_get_ownership) {
         heap_sanitizer_owns = __sanitizer_get_ownership;
         storage_mark(STATUS_SANITIZER);
@@ -247,14 +271,15 @@ void heap_start(void) {
     }
 
 #define C_FUNCTION(name, handler, for_clients, flags)                                                                  \
-    add(name, name, DIRECT(handler), for_clients, FAMILY_ANY, flags | HOOK_TELLS_OPERATORS)
-    C_FUNCTION("malloc", on_malloc, client_malloc, HOOK_NOT_IN_PYTHON);
-    C_FUNCTION("valloc", on_malloc, client_malloc, HOOK_NOT_IN_PYTHON);
-    C_FUNCTION("pvalloc", on_malloc, client_malloc, HOOK_NOT_IN_PYTHON);
-    C_FUNCTION("calloc", on_calloc, client_calloc, HOOK_NOT_IN_PYTHON);
-    C_FUNCTION("memalign", on_memalign, client_memalign, HOOK_NOT_IN_PYTHON);
-    C_FUNCTION("aligned_alloc", on_memalign, client_memalign, HOOK_NOT_IN_PYTHON);
-    C_FUNCTION("posix_memalign", on_posix_memalign, client_posix_memalign, HOOK_NOT_IN_PYTHON);
+    add(name, name, DIRECT(handler), for_clients, FAMILY_ANY, flags | HOOK_TELLS_OPERATORS | HOOK_TELLS_PYTHON)
+    u32 in_python = watching ? 0 : HOOK_NOT_IN_PYTHON;
+    C_FUNCTION("malloc", on_malloc, client_malloc, in_python);
+    C_FUNCTION("valloc", on_malloc, client_malloc, in_python);
+    C_FUNCTION("pvalloc", on_malloc, client_malloc, in_python);
+    C_FUNCTION("calloc", on_calloc, client_calloc, in_python);
+    C_FUNCTION("memalign", on_memalign, client_memalign, in_python);
+    C_FUNCTION("aligned_alloc", on_memalign, client_memalign, in_python);
+    C_FUNCTION("posix_memalign", on_posix_memalign, client_posix_memalign, in_python);
     C_FUNCTION("realloc", on_realloc, client_realloc, HOOK_BY_DLSYM);
     C_FUNCTION("free", on_free, NULL, HOOK_BY_DLSYM);
     C_FUNCTION("free_sized", on_free, NULL, 0);

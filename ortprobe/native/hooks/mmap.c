@@ -4,7 +4,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "hooks/application.h"
 #include "hooks/os_resources.h"
+#include "ledger/tally.h"
 
 static u32 mmap_text;
 
@@ -39,23 +41,34 @@ static bool cut(word start, word length, system_record *met) {
     return found;
 }
 
+/* Whether it is the application's memory, such as a pool of Python's objects, and no mere reservation. */
+static bool is_sampled(const frame *f) {
+    return f->registers[2] & PROT_WRITE && application_wants(f->registers[1]);
+}
+
+static bool is_shared_memory(const char *path) { return !strncmp(path, "/memfd:", 7) || !strncmp(path, "/dev/shm/", 9); }
+
 static word on_mmap(frame *f, const binding *b) {
     if (!recording()) return pass_through(f, b);
     word length = f->registers[1];
     int flags = (int)f->registers[3];
     bool is_file = !(flags & MAP_ANONYMOUS);
     u16 traits;
+    bool is_wanted = system_wanted(b->data, is_file, &traits);
     /* A mapping at a fixed address fills a part of a range that its caller holds already, and goes with that. */
-    if (flags & MAP_FIXED || !system_wanted(b->data, is_file, &traits) || !system_recording())
-        return pass_through(f, b);
+    if (flags & MAP_FIXED || !(is_wanted || watching) || !system_recording()) return pass_through(f, b);
     word address = call_original(f, b);
     if (address == (word)MAP_FAILED) return address;
     int saved = errno;
     system_record record = {.size = length, .extra = f->registers[5]};
     if (is_file) system_read_path((int)f->registers[4], &record);
     /* A file in memory is anonymous memory by another name. .NET keeps its code in one, and ZGC its heap. */
-    if (strncmp(record.path, "/memfd:", 7) || system_wanted(b->data, false, &traits))
-        system_add(SITE_MAPPING, address, &record, creation_here(SITE_MAPPING, mmap_text, traits, &f->from));
+    if (!strncmp(record.path, "/memfd:", 7)) is_wanted = system_wanted(b->data, false, &traits);
+    creation created = is_wanted ? creation_here(SITE_MAPPING, mmap_text, traits, &f->from) : (creation){0};
+    system_add(SITE_MAPPING, address, &record, created);
+    if (is_file && self.tally) self.tally->mapped += length;
+    if ((!is_file || is_shared_memory(record.path)) && !(created.site && working_for_runtime()) && is_sampled(f))
+        application_add(flags & MAP_SHARED ? SITE_SHARED : SITE_APPLICATION, address, length, &f->from);
     errno = saved;
     return address;
 }
@@ -63,14 +76,18 @@ static word on_mmap(frame *f, const binding *b) {
 static word on_munmap(frame *f, const binding *b) {
     system_record unused;
     bool valid = f->registers[0] == page_end(f->registers[0]);
-    if (valid && system_recording()) cut(f->registers[0], f->registers[1], &unused);
+    if (!valid || !system_recording()) return pass_through(f, b);
+    cut(f->registers[0], f->registers[1], &unused);
+    application_forget(f->registers[0]);
     return pass_through(f, b);
 }
 
 static word on_mremap(frame *f, const binding *b) {
     system_record record;
     word *r = f->registers;
-    if (!system_recording() || !cut(r[0], r[1], &record)) return pass_through(f, b);
+    if (!system_recording()) return pass_through(f, b);
+    application_forget(r[0]);
+    if (!cut(r[0], r[1], &record)) return pass_through(f, b);
     word address = call_original(f, b);
     bool moved = address != (word)MAP_FAILED;
     record.size = moved ? r[2] : r[1];

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "hooks/os_resources.h"
+#include "ledger/tally.h"
 
 enum { DETACHED = 1, ENDED = 2 };
 
@@ -52,6 +53,7 @@ static launch *prepare(frame *f, const binding *b, u32 function, word run, word 
     creation created = creation_here(SITE_THREAD, function, traits, &f->from);
     launch *l = created.site ? malloc(sizeof *l) : NULL;
     if (l) *l = (launch){(void *(*)(void *))run, (void *)argument, created, flags, working_for_runtime(), 0, 0};
+    if (l && self.tally) self.tally->threads++, self.tally->pools = self.tally->now;
     return l;
 }
 

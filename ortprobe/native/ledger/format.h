@@ -59,6 +59,8 @@ enum {
     SITE_FD,
     SITE_THREAD,
     SITE_LIBRARY,
+    SITE_APPLICATION, /* see hooks/application.h */
+    SITE_SHARED,
     SITE_FREE,
     SITE_DOUBLE_RELEASE,
     SITE_WRONG_RELEASE,
@@ -94,14 +96,27 @@ typedef struct {
     u32 type;     /* an index into `types` */
     u32 runtime;  /* a module: whose function this call is */
     u32 call;
-    u32 subject; /* the `origin` of the call that made the handle which this call works on */
+    u32 subject; /* the `origin` of the call that made the handle which this call works on. Of a run: a session's key */
     u32 place;   /* a text: the Python stack */
     u32 owner;   /* a module: that of the innermost frame outside the C and C++ runtimes */
     u64 frames[];
 } site_key;
 
+/* See moments.h. */
+enum { MOMENT_READY, MOMENT_PEAK, MOMENTS };
+
+/* Of an application's block of this size, only the resident pages count. One that is so many times the whole process
+ * is a reservation, and takes too long to look at. */
+enum { MEASURED_BLOCK = 4 << 20, RESERVATION = 4 };
+
+typedef struct {
+    u32 count, kilobytes;
+} noted_amount;
+
+/* The `live_bytes` of a run's call are what its runs in progress have in use. */
 typedef struct {
     log_entry entry;
+    noted_amount noted[MOMENTS];
     u32 ticks;  /* how many outermost calls, handles or misuses it has seen; thread slots may hold more */
     u32 clock;  /* the site whose ticks date this site's resources */
     u32 origin; /* of a call: the same function and stack, whatever the context */
@@ -196,29 +211,47 @@ typedef struct {
     u8 type, state, flags, needs;
     u16 model;      /* of a session: a hash of its model's path or length */
     u8 at_shutdown; /* it was released as the process shut down */
-    u8 unused[3];
+    u8 model_number; /* of a session: see session_record */
+    u8 unused[2];
 } handle_record;
 
 /* A mapping, descriptor, thread, library or arena region. The key is the site's kind above a number. */
 typedef struct {
     u64 key, size;
-    u64 extra; /* a descriptor's inode, a mapping's offset in its file, a thread's flags */
-    u32 site, epoch, tick, unused;
+    u64 extra; /* a descriptor's inode, a mapping's offset in its file, a thread's flags, a region's arena */
+    u32 site, epoch, tick;
+    u32 serial; /* of a region: it is higher for a later one */
     char path[472];
 } system_record;
 
 enum { SYSTEM_KIND_SHIFT = 56 };
 
-/* What the sessions from one stack have been asked to do. The key is the origin of the call that makes them. */
+/* A stack's models are numbered from 1. The last number stands for all further ones. */
+enum { MODEL_SHIFT = 24, MOST_MODELS = 16 };
+
+/* The sessions that one stack makes from one model: see ort/sessions.h, and ledger/tally.h for the amounts. The key is
+ * the model's number above the origin of the call that makes them. */
 typedef struct {
     u64 key;
-    u64 largest_elements;                   /* in the inputs of one run */
-    u64 grown_for_input, grown_for_overlap; /* bytes of arena regions, by what the run that took them was like */
-    u32 largest_run;                        /* a call */
-    u32 distinct_shapes, most_runs;
+    u64 identity, model_size; /* the size is that of its file or its bytes */
+    u32 path;                 /* a text */
+    u32 bytes_site;           /* of the block in which the caller has the model */
     u32 several_models;
-    char model[128];
-    char largest_input[336]; /* a line for each: the dimensions, a tab, the name */
+    u32 made, alive, most_alive, noted_alive[MOMENTS], unused;
+
+    /* Of all their loads together, and then of the first alone. */
+    u32 threads;
+    u64 taken, pools;
+    u64 mapped, freed, left_free, folded, largest_folded;
+
+    u64 runs, together, pattern;
+    u64 node_bytes, node_need; /* the most that one node took, and what that run needed */
+    u32 node;                  /* an ENTRY_NODE */
+    u32 distinct_shapes, most_runs, shrank;
+    u32 needs[36]; /* how many runs needed each power of two */
+    u64 largest_need, largest_elements;
+    u32 largest_run;         /* a call */
+    char largest_input[332]; /* a line for each: the dimensions, a tab, the name */
 } session_record;
 
 typedef struct {
@@ -259,6 +292,8 @@ typedef struct {
     u32 site, ticks;
 } pending_ticks;
 
+enum { SCRATCH_BYTES = 272 << 10 };
+
 typedef struct {
     u32 taken;
     u32 function; /* a text: the outermost call in progress */
@@ -266,7 +301,8 @@ typedef struct {
     u32 making;   /* the tick of its latest call that made something, or 0 */
     u32 batch;    /* how many ticks it may have pending for one site */
     pending_ticks pending[16];
-    u8 padding[44];
+    u8 padding[36];
+    u64 scratch; /* the address of the caches that go with the slot */
 } thread_slot;
 
 typedef struct {
@@ -279,10 +315,12 @@ typedef struct {
     u32 used;
 } runtime_entry;
 
-/* The process when its first session was ready. */
+/* The process at one moment. `resident` is 0 if it was not noted. `shared` is files and shared memory. */
 typedef struct {
-    u64 calls, resident, shared, malloc_free;
-} ready_sample;
+    u64 resident, shared, ledger_bytes;
+    u64 malloc_free; /* only when a session is ready */
+    u64 loads;
+} moment;
 
 typedef struct {
     block_record record;
@@ -301,6 +339,7 @@ enum {
     STATUS_ASKED_TO_STOP = 1 << 15, /* its runtime handles a signal to stop, or its exit status says that it did */
     STATUS_OWN_CRASH = 256, /* the tracer's own code faulted, at the first of `crash_frames` */
     STATUS_USED = 512,      /* a runtime is `used` or has a `refusal`, or the tracer crashed: there will be a result */
+    STATUS_MMAP_THRESHOLD = 1024, /* the environment sets malloc's threshold for mapping a block */
 };
 
 /* What a process waits for its watcher to do: see watcher.h. */
@@ -333,7 +372,6 @@ typedef struct {
     u32 earlier_sessions;      /* stands for the origin of sessions that were made unseen, as before a fork */
     u64 tables_offset;         /* where the tables begin in the file */
     u64 exit_stack;            /* the stack pointer of the thread that ended the process, if that was seen */
-    ready_sample ready;
     u64 crash_frames[MAX_FRAMES];
     char command[256];
     u32 crash_node, last_stopped;
@@ -344,19 +382,22 @@ typedef struct {
     u32 parked;                  /* how many threads stand still, for REQUEST_EXIT */
     u32 forked_at;               /* the epoch of its latest fork, plus 1 */
     u32 inherits_from;           /* the id of its nearest ancestor that had used ORT before the fork */
-    u8 padding[8];
+    u8 padding[40];
     u32 inherited_releases[MAX_TYPES]; /* how many handles from before the fork it has released, by type */
     char answer[8192];                 /* the watcher's, to a question */
     runtime_entry runtimes[MAX_RUNTIMES];
     handle_type types[MAX_TYPES];
     u8 called[MAX_FUNCTIONS]; /* whether each function of the C API has been called, in the order of cdefs/ */
     /* A forked child starts with everything from here on cleared. */
-    shard blocks[SHARDS], handles[SHARDS], buffers[SHARDS], links[SHARDS], system[1], sessions[1];
+    shard blocks[SHARDS], handles[SHARDS], buffers[SHARDS], links[SHARDS], application[SHARDS], system[1], sessions[1];
     thread_slot threads[MAX_THREADS];
     run_record runs[MOST_RUNS];
     run_record refused_run; /* the latest that failed for lack of memory */
     u64 refused_runs;
     u64 refused_under; /* the process's limit on its address space or its data, or 0 */
     u8 run_padding[48];
+    moment beginning, moments[MOMENTS];
+    u32 is_ready; /* a session has been ready */
+    u32 loads;    /* how many sessions are loading */
     young_block young[SHARDS * YOUNG_BLOCKS];
 } ledger_header;

@@ -43,6 +43,7 @@ INLINE_AT_LINK void handles_fill(shard *s, handle_record *slot, u64 key, handle_
     slot->flags = record.flags & (u8)~HANDLE_COUNTED;
     slot->needs = record.needs;
     slot->model = record.model;
+    slot->model_number = record.model_number;
     slot->at_shutdown = false;
     table_commit(s, slot, key);
     if (record.state != HANDLE_LIVE) return;

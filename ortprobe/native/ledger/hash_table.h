@@ -8,6 +8,11 @@
 #include "ledger/spinlock.h"
 #include "ledger/storage.h"
 
+/* The header has the shards of all tables in one row. */
+enum { ALL_SHARDS = (offsetof(ledger_header, threads) - offsetof(ledger_header, blocks)) / sizeof(shard) };
+
+INLINE shard *shard_at(size_t index) { return (shard *)((char *)ledger + offsetof(ledger_header, blocks)) + index; }
+
 /* Neighbouring addresses share a shard: a thread's allocations stay in few shards and in its own cache. */
 INLINE size_t shard_number(u64 key) { return ((key >> 16) * 0x9e3779b97f4a7c15u) >> 56; }
 

@@ -1,6 +1,7 @@
 #include "ledger/heap_table.h"
 
 #include "ledger/series.h"
+#include "ledger/tally.h"
 
 int (*heap_sanitizer_owns)(const volatile void *address);
 
@@ -8,8 +9,10 @@ int (*heap_sanitizer_owns)(const volatile void *address);
 static u64 weigh(shard *s, u64 packed, int sign) {
     u64 bytes = block_size(packed) * block_weight(packed);
     STORE(s->weight, s->weight + (u64)sign * bytes);
+    u16 traits = key_of(block_site(packed))->traits;
     /* Atomic, because the blocks lie in every shard. */
-    if (key_of(block_site(packed))->traits & TRAIT_CLIENT) ADD(ledger->client_blocks, (u32)sign);
+    if (traits & TRAIT_CLIENT) ADD(ledger->client_blocks, (u32)sign);
+    if (UNLIKELY(bytes >= SMALLEST_TENSOR && self.tally)) tally_add(traits, sign * (int64_t)bytes);
     return bytes;
 }
 

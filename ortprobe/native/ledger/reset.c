@@ -7,11 +7,6 @@
 #include "ledger/series.h"
 #include "ledger/thread.h"
 
-/* The header has the shards of all tables in one row. */
-enum { ALL_SHARDS = (offsetof(ledger_header, threads) - offsetof(ledger_header, blocks)) / sizeof(shard) };
-
-static shard *shard_at(size_t index) { return (shard *)((char *)ledger + offsetof(ledger_header, blocks)) + index; }
-
 static void unlock_shards(size_t count) {
     for (size_t i = 0; i < count; i++) spin_unlock(&shard_at(i)->lock);
 }
@@ -57,16 +52,17 @@ void reset_begin(void) {
     for (size_t i = 0; i < LENGTH(ledger->young); i++)
         if (ledger->young[i].record.key) ledger->young[i].record.key = 0;
     for (thread_slot *t = ledger->threads; t < ledger->threads + MAX_THREADS; t++)
-        *t = (thread_slot){.taken = t->taken, .clock = t->clock & ~(u32)TICK_MASK};
+        *t = (thread_slot){.taken = t->taken, .scratch = t->scratch, .clock = t->clock & ~(u32)TICK_MASK};
     for (size_t i = 0; i < MAX_RUNTIMES; i++) ledger->runtimes[i].used = 0;
     intern_visit_sites(forget_counts);
     series_restart();
     ledger->refused_runs = ledger->refused_run.call = 0;
-    ledger->status &= STATUS_UNHOOKED | STATUS_SANITIZER | STATUS_NO_ARENA;
+    ledger->status &= STATUS_UNHOOKED | STATUS_SANITIZER | STATUS_NO_ARENA | STATUS_MMAP_THRESHOLD;
     ledger->unmodelled_calls = ledger->full_because = ledger->last_sample = ledger->out_of_descriptors_at = 0;
     ledger->first_run = ledger->client_blocks = 0;
     /* Growth is measured from the attach, and not from a session that is made later. */
-    ledger->ready = (ready_sample){.calls = 1};
+    ledger->is_ready = true;
+    ledger->beginning = ledger->moments[MOMENT_READY] = ledger->moments[MOMENT_PEAK] = (moment){0};
 }
 
 void reset_end(void) {

@@ -226,14 +226,13 @@ bool storage_detach(void) {
     if (mremap(copy, LOG_END, LOG_END, MREMAP_MAYMOVE | MREMAP_FIXED, ledger) == MAP_FAILED) return false;
     in_file = is_preparing = false;
     cursor = NULL;
-    ledger->status &= STATUS_FULL | STATUS_STOPPED | STATUS_UNHOOKED | STATUS_SANITIZER | STATUS_NO_ARENA;
+    ledger->status &= STATUS_FULL | STATUS_STOPPED | STATUS_UNHOOKED | STATUS_SANITIZER | STATUS_NO_ARENA | STATUS_MMAP_THRESHOLD;
     ledger->unmodelled_calls = ledger->crash_signal = ledger->first_run = 0;
     ledger->exit_stack = ledger->last_sample = ledger->out_of_descriptors_at = 0;
     ledger->keeper = ledger->keeper_error = ledger->client_blocks = ledger->parked = ledger->forked_at = 0;
     memset(ledger->requests, 0, sizeof ledger->requests);
     memset(ledger->inherited_releases, 0, sizeof ledger->inherited_releases);
     if (storage_is_used()) ledger->inherits_from = ledger->pid;
-    ledger->ready = (ready_sample){0};
     for (int i = 0; i < MAX_RUNTIMES; i++) ledger->runtimes[i].used = 0;
     return true;
 }

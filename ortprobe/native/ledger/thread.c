@@ -11,6 +11,8 @@ static pthread_key_t departure;
 /* A slot's scratch passes to the next thread that takes the slot. */
 static thread_scratch *scratches[MAX_THREADS];
 
+_Static_assert(sizeof(thread_scratch) <= SCRATCH_BYTES, "the watcher measures this much, to leave it out of growth");
+
 static void depart(UNUSED void *unused) {
     thread_slot *slot = self.slot;
     self.slot = NULL;
@@ -28,9 +30,10 @@ void thread_enrol(void) {
         /* The exchange settles which of two new threads gets the slot. */
         if (LOAD(ledger->threads[i].taken) || __atomic_exchange_n(&ledger->threads[i].taken, 1, __ATOMIC_ACQUIRE))
             continue;
-        if (!scratches[i]) scratches[i] = storage_private(sizeof(thread_scratch));
+        if (!scratches[i]) scratches[i] = storage_private(SCRATCH_BYTES);
         self.slot = &ledger->threads[i];
         self.scratch = scratches[i];
+        self.slot->scratch = (word)self.scratch;
         self.slot->making = 0;
         /* The clock runs on from that of the slot's last thread, so threads that follow each other count as one. */
         self.slot->clock |= (u32)(i + 1) << TICK_BITS;

@@ -7,6 +7,7 @@
 struct call;
 struct current_run;
 struct running_node;
+struct tally;
 
 /* When and where a resource was made. */
 typedef struct {
@@ -49,13 +50,15 @@ typedef struct {
     struct call *call; /* the innermost API call in progress */
     thread_slot *slot; /* NULL before the first API call, and beyond MAX_THREADS */
     thread_scratch *scratch;
+    struct tally *tally; /* of the innermost load or run in progress */
     word freeing;     /* the block that `operator delete` is passing on to `free` */
-    u64 arena_growth; /* bytes of regions that arenas have taken on this thread */
+    word arena;       /* the one whose Alloc or Free it is inside */
+    u64 freed;        /* bytes, since it last looked for a peak */
+    u64 dice;         /* for sampling the application's memory */
     u32 releasing;    /* the site of the handle that the outermost call is releasing */
     u8 busy;          /* inside the tracer: hooks pass through */
     u8 in_statics;    /* how many statics it is initialising */
     u8 initialising;  /* which of those is the outermost of ORT's own, or 0 */
-    bool in_arena;    /* inside an arena's Alloc or Free */
     bool allocating;  /* inside `operator new`, whose `malloc` is the same block */
     bool pooled;      /* started by ORT */
     bool in_vendor_call;

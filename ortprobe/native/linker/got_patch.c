@@ -42,20 +42,22 @@ bool imports_add(const char *name, route how, word data, u32 flags) {
 
 void imports_add_for_clients(const char *name, frame_handler handler) { slot_for(name)->for_clients = handler; }
 
+static bool is_python(const module *m) { return m->flags & (MODULE_INTERPRETER | MODULE_FFI | MODULE_EXTENSION); }
+
 static bool applies(const hook *h, const module *m) {
     if (!h->how.handler) return false;
-    bool is_python = m->flags & (MODULE_INTERPRETER | MODULE_FFI | MODULE_EXTENSION);
-    if (h->flags & HOOK_NOT_IN_PYTHON && is_python && !(m->flags & MODULE_RUNTIME)) return false;
+    if (h->flags & HOOK_NOT_IN_PYTHON && is_python(m) && !(m->flags & MODULE_RUNTIME)) return false;
     if (h->flags & HOOK_NOT_IN_SYSTEM && m->flags & MODULE_SYSTEM) return false;
     if (h->flags & HOOK_NOT_IN_ALLOCATORS && m->flags & MODULE_SYSTEM && image_defines(m, "malloc")) return false;
     if (h->flags & HOOK_NOT_IN_VENDORS && m->flags & MODULE_VENDOR && !(m->flags & MODULE_PROGRAM)) return false;
     /* The methods of another package that has an ORT linked in are no API calls. */
-    return !(h->flags & HOOK_ONLY_IN_RUNTIMES) || (m->flags & MODULE_RUNTIME && !is_python);
+    return !(h->flags & HOOK_ONLY_IN_RUNTIMES) || (m->flags & MODULE_RUNTIME && !is_python(m));
 }
 
 static word data_for(const hook *h, word importer) {
     word told = h->flags & HOOK_TELLS_OWNER ? IMPORTER_OWNED : 0;
     if (h->flags & HOOK_TELLS_OPERATORS) told |= IMPORTER_SHARES_OPERATORS;
+    if (h->flags & HOOK_TELLS_PYTHON) told |= IMPORTER_PYTHON;
     return h->data | (importer & told);
 }
 
@@ -134,6 +136,7 @@ void imports_patch(module *m) {
             module_add_flags(m, MODULE_VENDOR);
     word importer = m->flags & MODULE_OWNED ? IMPORTER_OWNED : 0;
     if (shares_operators(m)) importer |= IMPORTER_SHARES_OPERATORS;
+    if (is_python(m) && !(m->flags & MODULE_RUNTIME)) importer |= IMPORTER_PYTHON;
     for (int table = 0; table < 2; table++)
         for (Elf64_Rela *r = m->relocations[table].first; r < m->relocations[table].end; r++) {
             word type = ELF64_R_TYPE(r->r_info);

@@ -17,11 +17,13 @@ enum {
     HOOK_TELLS_OWNER = 64,      /* the stub's data gets IMPORTER_OWNED where that is so */
     HOOK_TELLS_OPERATORS = 128, /* the same for IMPORTER_SHARES_OPERATORS */
     HOOK_NOT_IN_SYSTEM = 256,   /* the C and C++ runtimes' own calls are of no interest */
+    HOOK_TELLS_PYTHON = 512,    /* the stub's data gets IMPORTER_PYTHON where that is so */
 };
 
 enum {
     IMPORTER_OWNED = 1,
     IMPORTER_SHARES_OPERATORS = 2, /* it imports `new` or `delete`, so it has no private ones built on malloc */
+    IMPORTER_PYTHON = 16,          /* it is the interpreter, or an extension that holds no ORT */
     IMPORTER_BITS = 2,
 };
 

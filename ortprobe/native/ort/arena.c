@@ -12,11 +12,11 @@ enum { ALLOC_SLOT = 2, LAST_FREE_SLOT = 8 };
 
 typedef word (*arena_method)(word arena, word size_or_buffer);
 
-static void leave_arena(const bool *outer) { self.in_arena = *outer; }
+static void leave_arena(const word *outer) { self.arena = *outer; }
 
 static word call_arena(word arena, word argument, const binding *b) {
-    ON_LEAVING(leave_arena) const bool outer = self.in_arena;
-    self.in_arena = true;
+    ON_LEAVING(leave_arena) const word outer = self.arena;
+    self.arena = arena;
     return ((arena_method)b->original)(arena, argument);
 }
 
@@ -48,8 +48,9 @@ static word on_free(word arena, word buffer, UNUSED word unused, const binding *
 }
 
 void arena_add_region(word address, u64 size, creation created) {
-    self.arena_growth += size;
-    system_add(SITE_ARENA, address, &(system_record){.size = size}, created);
+    /* Atomic, because arenas grow independently. */
+    static u32 serial;
+    system_add(SITE_ARENA, address, &(system_record){.size = size, .extra = self.arena, .serial = ADD(serial, 1)}, created);
 }
 
 /* A removal moves later records back, so the same slot is read again; and it may shrink the shard. */

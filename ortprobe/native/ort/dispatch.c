@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "ledger/moments.h"
 #include "linker/got_patch.h"
 #include "managed/managed.h"
 #include "ort/allocator_struct.h"
@@ -21,7 +22,7 @@ typedef struct {
     int runtime;
     word result;
     word made; /* the latest handle that it has made */
-    session_run run;
+    session_work work;
     allocator_kind allocator;
     u32 may_be_needed; /* a bit for each argument */
     word *remembered;  /* an array's elements on entry, inverted */
@@ -113,7 +114,7 @@ INLINE bool before(visit *v, const step *s) {
         v->async = callbacks_wrap_run(c, elements, count(v, s), argument(v->frame, s->argument + 1),
                                       argument(v->frame, s->argument + 2));
         break;
-    case STEP_RUN: sessions_begin_run(&v->run, value); break;
+    case STEP_RUN: sessions_begin_run(&v->work, c, value); break;
     }
     return true;
 }
@@ -192,12 +193,13 @@ INLINE void after(visit *v, const step *s) {
     case STEP_SET_TRAIT: change_traits(value, s->other, 0, 0); break;
     case STEP_CLEAR_TRAIT: change_traits(value, 0, s->other, 0); break;
     case STEP_DEFER_BLOCK: change_traits(arg(v, 0), TRAIT_DEFERRED, 0, value); break;
-    case STEP_RAN: sessions_note_run(c, &v->run, s->other ? describe_inputs : describe_nothing, v); break;
+    case STEP_RAN: sessions_note_run(c, &v->work, s->other ? describe_inputs : describe_nothing, v); break;
     case STEP_MADE_SESSION:
         /* A model in memory is the second argument, and its length the third. */
-        if (s->other) sessions_note_model(c, v->made, (const char *)arg(v, s->other), 0);
-        else sessions_note_model(c, v->made, NULL, arg(v, 2));
-        sampler_note_ready();
+        if (s->other) sessions_note_model(c, v->made, (const char *)arg(v, s->other), NULL, 0);
+        else sessions_note_model(c, v->made, NULL, (const void *)arg(v, 1), arg(v, 2));
+        sessions_end_load(&v->work, v->made);
+        moments_note_ready();
         break;
     case STEP_HOOK_NEW_ALLOCATOR:
         if (*elements) allocators_hook(*elements);
@@ -207,7 +209,7 @@ INLINE void after(visit *v, const step *s) {
 
 INLINE void finish(visit *v) {
     if (UNLIKELY(v->remembered && v->remembered != v->few)) free(v->remembered);
-    sessions_end_run(&v->run);
+    sessions_end(&v->work);
     runs_end(&v->current);
     call_leave(&v->call);
 }
@@ -226,6 +228,12 @@ INLINE u32 note_use(const binding *b) {
     return runtime->module;
 }
 
+static bool makes_session(const function_rule *rule) {
+    for (const step *s = rule->steps; s < rule->steps + rule->total; s++)
+        if (s->action == STEP_MADE_SESSION) return true;
+    return false;
+}
+
 word api_dispatch(frame *f, const binding *b) {
     if (!recording()) return pass_through(f, b);
     const function_rule *rule = &function_rules[b->data >> 8];
@@ -237,7 +245,7 @@ word api_dispatch(frame *f, const binding *b) {
     v.frame = f;
     v.runtime = b->data & 0xff;
     v.result = v.made = v.may_be_needed = 0;
-    v.run.overlapping = NULL;
+    v.work.has_begun = false;
     v.allocator = ALLOCATOR_FOLLOWED;
     v.remembered = NULL;
     v.async = NULL;
@@ -249,6 +257,7 @@ word api_dispatch(frame *f, const binding *b) {
         if (!before(&v, s)) return 0;
     if (rule->shares) call_share(&v.call);
     if (rule->shares) begin_run(&v, rule);
+    if (rule->shares && makes_session(rule)) sessions_begin_load(&v.work);
     v.result = rule->argument_count <= 6 ? call_original(f, b) : arch_forward(f, b->original);
     if (UNLIKELY(!LOAD(gate.open))) return v.result;
 

@@ -6,6 +6,7 @@
 #include "ort/refcounts.h"
 #include "ort/release_order.h"
 #include "ort/rules.h"
+#include "ort/sessions.h"
 
 /* A heap block this much larger than the request is an arena's region, not the block itself. */
 enum { PADDING = 4096, LONGEST_NAME = 65536 };
@@ -31,7 +32,7 @@ INLINE void retire(word address, handle_record *record, u8 state, u32 by) {
 
 /* After the lock is dropped, with the record as it was. */
 INLINE void note_end(const handle_record *was) {
-
+    if (UNLIKELY(was->model_number)) sessions_note_end(was);
     if (UNLIKELY(was->needs)) order_drop(was);
 }
 
@@ -199,7 +200,7 @@ INLINE_AT_LINK bool handles_release(call *c, u8 type, word address, bool may_acc
         return spin_unlock(&s->lock), true;
     }
     if (UNLIKELY(!c || c->outer || found->type != type || found->state != HANDLE_LIVE ||
-                 found->flags != HANDLE_BACKED || found->needs))
+                 found->flags != HANDLE_BACKED || found->needs || found->model_number))
         return release_any(c, type, address, may_accuse, found);
     /* What release_any() comes to for a young handle that has no links. */
     self.releasing = found->site;

@@ -56,7 +56,7 @@ void run_log_free(word address) { append(FREE, &address, 1); }
 
 typedef word (*heap_function)(word, word, word);
 
-static bool logs_heap(void) { return functions && !self.in_arena && !self.busy; }
+static bool logs_heap(void) { return functions && !self.arena && !self.busy; }
 
 static word note_block(word address, word size) {
     if (logs_heap() && size >= SMALLEST_SCRATCH) run_log_alloc(0, address, size);

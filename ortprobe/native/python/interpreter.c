@@ -7,6 +7,7 @@
 
 struct python_functions py;
 int (*python_frame_position)(object *);
+int (*python_line_at)(object *, int);
 object **python_exception;
 /* In words. Builds without the GIL have a longer one. */
 static size_t header;
@@ -22,6 +23,7 @@ bool python_find(void) {
         python_exception = (object **)image_defines(m, "PyExc_Exception");
         word position = image_defines(m, "PyFrame_GetLasti");
         python_frame_position = position ? (int (*)(object *))position : py.PyFrame_GetLineNumber;
+        python_line_at = position ? (int (*)(object *, int))image_defines(m, "PyCode_Addr2Line") : NULL;
         /* The last word of a header is the type, and the type of `type` is itself. */
         const word *type = (const word *)image_defines(m, "PyType_Type");
         for (size_t words = 2; type && words <= 8; words++)

@@ -29,6 +29,9 @@ typedef struct {
     X(object *, PyList_GetItem, (object *, long))                                                                      \
     X(int, PyDict_Next, (object *, long *, object **, object **))                                                      \
     X(object *, PyUnicode_EncodeFSDefault, (object *))                                                                 \
+    X(long, PyUnicode_GetLength, (object *))                                                                           \
+    X(u32, PyUnicode_ReadChar, (object *, long))                                                                       \
+    X(int, Py_IsInitialized, (void))                                                                                   \
     X(const char *, PyBytes_AsString, (object *))                                                                      \
     X(long, PyBytes_Size, (object *))                                                                                  \
     X(const char *, PyCapsule_GetName, (object *))                                                                     \
@@ -54,6 +57,9 @@ extern struct python_functions {
 
 /* Changes whenever the frame's line does. From Python 3.11 it is much cheaper to get than the line. */
 extern int (*python_frame_position)(object *frame);
+
+/* The line at such a position, from Python 3.11. NULL before that. */
+extern int (*python_line_at)(object *code, int position);
 
 /* PyExc_Exception. */
 extern object **python_exception;

@@ -4,9 +4,12 @@
 #include <string.h>
 
 #include "calls/call_context.h"
+#include "hooks/application.h"
+#include "ledger/moments.h"
 #include "linker/got_patch.h"
 #include "ort/runs.h"
 #include "python/objects.h"
+#include "python/raw_frames.h"
 #include "python/shutdown.h"
 #include "python/stack.h"
 
@@ -48,7 +51,8 @@ static void note_model(call *c, object *session, object *model) {
     char path[4096];
     python_text(model, path, sizeof path);
     bool in_memory = model && !strcmp(python_type(model), "bytes");
-    sessions_note_model(c, python_first_member(session), path, in_memory ? (u64)py.PyBytes_Size(model) : 0);
+    sessions_note_model(c, python_first_member(session), in_memory ? NULL : path, in_memory ? py.PyBytes_AsString(model) : NULL,
+                        in_memory ? (u64)py.PyBytes_Size(model) : 0);
 }
 
 static u32 note_use(const binding *b) {
@@ -75,9 +79,11 @@ static word on_method(frame *f, const binding *b) {
     word session = instance && role != SESSION_CONSTRUCTOR ? objects_use_session(&c, instance) : 0;
     call_enter(&c, true);
     if (watching && readable) python_expect_shutdown();
+    ON_LEAVING(sessions_end) session_work work;
+    work.has_begun = false;
+    if (session && role == RUN) sessions_begin_run(&work, &c, session);
+    if (instance && (role == SESSION_CONSTRUCTOR || role == SESSION_SETUP)) sessions_begin_load(&work);
     call_share(&c);
-    ON_LEAVING(sessions_end_run) session_run run = {0};
-    if (session && role == RUN) sessions_begin_run(&run, session);
     ON_LEAVING(runs_end) current_run current = {0};
     if (session && role == RUN) runs_begin(&current, &c, session, objects_describe, positional(f, data, 2));
     object *result = (object *)call_original(f, b);
@@ -86,9 +92,10 @@ static word on_method(frame *f, const binding *b) {
 
     objects_adopt(&c, instance && (role == CONSTRUCTOR || role == SESSION_CONSTRUCTOR) ? instance : result);
     if (role == SESSION_CONSTRUCTOR && instance) note_model(&c, instance, positional(f, data, 2));
-    if (role == SESSION_SETUP) sampler_note_ready();
+    if (work.has_begun && role != RUN) sessions_end_load(&work, python_first_member(instance));
+    if (role == SESSION_SETUP) moments_note_ready();
     /* PyDict_Next finds nothing in what is not a dict. */
-    if (run.overlapping) sessions_note_run(&c, &run, objects_describe, positional(f, data, 2));
+    if (work.has_begun) sessions_note_run(&c, &work, objects_describe, positional(f, data, 2));
     return (word)result;
 }
 
@@ -102,6 +109,8 @@ void python_hook_method(word definition) {
 
 static word on_new_function(frame *f, const binding *b) {
     if (recording()) python_hook_method(f->registers[0]);
+    /* As the package is imported, which may be long before its first call. */
+    if (recording() && watching && python_find()) raw_frames_learn();
     return pass_through(f, b);
 }
 
@@ -109,6 +118,7 @@ void python_start(void) {
     objects_start();
     if (watching && python_find()) {
         STORE(find_python_stack, python_stack);
+        STORE(application_find_place, python_allocating_stack);
         STORE(note_ffi_call, python_expect_shutdown);
     }
     imports_add("PyCMethod_New", FRAMED(on_new_function), 0, HOOK_ONLY_IN_RUNTIMES);

@@ -11,12 +11,12 @@ from rich.text import Text
 from ortprobe.report.causes import tensors_text
 from ortprobe.report.data import Report, Result
 from ortprobe.report.formats import memory as words
-from ortprobe.report.formats.lines import STYLES, aligned, labelled, styled
+from ortprobe.report.formats.lines import aligned, indented, labelled, styled
 from ortprobe.report.formats.markup import tag
 from ortprobe.report.memory import Memory, Service, Usage
 from ortprobe.report.messages import Line
 from ortprobe.report.outcome import round_size
-from ortprobe.text import paragraph, plural, printable
+from ortprobe.text import plural, printable
 
 # The first row has the headings. The first column is text, and the others are figures.
 Table = list[list[str]]
@@ -34,11 +34,7 @@ class Section:
 
 def of_memory(memory: Memory, name: str = "resident memory", *, every: bool = False) -> Section:
     """With `every`, also each group of live tensors."""
-    lines = []
-    causes = [(cause.explanation, cause.advice) for cause in memory.causes]
-    for explanation, advice in causes or [(memory.explanation, memory.advice)]:
-        lines += [Line("hint" if index else "fact", text) for index, text in enumerate(explanation)]
-        lines += [Line("fix", text) for text in advice]
+    lines = [line for some in words.cause_lines(words.causes(memory)) for line in some]
     if device := memory.device:
         used = f"of which {round_size(device.arena_used)} is in use in arenas"
         lines.append(Line("fact", f"{round_size(device.end)} more is on a device, {used}"))
@@ -116,8 +112,7 @@ def _cut(table: Table, count: int) -> Table:
 def terminal_blocks(sections: list[Section]) -> Iterator[list[Text]]:
     for section in sections:
         lines = [Text(printable(section.headline), "bold")] if section.headline else []
-        for role, text in ((line.role, text) for line in section.lines for text in paragraph(line.text)):
-            lines.append(Text(("  " if role == "fact" else "    ") + text, STYLES[role]))
+        lines += indented(section.lines)
         label = "  note: " if lines else "note: "
         yield lines + [line for note in section.notes for line in labelled(label, note)]
         for headings, *rows in section.tables:

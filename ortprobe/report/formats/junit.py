@@ -10,6 +10,7 @@ from ortprobe.report import messages, outcome
 from ortprobe.report.data import Finding, Report, Result
 from ortprobe.report.formats import summary
 from ortprobe.report.formats.comparison import Builds
+from ortprobe.report.formats.memory import cause_lines, causes, is_news
 from ortprobe.text import paragraph, printable
 
 # CI systems refuse large result files.
@@ -67,8 +68,8 @@ def _case(suite: Element, result: Result, name: str) -> None:
     for threads in result.threads:
         frames = (f"  #{index} {frame}" for index, frame in enumerate(threads.stack))
         others.append("\n".join([f"stack of {messages.threads_title(threads)}:", *frames]))
-    if result.memory and result.memory.cause:
-        sentences = [*result.memory.explanation, *result.memory.advice]
+    if result.memory and is_news(result.memory):
+        sentences = [line.text for lines in cause_lines(causes(result.memory)) for line in lines]
         lines = [line for sentence in sentences for line in paragraph(sentence)]
         others.append("\n  ".join([outcome.memory_change(result.memory), *lines]))
     if any(others):

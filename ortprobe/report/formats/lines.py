@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
+from ortprobe.report.messages import Line
 from ortprobe.text import paragraph
 
 STYLES = {
@@ -25,6 +26,13 @@ def labelled(label: str, text: str, style: str = "") -> Iterator[Text]:
     first, *rest = paragraph(text)
     yield Text.assemble((label, style), first)
     yield from (Text("    " + line) for line in rest)
+
+
+def indented(lines: Iterable[Line]) -> Iterator[Text]:
+    """Facts, each with its hints and fixes further in."""
+    for line in lines:
+        indent = "  " if line.role == "fact" else "    "
+        yield from (Text(indent + text, STYLES[line.role]) for text in paragraph(line.text))
 
 
 def aligned(rows: list[list[Text]], *, right: bool = False) -> list[Text]:

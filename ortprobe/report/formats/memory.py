@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ortprobe.report import messages, outcome
 from ortprobe.report.data import Frame, Report, Result
 from ortprobe.report.frames import place
-from ortprobe.report.memory import PARTS, Memory, SessionMemory, Usage
-from ortprobe.text import paragraph, plural, printable
+from ortprobe.report.memory import PARTS, Memory, MemoryCause, SessionMemory, Usage
+from ortprobe.text import plural, printable
 
 MEANINGS = {
     "weights": "the models' weights, with prepacked copies",
@@ -35,16 +36,34 @@ class Answer:
     memory: Memory
     results: list[Result]
 
-    def lines(self) -> list[messages.Line]:
-        """The explanation, then the advice."""
-        facts = [messages.Line("fact", line) for text in self.memory.explanation for line in paragraph(text)]
-        return facts + [messages.Line("fix", line) for text in self.memory.advice for line in paragraph(text)]
+
+def causes(memory: Memory) -> list[MemoryCause]:
+    """The largest first. A report from before there was a list has one."""
+    if memory.causes or not memory.cause:
+        return memory.causes
+    return [MemoryCause(memory.cause, "growth", memory.growth, memory.explanation, memory.advice)]
+
+
+def is_news(memory: Memory) -> bool:
+    """Whether memory grew, or loading took some that a remedy would give back."""
+    return bool(memory.cause) or any(cause.advice for cause in memory.causes)
+
+
+def cause_lines(some: Iterable[MemoryCause]) -> Iterator[list[messages.Line]]:
+    """For each cause its first sentence as a fact, the others as hints, and the advice that is new."""
+    said: set[str] = set()
+    for cause in some:
+        lines = [
+            messages.Line("hint" if index else "fact", text) for index, text in enumerate(cause.explanation)
+        ]
+        yield lines + [messages.Line("fix", text) for text in cause.advice if text not in said]
+        said.update(cause.advice)
 
 
 def answers(report: Report) -> list[Answer]:
     """The largest growth first. Results whose memory hardly grew come last."""
     measured = [(result, result.memory) for result in report.results if result.memory]
-    measured.sort(key=lambda pair: (pair[1].cause is None, -pair[1].growth))
+    measured.sort(key=lambda pair: (pair[1].cause is None, not is_news(pair[1]), -pair[1].growth))
     alike: dict[object, list[tuple[Result, Memory]]] = defaultdict(list)
     for result, memory in measured:
         alike[memory.cause, _subject(result, memory)].append((result, memory))
@@ -86,9 +105,10 @@ def _place(stack: tuple[Frame, ...]) -> str | None:
     return place(frame) if frame else None
 
 
-def session_name(session: SessionMemory) -> str:
+def session_name(session: SessionMemory, sessions: list[SessionMemory]) -> str:
+    name = model_name(session, sessions) if session.model else "unnamed model"
     place = _place(session.stack)
-    return printable(session.model or "unnamed model") + (f", made at {place}" if place else "")
+    return printable(name) + (f", made at {place}" if place else "")
 
 
 def model_name(session: SessionMemory, sessions: list[SessionMemory]) -> str:

@@ -11,10 +11,21 @@ from ortprobe.report.formats.markup import paragraphs, tag
 from ortprobe.report.formats.memory_plot import LAYERS, memory_plot
 from ortprobe.report.memory import Memory
 from ortprobe.report.outcome import round_size
-from ortprobe.text import plural
+from ortprobe.text import paragraph, plural
 
 # Each plot takes up to 100 kB.
 MOST_ANSWERS = 10
+_WHEN = {"load": "from loading", "growth": "grew later", "peak": "only at the peak"}
+# The part in which most of a cause usually lies.
+_PART_OF = {
+    **dict.fromkeys(("weights", "folded-constants", "prepacking", "sessions-kept"), "weights"),
+    **dict.fromkeys(("outputs-kept", "runs-in-progress"), "arena-used"),
+    **dict.fromkeys(("larger-input", "large-tensor", "concurrent-runs"), "arena-free"),
+    **dict.fromkeys(("ort-heap", "new-shapes", "threads"), "ort-heap"),
+    **dict.fromkeys(("freed-not-returned", "session-per-request"), "allocator-free"),
+    **dict.fromkeys(("application", "model-bytes"), "application"),
+    **{name: name for name in ("managed-heap", "shared-memory", "files")},
+}
 
 
 def section(answers: list[words.Answer], builds: Builds, *, heading: str, several: bool) -> Iterator[str]:
@@ -24,7 +35,7 @@ def section(answers: list[words.Answer], builds: Builds, *, heading: str, severa
         yield '<section class="card memory">'
         if answer.headline != heading:
             yield tag("h2", answer.headline)
-        yield from (tag("p", line.text, line.role) for line in answer.lines())
+        yield from _causes(memory)
         if several:
             yield tag("p", summary.seen_in(answer.results, builds, figures_differ=True), "faint")
         # Only the first plot is open, or a few would push the findings far down the page.
@@ -40,6 +51,21 @@ def section(answers: list[words.Answer], builds: Builds, *, heading: str, severa
         yield "</details></section>" if is_folded else "</section>"
     if len(answers) > MOST_ANSWERS:
         yield tag("p", f"and {len(answers) - MOST_ANSWERS:,} more about memory; --json saves all", "faint")
+
+
+def _causes(memory: Memory) -> Iterator[str]:
+    """Each has a bar in the colour of its part, as long as its share of the largest."""
+    causes = words.causes(memory)
+    largest = max((cause.bytes for cause in causes), default=0)
+    yield '<ol class="causes">' if causes else ""
+    for cause, lines in zip(causes, words.cause_lines(causes), strict=True):
+        width = 100 * max(cause.bytes, 0) / max(largest, 1)
+        bar = f'<svg class="bar {_PART_OF.get(cause.cause, "other")}"><rect width="{width:.0f}%"/></svg>'
+        title = tag("strong", cause.cause) + tag("small", _WHEN.get(cause.when, ""), "faint")
+        yield f"<li><div>{title}{bar}</div><div>"
+        yield from (tag("p", "\n".join(paragraph(line.text)), line.role) for line in lines)
+        yield "</div></li>"
+    yield "</ol>" if causes else ""
 
 
 def _parts(memory: Memory) -> Iterator[str]:
@@ -67,7 +93,9 @@ def _sessions(memory: Memory) -> Iterator[str]:
     yield '<div class="scroll"><table class="figures sessions"><thead><tr>'
     yield "".join(tag("th", title) for title in ("sessions", *words.SESSION_COLUMNS)) + "</tr></thead><tbody>"
     for session in sessions[: words.MOST_SESSIONS]:
-        label = tag("span", words.session_name(session)) + tag("small", words.session_work(session), "faint")
+        label = tag("span", words.session_name(session, sessions)) + tag(
+            "small", words.session_work(session), "faint"
+        )
         yield f"<tr><th>{label}</th>{''.join(tag('td', cell) for cell in words.session_cells(session))}</tr>"
     yield "</tbody></table></div>"
     if len(sessions) > words.MOST_SESSIONS:

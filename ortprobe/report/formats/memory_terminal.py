@@ -11,9 +11,11 @@ from ortprobe.report.data import Report, Result
 from ortprobe.report.formats import inspection, summary
 from ortprobe.report.formats import memory as memory_words
 from ortprobe.report.formats.comparison import Builds
-from ortprobe.report.formats.lines import STYLES, aligned, labelled, styled
+from ortprobe.report.formats.lines import aligned, indented, labelled, styled
 from ortprobe.report.memory import PARTS, Memory
+from ortprobe.text import plural
 
+_MOST_CAUSES = 6
 _MOST_ANSWERS = 3
 _MOST_ANSWERS_VERBOSE = 20
 
@@ -26,12 +28,12 @@ def memory_blocks(report: Report, builds: Builds, verbose: bool) -> Iterator[lis
     answers = [
         answer
         for answer in memory_words.answers(report)
-        if verbose or answer.memory.cause or _is_live(answer.results[0])
+        if verbose or memory_words.is_news(answer.memory) or _is_live(answer.results[0])
     ]
     most = _MOST_ANSWERS_VERBOSE if verbose else _MOST_ANSWERS
     for answer in answers[:most]:
-        block = [Text(answer.headline, "bold")]
-        block += [Text("  " + line.text, STYLES[line.role]) for line in answer.lines()]
+        block = [Text(outcome.memory_headline(answer.memory, answer.results[0]), "bold")]
+        block += _causes(answer.memory, verbose)
         block += [line for note in answer.memory.notes for line in labelled("  note: ", note)]
         if len(report.results) > 1:
             where = summary.seen_in(answer.results, builds, figures_differ=True, every=verbose)
@@ -44,6 +46,16 @@ def memory_blocks(report: Report, builds: Builds, verbose: bool) -> Iterator[lis
     if len(answers) > most:
         hint = "--json saves all" if verbose else "-v shows more"
         yield [Text(f"and {len(answers) - most:,} more about memory; {hint}")]
+
+
+def _causes(memory: Memory, verbose: bool) -> Iterator[Text]:
+    causes = memory_words.causes(memory)
+    shown = causes if verbose else causes[:_MOST_CAUSES]
+    for lines in memory_words.cause_lines(shown):
+        yield from indented(lines)
+    if rest := causes[len(shown) :]:
+        size = outcome.round_size(sum(cause.bytes for cause in rest))
+        yield Text(f"  and {size} in {plural(len(rest), 'smaller cause')}; -v shows them", "dim")
 
 
 def _is_live(result: Result) -> bool:
@@ -71,7 +83,7 @@ def _sessions(memory: Memory) -> Iterator[Text]:
         return
     rows = [[styled(title, "bold") for title in ("  sessions", *memory_words.SESSION_COLUMNS)]]
     for session in shown:
-        cells = ("  " + memory_words.session_name(session), *memory_words.session_cells(session))
+        cells = ("  " + memory_words.session_name(session, sessions), *memory_words.session_cells(session))
         rows.append([Text(cell) for cell in cells])
     header, *lines = aligned(rows, right=True)
     yield header

@@ -85,8 +85,8 @@ def _excused(findings: list[Finding]) -> list[str]:
     return [f"{count:,} {standing}" for standing, count in standings.items()]
 
 
-def summary(result: Result) -> str:
-    """What follows a result's verdict on its line."""
+def summary(result: Result, *, is_alone: bool = False) -> str:
+    """What follows a result's verdict on its line. If it `is_alone`, the closing line says what grew."""
     failing = sorted((finding for finding in result.findings if finding.fails), key=messages.importance)
     parts = []
     if failing:
@@ -94,7 +94,7 @@ def summary(result: Result) -> str:
         more = f" and {len(failing) - 1:,} more" if len(failing) > 1 else ""
         parts.append(f"{first.kind}: {messages.headline(first, result.signal)}{more}")
     elif result.verdict == "clean":
-        parts += [grew] if (grew := outcome.what_grew([result])) else []
+        parts += [grew] if not is_alone and (grew := outcome.what_grew([result])) else []
         parts += [plural(result.iterations, "iteration")] if result.iterations else []
     if result.signal and not any(finding.kind == "crash" for finding in failing):
         name = signal_name(result.signal)

@@ -50,7 +50,7 @@ def render(
     first = wanted[: _MOST_FINDINGS_VERBOSE if verbose or report.coverage else _MOST_FINDINGS]
     listed = builds if verbose or not report.coverage else Builds(_without_clean(report))
     blocks = [list(comparison(report, listed, width, verbose, streamed))]
-    blocks.append([] if streamed else list(_verdicts(listed)))
+    blocks.append([] if streamed else list(_verdicts(listed, is_alone=len(report.results) == 1)))
     for group in first:
         blocks.append(list(_finding(group.finding, group.result.signal, sources, verbose)))
         if len(report.results) > 1:
@@ -101,25 +101,27 @@ def _coverage(coverage: Coverage, verbose: bool) -> Iterator[list[Text]]:
         yield block
 
 
-def _verdicts(builds: Builds) -> Iterator[Text]:
+def _verdicts(builds: Builds, *, is_alone: bool) -> Iterator[Text]:
     results = builds.unplaced()
     names = [builds.name(result) for result in results]
     verdict_width = max((len(verdict_cell(each.verdict, [each]).text) for each in results), default=0)
     width = name_width(names)
     for result, name in zip(results, names, strict=True):
-        yield from verdict_line(result, name, verdict_width, width)
+        yield from verdict_line(result, name, verdict_width, width, is_alone=is_alone)
 
 
 def name_width(names: Iterable[str]) -> int:
     return min(max(map(cell_len, names), default=0), _WIDEST_NAME_COLUMN)
 
 
-def verdict_line(result: Result, name: str, verdict_width: int, width: int) -> Iterator[Text]:
+def verdict_line(
+    result: Result, name: str, verdict_width: int, width: int, *, is_alone: bool = False
+) -> Iterator[Text]:
     cell, reason = verdict_cell(result.verdict, [result]), messages.reason(result)
     first, *rest = [""] if reason is None else paragraph(reason)
     # A crash says itself how the process ended.
     crashed = any(finding.kind == "crash" and finding.fails for finding in result.findings)
-    parts = (summary.summary(result), "" if crashed and result.signal else first)
+    parts = (summary.summary(result, is_alone=is_alone), "" if crashed and result.signal else first)
     text = "; ".join(filter(None, parts if result.verdict == "failed" else parts[::-1]))
     line = Text.assemble((cell.text, STYLES[cell.tone]), _gap(cell.text, verdict_width), name)
     if text:

@@ -1,0 +1,62 @@
+"""Makes the answer about memory from readings: the account, then its remedies, then its words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ortprobe.judge.account import account, notable
+from ortprobe.judge.remedies import remedies
+from ortprobe.measure.holdings import HoldingsReader
+from ortprobe.measure.reading import Readings
+from ortprobe.report import causes
+from ortprobe.report.holdings import Reason
+from ortprobe.report.languages import language_of
+from ortprobe.report.memory import DeviceMemory, Memory, MemoryCause
+
+# A built-in probe frees sessions and tensors on purpose, which says nothing about the model or its user.
+_OF_FREEING = ("freed-not-returned", "session-per-request")
+
+
+def worded(reasons: Sequence[Reason], process: causes.Process, *, has_threshold: bool) -> list[MemoryCause]:
+    """`has_threshold`: malloc's threshold for mapping a block is set already, or it has none."""
+    found = []
+    for reason in reasons:
+        true_here = remedies(reason, can_lower_threshold=not has_threshold)
+        settings = dict.fromkeys(name for remedy in true_here for name in remedy.settings)
+        found.append(causes.worded(reason, process, true_here, list(settings)))
+    return found
+
+
+def explain(readings: Readings, reader: HoldingsReader, *, has_threshold: bool) -> Memory:
+    end = reader.holdings(readings.end)
+    highest = readings.working_peak.usage.rss
+    has_fallen = highest - readings.end.usage.rss >= notable(highest)
+    reasons = account(
+        end,
+        peak=reader.holdings(readings.working_peak) if has_fallen else None,
+        start=reader.holdings(readings.start, with_stacks=False),
+        base=readings.base,
+    )
+    if readings.frees_on_purpose:
+        reasons = [reason for reason in reasons if reason.cause not in _OF_FREEING]
+    languages = (language_of(stack) for model in end.models for stack in (model.stack, model.runs.stack))
+    peak = readings.peak.usage.rss
+    process = causes.Process(
+        end.models,
+        readings.managed or next(filter(None, languages), None),
+        loading_peak=peak if readings.peak.is_loading and peak - highest >= notable(peak) else 0,
+        largest_load=next((each for each in reasons if each.when == "load" and each.model), None),
+    )
+    device = DeviceMemory(readings.device_peak, readings.end.device, readings.end.device_arena_used)
+    memory = Memory(
+        readings.peak.usage,
+        readings.end.usage,
+        start=readings.start.usage,
+        timeline=readings.timeline,
+        notes=readings.notes,
+        device=device if device.peak else None,
+    )
+    grown = readings.end if memory.grown_to is readings.end.usage else readings.working_peak
+    memory = replace(memory, sessions=reader.sessions(grown))
+    return memory.with_causes(worded(reasons, process, has_threshold=has_threshold or bool(readings.notes)))
