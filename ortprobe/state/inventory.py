@@ -144,6 +144,9 @@ class Inventory:
         running = [set(read_frame(self._objects, frame)[0]) for frame in self._frames]
         for read, session in self._sessions:
             session.runs = sum(read.states[0] in frame for frame in running)
+        # A stray copy of the vtable pointer names no session.
+        states = {state for read, _ in self._sessions for state in read.states}
+        self._frames = [at for at, words in zip(self._frames, running, strict=True) if states & words]
 
     def _read_sessions(self, addresses: list[int]) -> None:
         limits = pairwise([*addresses, 1 << 62])

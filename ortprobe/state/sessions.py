@@ -56,7 +56,8 @@ def read_session(objects: Objects, address: int, count: int) -> SessionObject | 
     rows = objects.view.gather(words, _STATE_WORDS)
     names = [objects.classes.get(vtable, "") for vtable in rows[:, 0].tolist()]
     at = next((i for i, name in enumerate(names) if re.search("_Sp_counted.*onnxruntime5ModelE", name)), 0)
-    if not at or not objects.shared_object(words[at]):
+    # A stray copy of the vtable pointer has no whole shared_ptr behind it.
+    if not at or not words[at - 1] or objects.shared_object(words[at]) != words[at - 1]:
         return None
     # Up to 1.15 a set of names lies between the model and its path.
     after = words[at + 1 :]
