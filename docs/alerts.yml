@@ -24,6 +24,13 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.part }} on {{ $labels.instance }} grew by more than 500 MB in 6 hours"
+      - alert: OrtNearItsLimit
+        expr: sum without (part) (ortprobe_memory_bytes{part!="files"}) > 0.9 * (ortprobe_memory_limit_bytes > 0)
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} uses more than 90% of its memory limit"
       - alert: OrtprobeIsBlind
         expr: time() - ortprobe_updated_timestamp_seconds > 1800 or ortprobe_inconclusive == 1
         for: 30m

@@ -17,6 +17,7 @@ from ortprobe.errors import UsageError
 from ortprobe.report.data import Coverage, Report, Result, RuntimeInfo
 from ortprobe.report.formats.screen import Screen
 from ortprobe.report.formats.source import Sources
+from ortprobe.report.memory import Service
 from ortprobe.report.policy import FAIL_ON_CHOICES, FailOn, check_fail_on, make_report
 from ortprobe.report.suppressions import load_suppressions, project_suppressions
 from ortprobe.system.files import append_file, check_writable, descriptor_of, write_file
@@ -187,9 +188,10 @@ class Outputs:
         error: str | None = None,
         *,
         quiet: bool = False,
+        service: Service | None = None,
     ) -> int:
         """Judge, show and save. `error` keeps the whole from being clean. Returns the exit status."""
-        report = self._judge(results, coverage)
+        report = replace(self._judge(results, coverage), service=service)
         return self.publish(replace(report, notes=[*report.notes, *notes], error=error), quiet=quiet)
 
     def _judge(self, results: list[Result], coverage: Coverage | None = None) -> Report:

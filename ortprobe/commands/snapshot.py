@@ -33,7 +33,8 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ortprobe.ledger.requests import snapshot
+    from ortprobe.ledger.requests import snapshot_report
 
     outputs = Outputs(args, sys.stdout)
-    return outputs.finish(snapshot(args.pid))
+    report = snapshot_report(args.pid)
+    return outputs.finish(report.results, service=report.service)

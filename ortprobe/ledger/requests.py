@@ -64,7 +64,7 @@ class Requests:
         """What becomes readable when a request comes."""
         return [self._socket.fileno()] if self._socket else []
 
-    def answer(self, results: Callable[[Collection[str]], list[Result]]) -> None:
+    def answer(self, report: Callable[[Collection[str]], Report]) -> None:
         """Answers one request, if one is waiting."""
         poller = select.poll()
         for descriptor in self.descriptors:
@@ -77,9 +77,9 @@ class Requests:
             if user in (0, os.geteuid()):
                 names = json.loads(lines.readline(_LONGEST_REQUEST))
                 if isinstance(names, list):
-                    found = results(names)
-                    commands = json.dumps([result.command for result in found])
-                    asker.sendall(f"{commands}\n{Report(found).to_json()}".encode())
+                    found = report(names)
+                    commands = json.dumps([result.command for result in found.results])
+                    asker.sendall(f"{commands}\n{found.to_json()}".encode())
 
 
 @contextmanager
@@ -97,8 +97,8 @@ def is_served(directory: Path) -> bool:
     return False
 
 
-def _ask(directory: Path, names: Collection[str]) -> list[Result]:
-    """The results of those ledgers. Raises OSError if no watch listens there."""
+def _ask(directory: Path, names: Collection[str]) -> Report:
+    """The report on those ledgers. Raises OSError if no watch listens there."""
     with (
         _connection(directory) as watch,
         watch.makefile("rb") as answer,
@@ -106,7 +106,8 @@ def _ask(directory: Path, names: Collection[str]) -> list[Result]:
     ):
         watch.sendall(json.dumps(list(names)).encode() + b"\n")
         commands, report = json.loads(answer.readline()), saving.decode(json.load(answer), Report)
-        return [replace(result, command=each) for result, each in zip(report.results, commands, strict=True)]
+        pairs = zip(report.results, commands, strict=True)
+        return Report([replace(result, command=each) for result, each in pairs], service=report.service)
     if not is_served(directory):
         raise ConnectionRefusedError
     raise InconclusiveError(
@@ -143,6 +144,11 @@ def _questions(pid: int) -> list[tuple[Path, list[str]]]:
 
 def snapshot(pid: int) -> list[Result]:
     """The results, as of now, of the watched processes that `pid` stands for."""
+    return snapshot_report(pid).results
+
+
+def snapshot_report(pid: int) -> Report:
+    """The same, with their total if one watch has them all."""
     pid = linux.living_process(pid)
     try:
         questions = _questions(pid)
@@ -151,7 +157,7 @@ def snapshot(pid: int) -> list[Result]:
                 f"process {pid} is not being watched",
                 f"attach to it with `ortprobe watch --pid {pid}`, or start it under `ortprobe watch`",
             )
-        results = [result for directory, names in questions for result in _ask(directory, names)]
+        reports = [_ask(directory, names) for directory, names in questions]
     except PermissionError:
         raise UsageError(
             f"you may not look at process {pid}", "run this as the user who started the watch, or as root"
@@ -162,9 +168,9 @@ def snapshot(pid: int) -> list[Result]:
             f"the `ortprobe watch` of process {pid} has ended, or could not make its socket",
             "start the program under `ortprobe watch` again",
         ) from None
-    if not results:
+    if not (results := [result for report in reports for result in report.results]):
         raise InconclusiveError(
             f"process {pid} has not used ONNX Runtime since the watch began\n"
             "  ask again when it has done some work, or give the id of `ortprobe watch` for all its processes"
         )
-    return results
+    return Report(results, service=reports[0].service if len(reports) == 1 else None)

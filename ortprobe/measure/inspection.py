@@ -83,4 +83,4 @@ def service_of(states: Sequence[State], limit: int | None) -> Service:
     parts: Counter[str] = Counter()
     for state in states:
         parts.update(state.shares)
-    return Service(parts.total(), dict(parts), limit)
+    return Service(parts.total(), dict(parts), limit, len(states), sum(state.rss for state in states))

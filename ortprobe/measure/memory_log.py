@@ -123,6 +123,10 @@ class MemoryLog:
         _, at, near = self._noted[moment]
         return self._accounts.noted(moment, 0 if moment == layout.MOMENT_READY else at, near)
 
+    @property
+    def usage(self) -> Usage | None:
+        return self._latest.usage if self._latest else None
+
     def readings(self) -> Readings | None:
         if not (self._start and self._peak and self._latest):
             return None

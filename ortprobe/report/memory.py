@@ -130,12 +130,16 @@ class DeviceMemory:
 class Service:
     """Several processes as one. A page that they share counts once in `pss`, and `parts` add up to that.
 
-    `limit` is their cgroup's.
+    `limit` is their cgroup's. `rss` is the sum over so many `processes`, which under `watch` leave out
+    those without ONNX Runtime. `at_peak`: it is the highest that a watch measured, and not the present.
     """
 
     pss: int
     parts: dict[str, int]
     limit: int | None = None
+    processes: int | None = None
+    rss: int | None = None
+    at_peak: bool = False
 
 
 @dataclass(frozen=True, repr=False)

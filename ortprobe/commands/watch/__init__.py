@@ -116,12 +116,15 @@ def run(args: argparse.Namespace) -> int:
 
             watched = attach(args.pid, pairs, args.duration, signals, outputs)
     if not args.keep_status or watched.returncode is None:
-        return outputs.finish(watched.results, watched.notes, error=watched.error)
+        return outputs.finish(watched.results, watched.notes, error=watched.error, service=watched.service)
 
     # A test that passes although it could not be checked should say so. One that fails has said enough.
     has_doubt = not watched.is_unused and bool(watched.error or any(each.error for each in watched.results))
     quiet = not (args.verbose or (has_doubt and watched.returncode == 0))
-    if outputs.finish(watched.results, watched.notes, error=watched.error, quiet=quiet) == FAILED:
+    status = outputs.finish(
+        watched.results, watched.notes, error=watched.error, quiet=quiet, service=watched.service
+    )
+    if status == FAILED:
         return FAILED
     if watched.returncode < 0:
         die_of(-watched.returncode)

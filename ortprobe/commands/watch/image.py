@@ -25,6 +25,7 @@ from ortprobe.measure.other_process import Ending, has_crashed, judge_watched
 from ortprobe.measure.scanning import Scanned, Scanner
 from ortprobe.report.command_line import process_result
 from ortprobe.report.data import Phase, Point, Result
+from ortprobe.report.memory import Usage
 from ortprobe.report.suppressions import Suppression
 from ortprobe.system import executables, linux
 from ortprobe.system.out_of_memory import MemoryGroup
@@ -92,6 +93,15 @@ class Image:
         except OSError:  # a setuid program cannot be looked at
             ledger = None
         return not (ledger and ledger.name == self.ledger.path.name)
+
+    @property
+    def usage(self) -> Usage | None:
+        """Its memory when that was last read."""
+        return self._memory.usage if self._memory else None
+
+    def read_usage(self) -> Usage | None:
+        self._read_memory(MemoryLog.read, alive=True)
+        return self.usage
 
     def sample(self) -> None:
         """Adds a point to the timelines of a process that runs."""

@@ -13,6 +13,7 @@ from ortprobe.report import messages, outcome
 from ortprobe.report.data import Finding, Report, Result
 from ortprobe.report.formats import memory as memory_words
 from ortprobe.report.formats.comparison import Builds
+from ortprobe.report.formats.inspection import service_headline
 from ortprobe.report.formats.lines import aligned
 from ortprobe.report.formats.terminal import is_shown
 from ortprobe.report.frames import place
@@ -52,6 +53,7 @@ def lines(report: Report, before: Held, seconds: float) -> list[Text]:
     builds = Builds(report)
     prefix = Text.assemble((f"ortprobe at {seconds:,.1f} s: ", "bold"))
     found = [] if report.results else [prefix + _NOTHING_YET]
+    found += [prefix + service_headline(report.service)] if report.service else []
     for result in report.results:
         live = f"; {size(result.timeline[-1].bytes)} live" if result.timeline else ""
         found.append(prefix + f"{builds.name(result)} holds {_handles(result, before)}{live}")
@@ -89,4 +91,5 @@ def table(report: Report, before: Held, seconds: float) -> list[Text]:
             parts = sorted(memory_words.parts(result.memory.end).items(), key=lambda item: -item[1])
             largest = ", ".join(f"{name} {outcome.round_size(part)}" for name, part in parts[:_MOST_PARTS])
             below.append(Text(f"{result.pid}  most memory: {largest}", "dim"))
-    return [title, *aligned(rows), *below]
+    total = [Text(service_headline(report.service))] if report.service else []
+    return [title, *total, *aligned(rows), *below]

@@ -16,7 +16,7 @@ from ortprobe.commands.watch import metrics
 from ortprobe.commands.watch.footer import Footer
 from ortprobe.errors import UsageError
 from ortprobe.ledger import run_folder
-from ortprobe.report.data import Report, Result
+from ortprobe.report.data import Report
 from ortprobe.report.policy import as_unfinished
 from ortprobe.system.files import descriptor_of, write_file
 from ortprobe.text import printable
@@ -32,6 +32,7 @@ class LiveOutputs(Outputs):
             metrics.check_installed()
             self.interval = self.interval or metrics.INTERVAL
         self._footer = Footer(self._screen)
+        self._limit: int | None = None
         self._started = time.monotonic()
         self._held: dict[tuple[int | None, str], int] = {}
 
@@ -61,6 +62,7 @@ class LiveOutputs(Outputs):
     @contextmanager
     def ready_for_kill(self, ledgers: Path, limit: int | None) -> Iterator[None]:
         """Has a kill of everything leave the runs in progress, and no earlier watch's verdict."""
+        self._limit = limit
         files = self._replaced_files() if self.interval else {}
         with ExitStack() as stack:
             if report := files.get("json"):
@@ -79,14 +81,14 @@ class LiveOutputs(Outputs):
                         write_file(path, self._document(name, as_unfinished(Report([]))))
             yield
 
-    def interim(self, results: list[Result]) -> None:
+    def interim(self, so_far: Report) -> None:
         """Replaces the files, and shows what the running programs hold. A failure is only a warning."""
         from rich.text import Text
 
         from ortprobe.commands.watch import interim
 
         seconds = time.monotonic() - self._started
-        report = self._judge(results)
+        report = replace(self._judge(so_far.results), service=so_far.service)
         note = f"this report was written {seconds:,.1f} s into the watch, before its end"
         warnings = []
         saved = as_unfinished(replace(report, notes=[*report.notes, note]))
@@ -111,4 +113,4 @@ class LiveOutputs(Outputs):
         if name != "metrics":
             return super()._document(name, report)
         current = [result for result in report.results if final or result.running]
-        return metrics.render(report, current, Path(self._files[name]).stem)
+        return metrics.render(report, current, Path(self._files[name]).stem, self._limit)

@@ -25,10 +25,11 @@ def check_installed() -> None:
         ) from None
 
 
-def render(report: Report, current: list[Result], watch: str) -> str:
+def render(report: Report, current: list[Result], watch: str, limit: int | None) -> str:
     """Findings come from the whole report. Handles and memory are those of the `current` results.
 
     `watch` labels every line. node_exporter drops a file that has the same series as another.
+    `limit` is the cgroup's, for a report that has no service.
     """
     from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
@@ -48,6 +49,8 @@ def render(report: Report, current: list[Result], watch: str) -> str:
     for result in current:
         handles.update({resource: counts.outstanding for resource, counts in result.counts.items()})
         parts.update(memory.parts(result.memory.end) if result.memory else {})
+    if report.service:
+        parts, limit = Counter(report.service.parts), report.service.limit
     for finding in report.findings:
         if not finding.suppressed and finding.baseline != "known":
             kinds[finding.kind] += 1
@@ -57,7 +60,10 @@ def render(report: Report, current: list[Result], watch: str) -> str:
     labelled(
         "outstanding", "Handles that were created and not released.", "resource", sorted(handles), handles
     )
-    labelled("memory_bytes", "Resident memory, by what holds it.", "part", PARTS, parts)
+    labelled("memory_bytes", "Memory, by what holds it. A shared page counts once.", "part", PARTS, parts)
+    single("memory_limit_bytes", "The cgroup's limit, or 0.", limit or 0)
+    starved = sum(r.processes for r in report.results if r.killed and r.killed.out_of_memory)
+    single("out_of_memory", "Processes that were killed for lack of memory, or refused some.", starved)
     labelled("findings", "Findings that are not excused.", "kind", get_args(Kind), kinds)
     labelled("finding_bytes", "The bytes of those findings.", "kind", get_args(Kind), sizes)
     single("processes", "Running processes that use ONNX Runtime.", sum(r.running for r in current))

@@ -22,8 +22,10 @@ from ortprobe.ledger.file import LedgerFile, PairSightings
 from ortprobe.ledger.folder import ledger_files, pid_of
 from ortprobe.ledger.keeper import Keeper
 from ortprobe.measure.other_process import Ending
+from ortprobe.measure.service import ServiceMeter
 from ortprobe.report.alike import AlikeResults
-from ortprobe.report.data import Result
+from ortprobe.report.data import Report, Result
+from ortprobe.report.memory import Service, Usage
 from ortprobe.report.suppressions import Suppression
 from ortprobe.system import linux
 from ortprobe.system.out_of_memory import MemoryGroup, membership_of
@@ -65,6 +67,9 @@ class ProcessTable:
         self._supervisor, self._opener = supervisor, opener
         self._descendants = descendants or Descendants(supervisor or os.getpid())
         self._group = group or MemoryGroup.of_this_process()
+        self._newest_group = self._group
+        self._meter = ServiceMeter(supervisor, opener, self._read_usage) if supervisor else None
+        self._has_result = False
         self._began = time.monotonic()
         self._news = News()
         self._live: list[Image] = []
@@ -97,7 +102,31 @@ class ProcessTable:
         for image in list(over)[:BACKLOG]:
             self._close(image, is_replaced=image in replaced)
         self._settle_estates()
+        if self._meter:
+            self._meter.measure_if_due(self._usages(), has_several=self._has_result)
         return self._news
+
+    def _usages(self, ledgers: Collection[str] = ()) -> dict[int, Usage | None]:
+        wanted = (image for image in self._live if image.ledger.path.name in ledgers or not ledgers)
+        return {image.pid: image.usage for image in wanted if image.ledger.used and image.holds_memory}
+
+    def _read_usage(self, pid: int) -> Usage | None:
+        return next((image.read_usage() for image in self._live[::-1] if image.pid == pid), None)
+
+    def _service(self, ledgers: Collection[str] = ()) -> Service | None:
+        service = self._meter.now(self._usages(ledgers), only_these=bool(ledgers)) if self._meter else None
+        return service and replace(service, limit=self.limit)
+
+    def peak_service(self, results: Sequence[Result]) -> Service | None:
+        """What the final report with these `results` says about the processes together."""
+        peak = self._meter.peak if self._meter else None
+        is_several = peak and max(peak.processes or 0, sum(result.processes for result in results)) > 1
+        return replace(peak, limit=self.limit) if peak and is_several else None
+
+    @property
+    def limit(self) -> int | None:
+        """That of the newest process's cgroup. A launcher may have moved it out of the command's."""
+        return self._newest_group.limit
 
     @property
     def has_backlog(self) -> bool:
@@ -138,7 +167,7 @@ class ProcessTable:
         keeper = Keeper(ledger, self._supervisor, self._opener)
         membership = membership_of(ledger.pid) or self._group.membership
         known = (group for group in self._groups() if group.membership == membership)
-        group = next(known, None) or MemoryGroup(membership)
+        group = self._newest_group = next(known, None) or MemoryGroup(membership)
         self._live.append(
             Image(self.seen, ledger, keeper, group, self._now, attached=self._supervisor is None)
         )
@@ -200,16 +229,18 @@ class ProcessTable:
             with suppress(UsageError), image.ledger.reading():  # judging reports a damaged ledger
                 image.ledger.hand_over(estate.released)
         if image.ledger.used or self._supervisor is None:
+            self._has_result = True
             self._ended.add(image.order, image.result(ending), alone=image.pid == self._news.command)
         image.discard()
 
-    def running(self, ledgers: Collection[str] = ()) -> list[Result]:
+    def running(self, ledgers: Collection[str] = ()) -> Report:
         """How things stand in the processes that have not ended, or in those with these `ledgers`."""
-        return [*self._running(ledgers).values(), *([] if ledgers else self._descendants.unseen.values())]
+        results = [*self._running(ledgers).values(), *([] if ledgers else self._descendants.unseen.values())]
+        return Report(results, service=self._service(ledgers))
 
-    def so_far(self) -> list[Result]:
+    def so_far(self) -> Report:
         """The results of the running processes and of those that have ended, oldest first."""
-        return self._in_order(self._running())
+        return Report(self._in_order(self._running()), service=self._service())
 
     def finish(self) -> list[Result]:
         """One result for each process image that used ONNX Runtime, oldest first."""

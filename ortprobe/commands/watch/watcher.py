@@ -16,7 +16,7 @@ from ortprobe.commands.watch.watcher_process import SupervisorLink, Watched
 from ortprobe.contract.pairs import Pair
 from ortprobe.ledger.bell import Bell
 from ortprobe.ledger.requests import Requests
-from ortprobe.report.data import Result
+from ortprobe.report.data import Report
 from ortprobe.system.out_of_memory import MemoryGroup
 
 # Short programs get a timeline too, and a server is sampled at a cost that does not show.
@@ -32,7 +32,7 @@ class Schedule:
         self,
         processes: ProcessTable,
         requests: Requests,
-        interim: Callable[[list[Result]], None],
+        interim: Callable[[Report], None],
         interval: float | None,
     ) -> None:
         self._processes, self._requests, self._interim = processes, requests, interim
@@ -88,4 +88,5 @@ def watch_until_over(
             else result
             for result in processes.finish()
         ]
-    return Watched(results, list(processes.sightings.notes()), has_loaded_runtime=processes.seen > 0)
+    notes, service = list(processes.sightings.notes()), processes.peak_service(results)
+    return Watched(results, notes, has_loaded_runtime=processes.seen > 0, service=service)

@@ -22,6 +22,7 @@ from typing import NoReturn
 from ortprobe.commands import say
 from ortprobe.ledger.bell import Bell
 from ortprobe.report.data import Result
+from ortprobe.report.memory import Service
 from ortprobe.system import linux
 
 # The seconds to wait before a new watcher is started, after each failure in turn.
@@ -56,6 +57,7 @@ class Watched:
     has_loaded_runtime: bool = True
     returncode: int | None = None
     is_unused: bool = False
+    service: Service | None = None
 
 
 class SupervisorLink:

@@ -51,6 +51,7 @@ def _judged(report: Report, sources: Sources) -> str:
         *(paragraphs("note: " + note) for note in report.notes),
         "</header><main>",
         *chain(*sections),
+        *inspection.html_parts(inspection.of_service(report.service)),
         *(_coverage(report.coverage) if report.coverage else ()),
         *_results(report, builds, answers),
         "</main>",

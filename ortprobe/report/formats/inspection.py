@@ -50,7 +50,7 @@ def of_report(report: Report, *, every: bool) -> list[Section]:
     for result, memory in sorted(measured, key=lambda pair: -pair[1].end.rss):
         models = frozenset(session.path for session in memory.sessions)
         alike[result.pid if every else (result.name, models, memory.cause)].append((result, memory))
-    sections = [_of_service(report.service, [memory for _, memory in measured])] if report.service else []
+    sections = of_service(report.service)
     for (result, memory), *others in alike.values():
         pids = ", ".join(
             [*(str(other.pid) for other, _ in others[:_MOST_PIDS]), *["..."] * bool(others[_MOST_PIDS:])]
@@ -65,14 +65,21 @@ def notes_of(report: Report) -> Section:
     return Section("", notes=list(dict.fromkeys(notes)))
 
 
-def _of_service(service: Service, members: list[Memory]) -> Section:
+def service_headline(service: Service) -> str:
+    """Such as "5 processes: 410 MB of a limit of 2 GB"."""
+    who = plural(service.processes, "process", "processes") if service.processes else "the service"
     limit = f" of a limit of {round_size(service.limit)}" if service.limit else ""
-    headline = f"{plural(len(members), 'process', 'processes')}: {round_size(service.pss)}{limit}"
-    total = round_size(sum(memory.end.rss for memory in members))
-    line = Line(
-        "fact", f"a shared page counts once here. Below it counts in each process, which adds up to {total}"
-    )
-    return Section(headline, [line], [_parts(Usage(service.pss, service.parts))])
+    return f"{who}{', at their peak' * service.at_peak}: {round_size(service.pss)}{limit}"
+
+
+def of_service(service: Service | None, *, with_parts: bool = True) -> list[Section]:
+    if not service:
+        return []
+    text = "a shared page counts once here"
+    if service.rss:
+        text += f"; counted in each process, they add up to {round_size(service.rss)}"
+    tables = [_parts(Usage(service.pss, service.parts))] if with_parts else []
+    return [Section(service_headline(service), [Line("fact", text)], tables)]
 
 
 def _parts(usage: Usage) -> Table:

@@ -25,6 +25,8 @@ def memory_blocks(report: Report, builds: Builds, verbose: bool) -> Iterator[lis
     if report.inspected:
         yield from inspection.terminal_blocks(inspection.of_report(report, every=verbose))
         return
+    is_wanted = verbose or any(map(_is_live, report.results))
+    yield from inspection.terminal_blocks(inspection.of_service(report.service, with_parts=is_wanted))
     answers = [
         answer
         for answer in memory_words.answers(report)
