@@ -6,22 +6,26 @@ import subprocess
 
 from support import cache, clients
 
+_SYSROOTS = {
+    "x86_64": ["glibc-2.28", "kernel-headers-4.18"],
+    "aarch64": ["glibc-2.28-aarch64", "kernel-headers-4.18-aarch64"],
+}
 _CXX_LIBRARIES = ["conda-libstdcxx", "conda-libgcc"]
 # The program itself names these. ORT has a DT_RUNPATH of its own, and would find this machine's.
 _NEEDED = ["libstdc++.so.6", "libgcc_s.so.1", "libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1"]
 
 
-def sysroot():
-    return clients.merged(["glibc-2.28", "kernel-headers-4.18"]) / "x86_64-conda-linux-gnu" / "sysroot"
+def sysroot(machine="x86_64"):
+    return clients.merged(_SYSROOTS[machine]) / f"{machine}-conda-linux-gnu" / "sysroot"
 
 
 def patchelf():
     return clients.merged(["patchelf", *_CXX_LIBRARIES]) / "bin" / "patchelf"
 
 
-def compiler_flags():
+def compiler_flags(machine="x86_64"):
     """Debian's gcc looks in the host's folders before a sysroot's, unless -B and -L name the latter."""
-    root = sysroot()
+    root = sysroot(machine)
     return [f"--sysroot={root}", f"-B{root}/usr/lib64", f"-L{root}/usr/lib64", f"-L{root}/lib64"]
 
 

@@ -15,7 +15,7 @@
 #if defined(__x86_64__)
 #define SECCOMP_ARCHITECTURE AUDIT_ARCH_X86_64
 enum {
-    ARCH_HOOKS_KERNELS = true,
+    LARGEST_PAGE = 4 << 10,
     REGISTER_ARGUMENTS = 6,
     SAVED_REGISTERS = 6,
     RELOC_SLOT = R_X86_64_JUMP_SLOT,
@@ -34,10 +34,18 @@ INLINE long arch_system_call(long number, word first, word second, word third, w
     __asm__ volatile("syscall" : "+a"(number) : "D"(first), "S"(second), "d"(third), "r"(r10) : "rcx", "r11", "memory");
     return number;
 }
+
+/* A C++ method with one parameter that returns an object is told where to put that. Its hook is a direct handler
+ * (place, this, parameter, binding), which a stub enters by METHOD_ENTRY(hook). Here that is how it is called anyway. */
+#define DEFINE_METHOD_ENTRY(hook) _Static_assert(true, "")
+#define METHOD_ENTRY(hook) hook
+INLINE word arch_call_method(word place, word object, word parameter, word method) {
+    return ((word(*)(word, word, word))method)(place, object, parameter);
+}
 #elif defined(__aarch64__)
 #define SECCOMP_ARCHITECTURE AUDIT_ARCH_AARCH64
 enum {
-    ARCH_HOOKS_KERNELS = false, /* a status is returned through x8, which a hook in C would lose */
+    LARGEST_PAGE = 64 << 10,
     REGISTER_ARGUMENTS = 8,
     SAVED_REGISTERS = 10,
     RELOC_SLOT = R_AARCH64_JUMP_SLOT,
@@ -53,6 +61,14 @@ INLINE long arch_system_call(long number, word first, word second, word third, w
     __asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3) : "memory");
     return (long)x0;
 }
+
+/* Here the place travels in x8, which C cannot name. The hook must be `used`, and not static. */
+#define DEFINE_METHOD_ENTRY(hook)                                                                                      \
+    extern void hook##_entry(void) __attribute__((visibility("hidden")));                                              \
+    __asm__(".pushsection .text; .p2align 2; .globl " #hook "_entry; .hidden " #hook "_entry; " #hook "_entry:"        \
+            "mov x2, x1; mov x1, x0; mov x0, x8; b " #hook "; .popsection")
+#define METHOD_ENTRY(hook) hook##_entry
+word arch_call_method(word place, word object, word parameter, word method);
 #else
 #error "ortprobe runs on x86-64 and aarch64 only"
 #endif
@@ -87,6 +103,11 @@ word arch_forward(frame *f, word function);
 
 /* On a hook that stacks pass through, as if it were not there. */
 #define SEE_THROUGH __attribute__((section("see_through"), noinline))
+/* The linker defines these. */
+extern const char __start_see_through[] __attribute__((visibility("hidden")));
+extern const char __stop_see_through[] __attribute__((visibility("hidden")));
+
+INLINE bool is_see_through(word pc) { return pc > (word)__start_see_through && pc <= (word)__stop_see_through; }
 
 /* Return addresses from `from` outwards, up to and including the first in the tracer or in Python.
  * `places` gets how many words above `from` each one is kept, or 0 where that is not known.

@@ -21,7 +21,7 @@ enum { LOG_STEP = 256 << 10, PAGE = 4096 };
 #define DEFAULT_LIMIT ((u64)16 << 30)
 
 ledger_header *ledger;
-union gate gate __attribute__((aligned(PAGE)));
+union gate gate __attribute__((aligned(LARGEST_PAGE)));
 
 static char folder[PATH_MAX - 64];
 static size_t log_reserved;

@@ -3,6 +3,7 @@
  * permission, since programs run out of the one and drop the other. */
 #pragma once
 
+#include "arch/arch.h"
 #include "ledger/format.h"
 
 extern ledger_header *ledger;
@@ -10,7 +11,7 @@ extern ledger_header *ledger;
 /* Open while recording. The kernel clears it in every forked child, also one that skips atfork handlers. */
 extern union gate {
     bool open;
-    u8 page[4096];
+    u8 page[LARGEST_PAGE];
 } gate;
 
 /* `directory` is NULL for private pages. */

@@ -21,23 +21,26 @@ typedef word (*callback)(word, word, word);
 INLINE bool is_invoked_by_kernel(void) { return self.node && self.call && !self.call->shares; }
 
 /* The first argument is where the status goes. A kernel's second word is its OpKernelInfo. */
-static SEE_THROUGH word on_compute(word status, word kernel, word context, binding *b) {
-    if (UNLIKELY(is_invoked_by_kernel())) return ((callback)b->original)(status, kernel, context);
+__attribute__((used)) SEE_THROUGH word on_compute(word status, word kernel, word context, binding *b) {
+    if (UNLIKELY(is_invoked_by_kernel())) return arch_call_method(status, kernel, context, b->original);
     ON_LEAVING(node_leave) running_node node;
     node_enter(&node, ((const word *)kernel)[1], &b->data);
     if (self.run) runs_note_node(&node);
-    return ((callback)b->original)(status, kernel, context);
+    return arch_call_method(status, kernel, context, b->original);
 }
 
-static word on_logged_compute(word status, word kernel, word context, binding *b) {
-    if (UNLIKELY(is_invoked_by_kernel())) return ((callback)b->original)(status, kernel, context);
+__attribute__((used)) word on_logged_compute(word status, word kernel, word context, binding *b) {
+    if (UNLIKELY(is_invoked_by_kernel())) return arch_call_method(status, kernel, context, b->original);
     ON_LEAVING(node_leave) running_node node;
     node_enter(&node, ((const word *)kernel)[1], &b->data);
     run_log_enter(&node);
-    word result = ((callback)b->original)(status, kernel, context);
+    word result = arch_call_method(status, kernel, context, b->original);
     run_log_leave(kernel, context);
     return result;
 }
+
+DEFINE_METHOD_ENTRY(on_compute);
+DEFINE_METHOD_ENTRY(on_logged_compute);
 
 static SEE_THROUGH word on_create_kernel(word op, word api, word info, const binding *b) {
     ON_LEAVING(node_leave) running_node node;
@@ -48,7 +51,7 @@ static SEE_THROUGH word on_create_kernel(word op, word api, word info, const bin
 static bool is_spare(const binding *b) { return b && b < bindings + STUB_COUNT - SPARED_STUBS; }
 
 void kernels_hook_constructor(word *member) {
-    if (!ARCH_HOOKS_KERNELS || !module_at(*member) || is_stub(*member)) return;
+    if (!module_at(*member) || is_stub(*member)) return;
     binding *b = stub_shared(DIRECT(on_create_kernel), *member, 0);
     if (b) image_write(member, stub_address(b));
 }
@@ -104,6 +107,7 @@ static word find_base(span data) {
 
 static void hook_classes(const module *m, span data) {
     word base = find_base(data);
+    route hook = run_log_wanted ? DIRECT(METHOD_ENTRY(on_logged_compute)) : DIRECT(METHOD_ENTRY(on_compute));
     image_patch patches[BATCH];
     size_t count = 0;
     for (word *at = data.start; base && at + 2 + COMPUTE_SLOT < data.end; at++) {
@@ -111,7 +115,7 @@ static void hook_classes(const module *m, span data) {
         if (!may_be_vtable(data, at) || module_at(*slot) != m || !(image_access(*slot) & PF_X) ||
             !begins_with(data, at[1], base, 0))
             continue;
-        binding *b = stub_new(run_log_wanted ? DIRECT(on_logged_compute) : DIRECT(on_compute), *slot, false, (word)slot);
+        binding *b = stub_new(hook, *slot, false, (word)slot);
         if (!is_spare(b)) break;
         patches[count++] = (image_patch){slot, stub_address(b)};
         if (count < BATCH) continue;
@@ -122,7 +126,7 @@ static void hook_classes(const module *m, span data) {
 }
 
 void kernels_hook(const module *m) {
-    for (const Elf64_Phdr *s = m->segments; ARCH_HOOKS_KERNELS && s < m->segments + m->segment_count; s++) {
+    for (const Elf64_Phdr *s = m->segments; s < m->segments + m->segment_count; s++) {
         word start = m->base + s->p_vaddr;
         if (s->p_type == PT_GNU_RELRO)
             hook_classes(m, (span){(word *)((start + 7) & ~(word)7), (word *)((start + s->p_memsz) & ~(word)7)});

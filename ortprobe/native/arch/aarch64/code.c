@@ -1,31 +1,5 @@
-/* The portable path: the compiler's unwinder, which is exact but slow, and no deferred binding. */
-#include <unwind.h>
-
+/* What the tracer needs to know of aarch64's machine code. */
 #include "arch/arch.h"
-#include "linker/modules.h"
-
-typedef struct {
-    word first, *pcs;
-    int depth, room;
-} walk;
-
-static _Unwind_Reason_Code visit(struct _Unwind_Context *context, void *state) {
-    walk *w = state;
-    word pc = _Unwind_GetIP(context);
-    if (!w->depth && pc != w->first) return _URC_NO_REASON;
-    w->pcs[w->depth++] = pc;
-    return w->depth == w->room || module_ends_stacks(module_at(pc)) ? _URC_END_OF_STACK : _URC_NO_REASON;
-}
-
-int arch_unwind(const caller *from, word *pcs, word *places, int room) {
-    for (int i = 0; i < room; i++) places[i] = 0;
-    walk w = {from->pc, pcs, 0, room};
-    pcs[0] = from->pc;
-    _Unwind_Backtrace(visit, &w);
-    return w.depth ? w.depth : 1;
-}
-
-void arch_forget_code(UNUSED word start, UNUSED word end) {}
 
 bool arch_binds_when_called(UNUSED word target) { return false; }
 

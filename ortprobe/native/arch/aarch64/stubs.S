@@ -95,4 +95,12 @@ FUNCTION(arch_forward)
     ret
 END(arch_forward)
 
+FUNCTION(arch_call_method)
+    mov x8, x0
+    mov x0, x1
+    mov x1, x2
+    mov x16, x3
+    br x16
+END(arch_call_method)
+
     .section .note.GNU-stack, "", %progbits

@@ -15,12 +15,6 @@ static u64 rules[RULES] __attribute__((aligned(64)));
 
 INLINE size_t home(word pc) { return pc & (RULES - 1); }
 
-/* The linker defines these. */
-extern const char __start_see_through[] __attribute__((visibility("hidden")));
-extern const char __stop_see_through[] __attribute__((visibility("hidden")));
-
-INLINE bool is_see_through(word pc) { return pc > (word)__start_see_through && pc <= (word)__stop_see_through; }
-
 static COLD u64 learn(word pc) {
     size_t free_way = home(pc);
     for (size_t way = WAYS; way--;) {
