@@ -37,8 +37,8 @@ def build(machine: str, outdir: Path) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         run("build", "--wheel", "--outdir", folder, ROOT)
-        # auditwheel refuses the tag if any symbol is too new for it.
-        tag = f"manylinux_2_28_{machine}"
+        # auditwheel refuses a tag if any symbol is too new for it. For another machine it must choose the tag.
+        tag = f"manylinux_2_28_{machine}" if machine == platform.machine() else "auto"
         run("auditwheel", "repair", "--plat", tag, "--only-plat", "-w", outdir, *Path(folder).glob("*.whl"))
 
 

@@ -80,9 +80,10 @@ def unpack(system: str, packages: str, folder: Path) -> None:
 
 def install(folder: Path, *requirements: str | Path) -> None:
     """Installs wheels for the guest's Python."""
-    platforms = [f"--platform=manylinux_2_{minor}_aarch64" for minor in range(17, 37)]
+    tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 37))]
     options = ["--quiet", "--only-binary=:all:", f"--python-version={PYTHON}", f"--target={folder}"]
-    run(sys.executable, "-m", "pip", "install", *options, *platforms, "--platform=manylinux2014_aarch64", *requirements)
+    options += [f"--platform={tag}_aarch64" for tag in tags]
+    run(sys.executable, "-m", "pip", "install", *options, *requirements)
 
 
 def make_disk(tree: Path, disk: Path, size: str) -> None:

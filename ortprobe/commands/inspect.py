@@ -20,7 +20,6 @@ _EXAMPLES = """examples:
   ortprobe inspect 4242
   ortprobe inspect 4242 --children --json service.json
   ortprobe inspect core.4242"""
-_PERMISSION = "run as root (in a container, with --cap-add SYS_PTRACE), or set kernel.yama.ptrace_scope to 0"
 _CORE_NOTE = (
     "a core does not say what was resident: this counts its pages that hold data, and no mapped files"
 )
@@ -66,6 +65,7 @@ def _read(pid: int, *, shares: bool) -> tuple[State, list[str]] | None:
     """A process's state and its arguments. None if it has ended."""
     from ortprobe.state import read_state
     from ortprobe.system import linux
+    from ortprobe.system.permission import obstacle
     from ortprobe.system.process import ProcessMemory
 
     try:
@@ -73,11 +73,17 @@ def _read(pid: int, *, shares: bool) -> tuple[State, list[str]] | None:
         with closing(ProcessMemory(pid)) as memory:
             return read_state(memory, shares=shares), arguments
     except PermissionError:
+        cause, remedy = obstacle(pid)
         raise UsageError(
-            f"the system does not let you read the memory of process {pid}", _PERMISSION
+            f"the system does not let you read the memory of process {pid}: {cause}", remedy
         ) from None
     except (FileNotFoundError, ProcessLookupError):
         return None
+    except OSError as error:
+        raise UsageError(
+            f"the memory of process {pid} cannot be read: {error.strerror or error}",
+            "start it under `ortprobe watch`, or inspect it outside the sandbox",
+        ) from None
 
 
 def _of_processes(pid: int, *, with_children: bool) -> Report:

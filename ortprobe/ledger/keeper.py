@@ -12,8 +12,10 @@ from contextlib import suppress
 import psutil
 
 from ortprobe.ledger.file import LedgerFile
+from ortprobe.ledger.folder import ledger_of
 from ortprobe.ledger.scan import ScanError
 from ortprobe.system import linux
+from ortprobe.system.permission import obstacle
 from ortprobe.system.process import ProcessMemory
 from ortprobe.system.tracer_library import KEEPER
 
@@ -39,35 +41,50 @@ class Keeper:
         self._memory: ProcessMemory | None = None
         self._pidfd: int | None = None
         self._was_dismissed = False
+        self._refusal: str | None = None
 
     def _find(self) -> psutil.Process | None:
         pid = int(self._ledger.header["keeper"])
         if pid and not (self._process and self._process.pid == pid):
             # The program could have written any number there, or one from a PID namespace of its own.
-            with suppress(psutil.Error, OverflowError):
+            with suppress(psutil.Error, OSError, OverflowError):
                 process = psutil.Process(pid)
-                if process.name() == KEEPER and self._ancestor in (each.pid for each in process.parents()):
+                if process.name() == KEEPER and self._is_ours(process):
                     self._process = process
         return self._process
+
+    def _is_ours(self, keeper: psutil.Process) -> bool:
+        """A sandbox may not let the ancestor adopt it. It is then known by the ledger that it maps."""
+        if self._ancestor in (each.pid for each in keeper.parents()):
+            return True
+        ledger = ledger_of(keeper.pid)
+        return ledger is not None and ledger.name == self._ledger.path.name
 
     def memory(self, *, alive: bool = False) -> ProcessMemory:
         """The memory. A process that is `alive` needs no keeper. Raises `ScanError` if it cannot be read."""
         keeper = self._find()
-        try:
-            if self._memory is None and (source := self._ledger.pid if alive else keeper and keeper.pid):
+        if self._memory is None and (source := self._ledger.pid if alive else keeper and keeper.pid):
+            try:
                 self._memory = ProcessMemory(source, self._opener)
-        except PermissionError:
-            raise ScanError(
-                "the system does not let ortprobe read it; see kernel.yama.ptrace_scope"
-            ) from None
-        except OSError:
-            raise ScanError(self._why_missing()) from None
+            except PermissionError:
+                raise ScanError(self._why_refused()) from None
+            except (FileNotFoundError, ProcessLookupError):
+                raise ScanError(self._why_missing()) from None
+            except OSError as error:
+                raise ScanError(f"it cannot be read ({error.strerror})") from None
         with suppress(OSError):
             if self._memory and keeper:
                 self._memory.follow(keeper.pid)
         if not (self._memory and self._memory.resident()[0] and (alive or keeper)):
             raise ScanError(self._why_missing())
         return self._memory
+
+    def _why_refused(self) -> str:
+        """A keeper has the user that the process had at its first call, so the process itself tells more."""
+        if not (self._refusal and linux.has_ended(self._ledger.pid)):
+            keeper = self._process if linux.has_ended(self._ledger.pid) else None
+            self._refusal = "; ".join(obstacle(keeper.pid if keeper else self._ledger.pid, as_ancestor=True))
+        return self._refusal
 
     def _why_missing(self) -> str:
         error = int(self._ledger.header["keeper_error"])
@@ -77,7 +94,7 @@ class Keeper:
             return "it cannot be kept under valgrind, or for a process that adopts orphans"
         if error:
             return f"the process that keeps it could not be started ({os.strerror(error)})"
-        return "it was gone, as after the out-of-memory killer"
+        return self._refusal or "it was gone before it could be read, with the process that keeps it"
 
     def has_outlived_program(self) -> bool:
         """Whether the process has replaced its program while the keeper still has the old one's memory."""

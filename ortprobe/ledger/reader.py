@@ -22,6 +22,7 @@ class Ledger:
 
     def __init__(self, memory: Any) -> None:
         self.header = np.frombuffer(memory, layout.LEDGER_HEADER, 1)[0]
+        self.address: int = np.frombuffer(memory, np.uint8, 1).ctypes.data
         self.log = Log(memory, self.header["types"])
         self._counted: list[int] = []
 

@@ -277,9 +277,9 @@ def scan(ledger: Ledger, memory: ProcessMemory) -> Graph:
     others = np.array([*heap.states(), *_dead_stack(mappings, int(ledger.header["exit_stack"]))], np.int64)
     found.describe(mappings, np.concatenate([others.reshape(-1, 2), heap.free_ranges()]))
     with mmap.mmap(-1, _CHUNK) as buffer, memoryview(buffer) as room:
-        # A process must not scan this copy of its own memory.
-        own = np.frombuffer(room, np.uint8).ctypes.data if memory.is_own else None
-        for first, end in memory.written(lambda mapping: _is_searched(mapping) and mapping.start != own):
+        # A process must not scan this copy of its own memory, and need not scan its ledger.
+        own = [np.frombuffer(room, np.uint8).ctypes.data, ledger.address] if memory.is_own else []
+        for first, end in memory.written(lambda mapping: _is_searched(mapping) and mapping.start not in own):
             for start in range(first, end, _CHUNK):
                 found.search(start, room[: memory.read_into(room[: end - start], start)])
     if not memory.resident()[0]:

@@ -136,7 +136,7 @@ class Scanner:
         for reading in range(1, READINGS + 1):
             ran_before = linux.cpu_time(self._ledger.pid)
             graph = self._read(alive=True)
-            stood_still = linux.cpu_time(self._ledger.pid) == ran_before
+            stood_still = ran_before is not None and linux.cpu_time(self._ledger.pid) == ran_before
             ids, members, missed = graph.nodes.ids, graph.nodes.members, ~reachable_nodes(graph)
             found_again.update(count_each(members[~missed & among(ids, self._missed)]))
             misses = self._count_misses(ids[missed], READINGS if stood_still else 1)

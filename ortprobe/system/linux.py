@@ -11,7 +11,8 @@ import re
 import signal
 import struct
 import time
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,6 +24,7 @@ STOP_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
 
 _PIDFD_GET_INFO, _INFO_EXIT = 0xC040FF0B, 1 << 3
 _CPUCLOCK_SCHED = 2
+_SHORTEST_TICK = 1_000_000
 _SYS_FUTEX, _FUTEX_WAIT, _FUTEX_WAKE = {"x86_64": 202, "aarch64": 98}, 0, 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -166,15 +168,27 @@ def descendants(pid: int, *, without: int | None = None) -> list[int]:
     The cost follows their number, not the machine's.
     """
     found, waiting = [], [pid]
+    children_of = _listed_children if os.path.exists("/proc/thread-self/children") else _all_children()
     while waiting:
-        for listing in glob.glob(f"/proc/{waiting.pop()}/task/*/children"):
-            with suppress(OSError):
-                children = [
-                    child for child in map(int, Path(listing).read_bytes().split()) if child != without
-                ]
-                found += children
-                waiting += children
+        children = [child for child in children_of(waiting.pop()) if child != without]
+        found += children
+        waiting += children
     return found
+
+
+def _listed_children(pid: int) -> Iterator[int]:
+    for listing in glob.glob(f"/proc/{pid}/task/*/children"):
+        with suppress(OSError):
+            yield from map(int, Path(listing).read_bytes().split())
+
+
+def _all_children() -> Callable[[int], Iterable[int]]:
+    """Asks every process for its parent, where the kernel lists no children, as in gVisor."""
+    children = defaultdict(list)
+    for name in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError):
+            children[int(status_field(name, "PPid") or 0)].append(int(name))
+    return lambda pid: children.pop(pid, [])
 
 
 def living_process(pid: int) -> int:
@@ -232,8 +246,9 @@ def mapped_files(pid: int) -> set[str]:
 
 
 def shares_namespace(pid: int, kind: str) -> bool:
-    """Whether a process is in this one's namespace of that kind, such as "mnt"."""
-    return os.readlink(f"/proc/{pid}/ns/{kind}") == os.readlink(f"/proc/self/ns/{kind}")
+    """Whether a process is in this one's namespace of that kind, such as "mnt". gVisor may have no such kind."""
+    own = f"/proc/self/ns/{kind}"
+    return not os.path.lexists(own) or os.readlink(f"/proc/{pid}/ns/{kind}") == os.readlink(own)
 
 
 def have_different_programs(one: int, other: int) -> bool:
@@ -255,9 +270,10 @@ def wait_status(pidfd: int) -> int:
     return int(struct.unpack("<60xi", info)[0])
 
 
-def cpu_time(pid: int) -> int:
-    """The nanoseconds that all threads of a process have run."""
-    return time.clock_gettime_ns(~pid << 3 | _CPUCLOCK_SCHED)
+def cpu_time(pid: int) -> int | None:
+    """The nanoseconds that all threads of a process have run. None where only ticks count, as in gVisor."""
+    ran = time.clock_gettime_ns(~pid << 3 | _CPUCLOCK_SCHED)
+    return ran if ran % _SHORTEST_TICK else None
 
 
 def volunteer_for_out_of_memory_killer() -> None:

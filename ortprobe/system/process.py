@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import fcntl
 import mmap
 import os
 import struct
+import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import cached_property
+from contextlib import closing, suppress
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ortprobe.system.linux import open_memory
+from ortprobe.system.linux import available_memory, open_memory
+from ortprobe.text import size as size_text
 
 PAGE = mmap.PAGESIZE
 
@@ -27,6 +31,12 @@ _PAGEMAP_SCAN = 0xC0606610
 _IS_FILE, _IS_PRESENT, _IS_SWAPPED, _IS_ZERO = 4, 8, 16, 32
 # The kernel holds up the process's own calls of mmap while it lists pages, so it lists few at a time.
 _PAGES_AT_ONCE, _RANGES_AT_ONCE = 1 << 14, 512
+# Without pagemap, pages that hold nothing are read too. Beyond this many bytes of them in one mapping that
+# takes too much memory, where reading a page makes it resident; and elsewhere too much time.
+_MOST_MADE_RESIDENT, _MOST_READ_IN_VAIN = 1 << 30, 16 << 30
+_READ_STEP = 1 << 20
+# Without pagemap, one reading of smaps serves all the questions of this many seconds.
+_SMAPS_SECONDS = 0.1
 # The lines of smaps that each of a mapping's amounts is the sum of.
 _AMOUNTS = {
     "Rss:": "resident",
@@ -56,6 +66,12 @@ class Mapping(NamedTuple):
     private: int = 0
     proportional: int = 0
 
+    @property
+    def held(self) -> int:
+        """How many of its bytes the process may have stored something in."""
+        is_counted = self.access[3] == "p" and "hugepage" not in self.path
+        return self.swapped + (self.anonymous if is_counted else self.resident)
+
 
 class ProcessMemory:
     """Reads a process's memory, without stopping it or ending the sharing of any page.
@@ -68,9 +84,14 @@ class ProcessMemory:
         self.is_own, self.root = pid == os.getpid(), f"/proc/{pid}/root"
         self._files: dict[tuple[int, str], int] = {}
         self._tasks: list[int] = []
+        self._pagemap = -1
+        self._estimate: _WithoutPagemap | None = None
         try:
             self.descriptor = self._files[pid, "mem"] = opener(pid)
-            self._pagemap = self._files[pid, "pagemap"] = os.open(f"/proc/{pid}/pagemap", os.O_RDONLY)
+            try:
+                self._pagemap = self._files[pid, "pagemap"] = os.open(f"/proc/{pid}/pagemap", os.O_RDONLY)
+            except (FileNotFoundError, PermissionError):
+                self._estimate = _WithoutPagemap(self)
             self.follow(pid)
         except OSError:
             self.close()
@@ -140,6 +161,8 @@ class ProcessMemory:
 
     def resident_bytes(self, start: int, end: int) -> int:
         """How much of a range is in memory."""
+        if self._estimate:
+            return self._estimate.resident_bytes(start, end)
         present = self._pages(start, end) & _PRESENT != 0
         if not len(present):
             return 0
@@ -153,6 +176,8 @@ class ProcessMemory:
 
     def written_ranges(self, mapping: Mapping) -> Iterator[tuple[int, int]]:
         """The same for one mapping, which must have been measured."""
+        if self._estimate:
+            return self._estimate.written_ranges(mapping)
         return self._listed(mapping) if self._skips_holes else self._searched(mapping)
 
     def share_of(self, mapping: Mapping, start: int, end: int) -> float:
@@ -162,6 +187,8 @@ class ProcessMemory:
         """
         if mapping.private >= mapping.resident:
             return 1
+        if self._estimate:
+            return mapping.proportional / mapping.resident
         alone = float(np.mean(self._pages(start, end) & _NOT_SHARED != 0))
         shared = (mapping.proportional - mapping.private) / (mapping.resident - mapping.private)
         return alone + (1 - alone) * shared
@@ -173,7 +200,7 @@ class ProcessMemory:
     @cached_property
     def _skips_holes(self) -> bool:
         with suppress(OSError):
-            return not list(self._listed(Mapping(0, PAGE, "---p", "")))
+            return not self._estimate and not list(self._listed(Mapping(0, PAGE, "---p", "")))
         return False
 
     def _listed(self, mapping: Mapping) -> Iterator[tuple[int, int]]:
@@ -194,9 +221,7 @@ class ProcessMemory:
     def _searched(self, mapping: Mapping) -> Iterator[tuple[int, int]]:
         """Looks at each page in turn, until it has found as many as the mapping has."""
         is_private = mapping.access[3] == "p"
-        left = mapping.swapped + (
-            mapping.anonymous if is_private and "hugepage" not in mapping.path else mapping.resident
-        )
+        left = mapping.held
         for start in range(mapping.start, mapping.end if left else 0, _PAGEMAP_STEP):
             pages = self._pages(start, min(start + _PAGEMAP_STEP, mapping.end))
             written = pages & (_PRESENT | _SWAPPED) != 0
@@ -209,3 +234,96 @@ class ProcessMemory:
             left -= int(written.sum()) * PAGE
             if left <= 0 and not written.any():
                 return
+
+
+class _WithoutPagemap:
+    """Answers from smaps, which says how much of each mapping is resident, and not where. gVisor has no more."""
+
+    def __init__(self, memory: ProcessMemory) -> None:
+        self._memory = memory
+        self._mappings: list[Mapping] = []
+        self._valid_until = 0.0
+
+    def _overlapping(self, start: int, end: int) -> list[Mapping]:
+        if time.monotonic() > self._valid_until:
+            self._mappings = self._memory.mappings(measured=True)
+            self._valid_until = time.monotonic() + _SMAPS_SECONDS
+        first = bisect_right(self._mappings, start, key=lambda mapping: mapping.end)
+        return self._mappings[first : bisect_right(self._mappings, end - 1, key=lambda mapping: mapping.start)]
+
+    def resident_bytes(self, start: int, end: int) -> int:
+        """Takes a mapping's resident pages to be spread evenly."""
+        if not self._overlapping(start, start + 1):
+            self._valid_until = 0
+        return sum(
+            (min(end, each.end) - max(start, each.start)) * each.resident // (each.end - each.start)
+            for each in self._overlapping(start, end)
+        )
+
+    def written_ranges(self, mapping: Mapping) -> Iterator[tuple[int, int]]:
+        """One range that has all that the mapping holds. Raises OSError if that would cost too much to read."""
+        if not mapping.held:
+            return
+        size = mapping.end - mapping.start
+        if size - mapping.held > _READ_STEP and not mapping.path.startswith("/"):
+            is_stack = mapping.path == "[stack]" or self._follows_guard(mapping)
+            size = self._used_size(mapping, is_stack)
+            if is_stack:
+                yield mapping.end - size, mapping.end
+                return
+        yield mapping.start, mapping.start + size
+
+    def _follows_guard(self, mapping: Mapping) -> bool:
+        """A larger mapping without access is no guard, but the rest of a heap."""
+        below = self._overlapping(mapping.start - 1, mapping.start)
+        return any(each.access == "---p" and each.end - each.start <= _READ_STEP for each in below)
+
+    def _used_size(self, mapping: Mapping, is_stack: bool) -> int:
+        """How far a mapping is in use: a stack from its end, and any other from its start."""
+        size = mapping.end - mapping.start
+        if _reading_makes_resident():
+            # So if reading as much as is resident adds nothing, that was the resident part.
+            before = self._memory.resident()[0]
+            sum(self._data_in_steps(mapping, mapping.held, is_stack))
+            if self._memory.resident()[0] == before or not self._has_grown(mapping):
+                return mapping.held
+            if size - mapping.held <= min(_MOST_MADE_RESIDENT, available_memory() // 2):
+                return size
+        else:
+            most, left = min(size, mapping.held + _MOST_READ_IN_VAIN), mapping.held
+            for steps, found in enumerate(self._data_in_steps(mapping, most, is_stack), 1):
+                if (left := left - found) <= 0:
+                    return min(steps * _READ_STEP, size)
+            if most == size:
+                return size
+        raise OSError(
+            errno.ENOMEM,
+            f"the system has no /proc/PID/pagemap to tell which parts of a mapping of {size_text(size)} are in use",
+        )
+
+    def _has_grown(self, mapping: Mapping) -> bool:
+        self._valid_until = 0
+        now = self._overlapping(mapping.start, mapping.end)
+        return [(each.start, each.end, each.held) for each in now] != [(mapping.start, mapping.end, mapping.held)]
+
+    def _data_in_steps(self, mapping: Mapping, size: int, backwards: bool) -> Iterator[int]:
+        """Reads `size` bytes from one end. For each step, gives the bytes in pages that are not all zeros."""
+        # Unmapped afterwards: in a process that reads itself, a copy would count as pointers.
+        buffer = memoryview(mmap.mmap(-1, _READ_STEP))
+        for done in range(0, size, _READ_STEP):
+            step = min(_READ_STEP, size - done)
+            start = mapping.end - done - step if backwards else mapping.start + done
+            pages = self._memory.read_into(buffer[:step], start) // PAGE
+            words = np.frombuffer(buffer[: pages * PAGE], np.uint64).reshape(pages, PAGE // 8)
+            yield int(words.any(axis=1).sum()) * PAGE
+
+
+@cache
+def _reading_makes_resident() -> bool:
+    """Whether reading a page that was never used takes memory, as in gVisor. Linux shows a page of zeros."""
+    # Read-only, so that the kernel does not join it to a mapping that another thread is filling.
+    unused = np.frombuffer(mmap.mmap(-1, PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8)
+    with closing(ProcessMemory(os.getpid())) as own:
+        address = unused.ctypes.data
+        own.read(address, 1)
+        return any(each.held for each in own.mappings(measured=True) if each.start <= address < each.end)

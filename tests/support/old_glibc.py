@@ -24,9 +24,10 @@ def patchelf():
 
 
 def compiler_flags(machine="x86_64"):
-    """Debian's gcc looks in the host's folders before a sysroot's, unless -B and -L name the latter."""
+    """Debian's gcc looks in the host's folders before a sysroot's, unless options name the latter."""
     root = sysroot(machine)
-    return [f"--sysroot={root}", f"-B{root}/usr/lib64", f"-L{root}/usr/lib64", f"-L{root}/lib64"]
+    libraries = [f"-B{root}/usr/lib64", f"-L{root}/usr/lib64", f"-L{root}/lib64"]
+    return [f"--sysroot={root}", f"-isystem{root}/usr/include", *libraries]
 
 
 def _loader_and_path():

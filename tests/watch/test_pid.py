@@ -49,12 +49,12 @@ def test_another_mount_namespace_is_refused(untouched, monkeypatch):
         target.inspect(untouched.pid)
 
 
-def test_a_refusal_by_the_system_names_the_setting(untouched, monkeypatch):
+def test_a_refusal_by_the_system_has_a_cause_and_a_remedy(untouched, monkeypatch):
     def refuse(pid):
         raise PermissionError
 
     monkeypatch.setattr(target, "ProcessMemory", refuse)
-    with pytest.raises(UsageError, match=r"does not let you attach.*\n.*ptrace_scope"):
+    with pytest.raises(UsageError, match=r"does not let you attach to process \d+: .+\n  .+"):
         target.inspect(untouched.pid)
 
 

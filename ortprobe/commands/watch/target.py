@@ -15,6 +15,7 @@ from ortprobe.ledger import requests
 from ortprobe.ledger.folder import ledger_of
 from ortprobe.system import linux
 from ortprobe.system.elf import Elf
+from ortprobe.system.permission import obstacle
 from ortprobe.system.process import Mapping, ProcessMemory
 from ortprobe.system.tracer_library import library_path
 
@@ -70,10 +71,8 @@ def inspect(pid: int) -> Target:
 
 
 def no_permission(pid: int) -> UsageError:
-    return UsageError(
-        f"the system does not let you attach to process {pid}",
-        "run as root (in a container, with --cap-add SYS_PTRACE), or set kernel.yama.ptrace_scope to 0",
-    )
+    cause, remedy = obstacle(pid)
+    return UsageError(f"the system does not let you attach to process {pid}: {cause}", remedy)
 
 
 def _check_access(process: psutil.Process) -> None:

@@ -16,6 +16,7 @@
 #define SECCOMP_ARCHITECTURE AUDIT_ARCH_X86_64
 enum {
     LARGEST_PAGE = 4 << 10,
+    ADDRESS_CODE_BYTES = 4,
     REGISTER_ARGUMENTS = 6,
     SAVED_REGISTERS = 6,
     RELOC_SLOT = R_X86_64_JUMP_SLOT,
@@ -46,6 +47,7 @@ INLINE word arch_call_method(word place, word object, word parameter, word metho
 #define SECCOMP_ARCHITECTURE AUDIT_ARCH_AARCH64
 enum {
     LARGEST_PAGE = 64 << 10,
+    ADDRESS_CODE_BYTES = 64,
     REGISTER_ARGUMENTS = 8,
     SAVED_REGISTERS = 10,
     RELOC_SLOT = R_AARCH64_JUMP_SLOT,
@@ -119,6 +121,8 @@ void arch_forget_code(word start, word end);
 /* Whether an unbound import's first target can be called as a function, and binds it then. */
 bool arch_binds_when_called(word target);
 
+/* The address that the ADDRESS_CODE_BYTES at `code` may form, relative to themselves; or 0. */
+word arch_address_formed(word code);
 /* The address returned by a function that does nothing else, or 0. Nothing is executed. */
 word arch_constant_returned(word function);
 

@@ -2,8 +2,11 @@
 
 #include <errno.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
+
+#include "arch/arch.h"
 
 /* No more than a page, so that what is readable at both ends is readable throughout. */
 enum { LONGEST = 4096 };
@@ -19,12 +22,21 @@ typedef struct {
  * The new one is a pointer, the length, and two more words. */
 enum { OLD_STRING = 1, NEW_STRING = 4, OLD_HEADER = 3 };
 
+/* The kernel reads the set of signals before it refuses the request. */
+static bool is_readable_as_signal_set(word address) {
+    return arch_system_call(SYS_rt_sigprocmask, (word)-1, address & ~(word)7, 0, sizeof(word)) == -EINVAL && address > 7;
+}
+
 static bool can_read(const void *start, size_t size, bool trusted) {
     if (trusted) return true;
     char bytes[2];
     struct iovec to = {bytes, 2}, ends[2] = {{(void *)start, 1}, {(char *)start + size - 1, 1}};
     int saved = errno;
-    bool readable = process_vm_readv(getpid(), &to, 1, ends, 2, 0) == 2;
+    ssize_t got = process_vm_readv(getpid(), &to, 1, ends, 2, 0);
+    bool readable = got == 2;
+    /* A sandbox may lack that call. The other way is second, because valgrind objects to it. */
+    if (got < 0 && errno != EFAULT)
+        readable = is_readable_as_signal_set((word)start) && is_readable_as_signal_set((word)start + size - 1);
     errno = saved;
     return readable;
 }

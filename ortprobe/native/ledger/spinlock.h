@@ -1,9 +1,11 @@
 /* A lock that is held for nanoseconds. */
 #pragma once
 
+#include <features.h>
+
 #include "arch/arch.h"
 
-#if __has_include(<sys/single_threaded.h>)
+#if __GLIBC_PREREQ(2, 32)
 #include <sys/single_threaded.h>
 #else
 /* A build for an old glibc may run on one that has it, from 2.32. */

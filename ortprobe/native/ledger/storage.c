@@ -100,7 +100,8 @@ bool storage_reserve_log(size_t end) {
     size_t more = (end - log_reserved + LOG_STEP - 1) / LOG_STEP * LOG_STEP;
     bool ok = log_reserved + more <= LOG_END && within_limit(more);
     if (ok && log_reserved + more > ledger->tables_offset) ok = false, errno = EFBIG;
-    if (ok && in_file) ok = claim((char *)ledger + log_reserved, more);
+    char *next = (char *)ledger + log_reserved;
+    if (ok && in_file) ok = mprotect(next, more, PROT_READ | PROT_WRITE) == 0 && claim(next, more);
     if (ok) log_reserved += more;
     else storage_give_up(errno);
     return ok;
@@ -149,6 +150,7 @@ static bool set_length(int fd) {
     return log_reserved <= next_offset;
 }
 
+/* The part of the log that is not in use yet is closed, or gVisor would count it as resident. */
 static bool fill_and_map(int fd) {
     size_t used = (size_t)ledger->log_used * LOG_UNIT, step = (size_t)getpagesize();
     int error = set_length(fd) ? EINTR : EFBIG;
@@ -157,7 +159,8 @@ static bool fill_and_map(int fd) {
     cursor = mmap(NULL, step, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)next_offset);
     return cursor != MAP_FAILED && madvise(cursor, step, MADV_DONTFORK) == 0 &&
            pwrite(fd, ledger, used, 0) == (ssize_t)used &&
-           mmap(ledger, LOG_END, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) != MAP_FAILED;
+           mmap(ledger, LOG_END, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) != MAP_FAILED &&
+           mprotect((char *)ledger + log_reserved, LOG_END - log_reserved, PROT_NONE) == 0;
 }
 
 /* Writes the private header and log to a new file and maps that in their place. A file that could not be filled is
@@ -199,12 +202,20 @@ static void read_command(void) {
     close(fd);
 }
 
+/* With a guard at each end, so that the kernel never joins it to a mapping that a scan must read. */
+static ledger_header *map_log(void) {
+    size_t guard = (size_t)getpagesize();
+    char *room = mmap(NULL, LOG_END + 2 * guard, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (room == MAP_FAILED || mprotect(room + guard, LOG_END, PROT_READ | PROT_WRITE) != 0) return NULL;
+    return (ledger_header *)(room + guard);
+}
+
 bool storage_open(const char *directory) {
     if (directory && strlen(directory) >= sizeof folder) return false;
     strcpy(folder, directory ? directory : "");
     const char *setting = getenv("ORTPROBE_LEDGER_MB");
     limit = setting && atoll(setting) > 0 ? (u64)atoll(setting) << 20 : DEFAULT_LIMIT;
-    if (!(ledger = storage_private(LOG_END))) return false;
+    if (!(ledger = map_log())) return false;
     ledger->magic = LEDGER_MAGIC;
     ledger->log_used = sizeof *ledger / LOG_UNIT;
     log_reserved = (sizeof *ledger / LOG_STEP + 1) * LOG_STEP;

@@ -11,10 +11,12 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
 void image_restart(void) { mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER; }
 
-static void read_dynamic(module *m, const Elf64_Dyn *entry) {
+/* The loader has relocated these addresses, unless it could not write them, as in the vDSO. gVisor's is linked for the
+ * top of the address space. */
+static void read_dynamic(module *m, const Elf64_Dyn *entry, word end) {
     word values[DT_NUM] = {0}, relative = 0;
     for (; entry->d_tag != DT_NULL; entry++) {
-        word value = entry->d_un.d_val, address = value < m->base ? m->base + value : value;
+        word value = entry->d_un.d_val, address = value >= m->start && value <= end ? value : m->base + value;
         switch (entry->d_tag) {
         case DT_SYMTAB: m->symbols = (const Elf64_Sym *)address; break;
         case DT_STRTAB: m->strings = (const char *)address; break;
@@ -36,13 +38,14 @@ static void read_dynamic(module *m, const Elf64_Dyn *entry) {
 word image_read(module *m, const struct dl_phdr_info *info) {
     word end = 0;
     size_t count = 0;
+    const Elf64_Dyn *dynamic = NULL;
     m->base = info->dlpi_addr;
     m->segments = info->dlpi_phdr;
     m->segment_count = info->dlpi_phnum;
     m->start = ~(word)0;
     for (const Elf64_Phdr *s = m->segments; s < m->segments + m->segment_count; s++) {
         word address = m->base + s->p_vaddr;
-        if (s->p_type == PT_DYNAMIC) read_dynamic(m, (const Elf64_Dyn *)address);
+        if (s->p_type == PT_DYNAMIC) dynamic = (const Elf64_Dyn *)address;
         if (s->p_type == PT_GNU_EH_FRAME) m->eh_frame_hdr = (const u8 *)address;
         if (s->p_type != PT_LOAD) continue;
         if (address < m->start) m->start = address;
@@ -55,6 +58,7 @@ word image_read(module *m, const struct dl_phdr_info *info) {
             m->code_end = address + s->p_memsz;
         }
     }
+    if (dynamic) read_dynamic(m, dynamic, end);
     return end;
 }
 

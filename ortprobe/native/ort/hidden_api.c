@@ -58,16 +58,9 @@ static bool returns_version(const module *m, word function) {
 
 /* Other libraries' versions look like ORT's, zlib's for one, and their neighbours must not be called. */
 static bool mentions_table(const module *m, word function) {
-#ifdef __x86_64__
-    for (word at = function; at < function + GET_API_BYTES && holds(m, at, sizeof(int32_t), PF_R | PF_X); at++) {
-        int32_t distance;
-        memcpy(&distance, (const void *)at, sizeof distance);
-        if (is_table(m, at + sizeof distance + (word)(int64_t)distance)) return true;
-    }
+    for (word at = function; at < function + GET_API_BYTES && holds(m, at, ADDRESS_CODE_BYTES, PF_R | PF_X); at++)
+        if (is_table(m, arch_address_formed(at))) return true;
     return false;
-#else
-    return holds(m, function, 1, PF_X);
-#endif
 }
 
 static const word *next_candidate(const module *m, const word *at, const word *end) {

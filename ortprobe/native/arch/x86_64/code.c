@@ -11,15 +11,19 @@ static const u8 *after_landing_pad(word address) {
 /* push index; jmp resolver. Other linkers' tables pass the index in a register, which a call would lose. */
 bool arch_binds_when_called(word target) { return *after_landing_pad(target) == 0x68; }
 
+word arch_address_formed(word code) {
+    int32_t distance;
+    memcpy(&distance, (const void *)code, sizeof distance);
+    return code + sizeof distance + (word)(int64_t)distance;
+}
+
 word arch_constant_returned(word function) {
     const u8 *code = after_landing_pad(function);
     bool framed = !memcmp(code, "\x55\x48\x89\xe5", 4); /* push rbp; mov rbp, rsp */
     code += framed ? 4 : 0;
     /* lea rax, [rip + distance]; ret */
     if (memcmp(code, "\x48\x8d\x05", 3) || code[framed ? 8 : 7] != 0xc3) return 0;
-    int32_t distance;
-    memcpy(&distance, code + 3, sizeof distance);
-    return (word)(code + 7) + (word)(int64_t)distance;
+    return arch_address_formed((word)code + 3);
 }
 
 void arch_valgrind_request(word number, word first, word second) {
