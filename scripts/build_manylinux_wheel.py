@@ -37,7 +37,7 @@ def build(machine: str, outdir: Path) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         run("build", "--wheel", "--outdir", folder, ROOT)
-        # auditwheel refuses a tag if any symbol is too new for it. For another machine it must choose the tag.
+        # auditwheel refuses a tag if any symbol is too new for it. For another machine it chooses.
         tag = f"manylinux_2_28_{machine}" if machine == platform.machine() else "auto"
         run("auditwheel", "repair", "--plat", tag, "--only-plat", "-w", outdir, *Path(folder).glob("*.whl"))
 

@@ -33,6 +33,8 @@ _LARGEST_BATCH = 8
 _MOST_ALIKE = 4
 # A float input with no more values than this is a setting, such as a scale, and not data.
 _LONGEST_SETTING = 4
+# What a setting is raised to. Should that lengthen the run instead, the first step costs little.
+_RAISED = (2, 4, 8, 16)
 _MOST_HINTS = 8
 # Sizes are wrong more often than values, so they get this many tries first.
 _HEAD_START = 2
@@ -109,6 +111,17 @@ class Candidates:
             if kind not in kinds or taken & set(hints) - set(own_hints):
                 kinds.add(kind)
                 waiting.appendleft((self._changes(choice, own_hints), choice, own_hints))
+
+    def shorten(self, choice: Choice, is_shorter: Callable[[Choice], bool]) -> None:
+        """Raises each setting, such as a voice's speed, for as long as that makes the outputs shorter."""
+        shapes = self.shapes(choice)
+        for info in self.inputs:
+            if info.kind == "tensor" and info.name not in self.given and _is_setting(info, shapes[info.name]):
+                for value in _RAISED:
+                    raised = Choice(choice.dims, choice.values | {info.name: value})
+                    if not is_shorter(raised):
+                        break
+                    choice = raised
 
     def _simplify(self, choice: Choice, failure_of: Callable[[Choice], str | None]) -> None:
         """Takes back the changes that were made on the way and are not needed."""
@@ -208,8 +221,12 @@ def _values_to_try(
     if dtype is not None and dtype.kind in "iu":
         values = dict.fromkeys(_interleave((0, 1, 2), related[::-1], hints))
         return [*[None] * _HEAD_START, *(value for value in values if value <= np.iinfo(dtype).max)]
-    is_setting = dtype is not None and dtype.kind == "f" and math.prod(shape) <= _LONGEST_SETTING
-    return [*[None] * _HEAD_START, 1, 0, 2] if is_setting else []
+    return [*[None] * _HEAD_START, 1, 0, 2] if _is_setting(info, shape) else []
+
+
+def _is_setting(info: ValueInfo, shape: list[int]) -> bool:
+    dtype = element_type(info.element_type).dtype
+    return dtype is not None and dtype.kind == "f" and math.prod(shape) <= _LONGEST_SETTING
 
 
 def _without(changes: dict[str, int], unwanted: str | None) -> dict[str, int]:

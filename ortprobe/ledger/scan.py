@@ -276,13 +276,16 @@ def scan(ledger: Ledger, memory: ProcessMemory) -> Graph:
         raise ScanError("its memory was gone")
     others = np.array([*heap.states(), *_dead_stack(mappings, int(ledger.header["exit_stack"]))], np.int64)
     found.describe(mappings, np.concatenate([others.reshape(-1, 2), heap.free_ranges()]))
+    bytes_read = 0
     with mmap.mmap(-1, _CHUNK) as buffer, memoryview(buffer) as room:
         # A process must not scan this copy of its own memory, and need not scan its ledger.
         own = [np.frombuffer(room, np.uint8).ctypes.data, ledger.address] if memory.is_own else []
         for first, end in memory.written(lambda mapping: _is_searched(mapping) and mapping.start not in own):
             for start in range(first, end, _CHUNK):
-                found.search(start, room[: memory.read_into(room[: end - start], start)])
-    if not memory.resident()[0]:
+                size = memory.read_into(room[: end - start], start)
+                found.search(start, room[:size])
+                bytes_read += size
+    if not (memory.resident()[0] and bytes_read):
         raise ScanError("its memory went while it was read")
     found.pardon_freed(ledger, memory, mappings)
     return found.graph()

@@ -110,7 +110,7 @@ class Runner:
             models, library = list(waiting.values()), Path(build.path)
             try:
                 found = find_inputs(
-                    self._pool.server, models, library, self._options.jobs, self._load_timeout
+                    self._pool.server, models, library, self._options.jobs, self._load_timeout, quick=True
                 )
             except UsageError as error:
                 raise self._on_build(error, build) from None

@@ -6,6 +6,7 @@ each attempt before it makes it, and a new child can go on from there.
 
 from __future__ import annotations
 
+import math
 import shlex
 import time
 from collections import defaultdict
@@ -39,6 +40,8 @@ _MOST_SECONDS = 120.0
 # A candidate that takes longer or more than this is of no use to probes, which repeat it many times.
 _LONGEST_RUN = 60.0
 _MOST_MEMORY = 4 << 30
+# `check` makes some 70 runs. If each takes more CPU time than this, shorter ones are worth a search.
+_SLOW_RUN = 0.5
 # A decoder has two inputs for each layer, and `input_shapes` has them all.
 _MOST_SHOWN = 6
 _LONGEST_ERROR = 400
@@ -46,11 +49,16 @@ _LONGEST_ERROR = 400
 
 @dataclass(frozen=True)
 class Attempt:
-    """One try. `failure` is None if it ran, or is about to. `died`: it crashed or hung its process."""
+    """One try. `failure` is None if it ran, or is about to. `died`: it crashed or hung its process.
+
+    `seconds` is the CPU time of its run, and `elements` counts what that gave out.
+    """
 
     choice: Choice
     failure: str | None = None
     died: bool = False
+    seconds: float = 0
+    elements: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,18 +75,26 @@ class _OutOfAttemptsError(Exception):
 
 
 def find_inputs(
-    server: ForkServer, models: Sequence[Settings], library: Path, jobs: int, timeout: float
+    server: ForkServer,
+    models: Sequence[Settings],
+    library: Path,
+    jobs: int,
+    timeout: float,
+    *,
+    quick: bool = False,
 ) -> dict[Path, Search]:
     """Searches for the inputs of the one model in each of `models`. `timeout` is for loading, and for a run.
 
     A model is left out if the build is too old for it, or died while loading it or on the first guess. Its
     probes then meet the same, and report it. Looking for inputs that avoid that crash would hide it.
+
+    With `quick`, a slow model gets the values on which it gives the shortest outputs.
     """
     searches = {}
     waiting: list[tuple[Settings, list[Attempt]]] = [(settings, []) for settings in models]
     while waiting:
         batch, waiting = waiting, []
-        starts = (server.start(partial(_search, library, *each, timeout)) for each in batch)
+        starts = (server.start(partial(_search, library, *each, timeout, quick)) for each in batch)
         for index, child in server.in_parallel(starts, jobs, Limits(timeout)):
             settings = batch[index][0]
             if child.refusal:
@@ -119,7 +135,9 @@ def search_note(found: Choice) -> str:
     return f"the model does not run on the first guess at its inputs, so all runs had {', '.join(changes)}"
 
 
-def _search(library: Path, settings: Settings, earlier: Sequence[Attempt], timeout: float) -> Search | None:
+def _search(
+    library: Path, settings: Settings, earlier: Sequence[Attempt], timeout: float, quick: bool
+) -> Search | None:
     """The child's job. `earlier` attempts are not made again. None if the build is too old for the model."""
     path, runtime = settings.models[0], open_library(find_library(library))
     keywords = session_keywords(settings)
@@ -129,7 +147,7 @@ def _search(library: Path, settings: Settings, earlier: Sequence[Attempt], timeo
         attempts: list[Attempt] = []
         deadline = time.monotonic() + _MOST_SECONDS
 
-        def failure_of(choice: Choice) -> str | None:
+        def failure_of(choice: Choice, most_elements: float = math.inf) -> str | None:
             if len(attempts) < len(earlier):
                 attempts.append(earlier[len(attempts)])
                 return attempts[-1].failure
@@ -142,30 +160,47 @@ def _search(library: Path, settings: Settings, earlier: Sequence[Attempt], timeo
                 limit_allocations(min(_MOST_MEMORY, available_memory() // 2))
             tell([*attempts, Attempt(choice)])
             change_limits(seconds=min(timeout, _LONGEST_RUN))
-            attempts.append(Attempt(choice, _failure(session, settings, choice)))
+            attempts.append(_attempt(session, settings, choice, most_elements))
             return attempts[-1].failure
+
+        def best() -> Attempt | None:
+            return next((each for each in reversed(attempts) if each.failure is None), None)
 
         with suppress(_OutOfAttemptsError):
             candidates.search(failure_of)
-        found = next((each.choice for each in reversed(attempts) if each.failure is None), None)
-        if found is None:
+        if (found := best()) is None:
             return Search(None, note=_none_ran_note(settings, candidates, attempts))
-        note = _found_note(settings, candidates, found, attempts) if len(attempts) > 1 else None
-        return Search(found, candidates.shapes(found), note)
+        notes = [_found_note(settings, candidates, found.choice, attempts)] if len(attempts) > 1 else []
+        if quick and found.seconds > _SLOW_RUN:
+            with suppress(_OutOfAttemptsError):
+                candidates.shorten(
+                    found.choice, lambda each: not failure_of(each, (best() or found).elements - 1)
+                )
+        shortest = best() or found
+        if shortest is not found:
+            notes.append(_shortened_note(settings, candidates, shortest.choice))
+        return Search(shortest.choice, candidates.shapes(shortest.choice), "\n".join(notes) or None)
     return None
 
 
-def _failure(session: Session, settings: Settings, choice: Choice) -> str | None:
-    """Runs the model on one choice of inputs. Gives the reason if that is of no use."""
+def _attempt(session: Session, settings: Settings, choice: Choice, most_elements: float) -> Attempt:
+    """Runs the model on one choice of inputs. The attempt has a `failure` if that is of no use."""
     feeds = with_values(session.example_inputs(settings.dims | choice.dims, settings.inputs), choice.values)
+    began = time.process_time()
     try:
         outputs = session.run(feeds)
     except OrtError as error:
-        return plain_message(error)
+        return Attempt(choice, plain_message(error))
     except MemoryError:
-        return "its outputs do not fit in memory"
+        return Attempt(choice, "its outputs do not fit in memory")
+    seconds = time.process_time() - began
+    elements = sum(math.prod(getattr(output, "shape", ())) for output in outputs)
     has_zero = 0 in (*choice.dims.values(), *choice.values.values())
-    return "every output is empty" if has_zero and all(map(_is_empty, outputs)) else None
+    if has_zero and all(map(_is_empty, outputs)):
+        return Attempt(choice, "every output is empty")
+    if most_elements < math.inf and (elements > most_elements or any(map(_is_empty, outputs))):
+        return Attempt(choice, "its outputs are no shorter, or one is empty")
+    return Attempt(choice, seconds=seconds, elements=elements)
 
 
 def _is_empty(output: Any) -> bool:
@@ -182,6 +217,13 @@ def _found_note(
     if choice.dims:
         lines.append("the sizes found are " + _flags(choice))
     return _text([*lines, *_deaths(candidates, attempts)])
+
+
+def _shortened_note(settings: Settings, candidates: Candidates, choice: Choice) -> str:
+    return printable(
+        f"model {settings.models[0]} is slow, so the probes shorten its runs with "
+        f"{_inputs(candidates, choice)}; --inputs sets other values"
+    )
 
 
 def _none_ran_note(settings: Settings, candidates: Candidates, attempts: Sequence[Attempt]) -> str:

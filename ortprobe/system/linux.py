@@ -246,7 +246,7 @@ def mapped_files(pid: int) -> set[str]:
 
 
 def shares_namespace(pid: int, kind: str) -> bool:
-    """Whether a process is in this one's namespace of that kind, such as "mnt". gVisor may have no such kind."""
+    """Whether a process is in this one's namespace of that kind, such as "mnt", or there is none."""
     own = f"/proc/self/ns/{kind}"
     return not os.path.lexists(own) or os.readlink(f"/proc/{pid}/ns/{kind}") == os.readlink(own)
 

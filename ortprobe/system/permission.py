@@ -25,7 +25,9 @@ def obstacle(pid: int, *, as_ancestor: bool = False) -> Obstacle:
     with suppress(OSError, ValueError):
         scope = int(_YAMA.read_text())
     if scope == 3:
-        return Obstacle("kernel.yama.ptrace_scope is 3", "set it lower at boot; it cannot be lowered until then")
+        return Obstacle(
+            "kernel.yama.ptrace_scope is 3", "set it lower at boot; it cannot be lowered until then"
+        )
     if not _capabilities("self", "CapEff") & _CAP_SYS_PTRACE:
         grant = "run as root" if os.geteuid() else "give the container that capability: --cap-add SYS_PTRACE"
         if difference := _difference(pid):
@@ -34,7 +36,8 @@ def obstacle(pid: int, *, as_ancestor: bool = False) -> Obstacle:
             grant = "run as root" if os.geteuid() else "start the container with --cap-add SYS_PTRACE"
             return Obstacle(f"kernel.yama.ptrace_scope is {scope}", f"{grant}, or set that to 0")
     return Obstacle(
-        "a sandbox or a security module forbids it", "allow ptrace in its AppArmor, SELinux or seccomp profile"
+        "a sandbox or a security module forbids it",
+        "allow ptrace in its AppArmor, SELinux or seccomp profile",
     )
 
 

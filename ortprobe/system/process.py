@@ -84,7 +84,7 @@ class ProcessMemory:
         self.is_own, self.root = pid == os.getpid(), f"/proc/{pid}/root"
         self._files: dict[tuple[int, str], int] = {}
         self._tasks: list[int] = []
-        self._pagemap = -1
+        self._opener, self._pagemap = opener, -1
         self._estimate: _WithoutPagemap | None = None
         try:
             self.descriptor = self._files[pid, "mem"] = opener(pid)
@@ -106,6 +106,9 @@ class ProcessMemory:
             for name in ("smaps", "maps", "statm"):
                 self._files[pid, name] = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
             self._tasks.insert(0, pid)
+            # In gVisor the descriptor stands for the task, and reads nothing once that has ended.
+            if self._estimate and (pid, "mem") not in self._files:
+                self._files[pid, "mem"] = self._opener(pid)
 
     def close(self) -> None:
         while self._files:
@@ -118,6 +121,7 @@ class ProcessMemory:
             with suppress(ProcessLookupError), open(self._files[pid, name], "rb", closefd=False) as file:
                 file.seek(0)
                 if file.peek(2)[:2] not in (b"", b"0 "):
+                    self.descriptor = self._files.get((pid, "mem"), self.descriptor)
                     yield from (os.fsdecode(line[:-1]) for line in file)
                     return
 
@@ -136,7 +140,8 @@ class ProcessMemory:
                 found.append(Mapping(start, end, rest[0], "".join(rest[4:]), offset))
             elif (name := _AMOUNTS.get(first)) and rest[0] != "0":
                 found[-1] = found[-1]._replace(**{name: getattr(found[-1], name) + 1024 * int(rest[0])})
-        return found
+        # [vsyscall] lies beyond the addresses that the kernel accepts.
+        return [mapping for mapping in found if mapping.end < 1 << 62]
 
     def read(self, address: int, size: int) -> bytes:
         """The bytes at an address. Raises OSError unless all of them are mapped."""
@@ -206,8 +211,7 @@ class ProcessMemory:
     def _listed(self, mapping: Mapping) -> Iterator[tuple[int, int]]:
         unwanted = _IS_ZERO | (_IS_FILE if mapping.access[3] == "p" else 0)
         ranges, start = (ctypes.c_uint64 * (3 * _RANGES_AT_ONCE))(), mapping.start
-        # [vsyscall] lies beyond the addresses that the kernel accepts.
-        while start < mapping.end < 1 << 62:
+        while start < mapping.end:
             where = (start, mapping.end, 0, ctypes.addressof(ranges), _RANGES_AT_ONCE, _PAGES_AT_ONCE)
             request = bytearray(
                 struct.pack("<12Q", 96, 0, *where, unwanted, unwanted, _IS_PRESENT | _IS_SWAPPED, 0)
@@ -237,7 +241,7 @@ class ProcessMemory:
 
 
 class _WithoutPagemap:
-    """Answers from smaps, which says how much of each mapping is resident, and not where. gVisor has no more."""
+    """Answers from smaps, which says how much of each mapping is resident, and not where, as in gVisor."""
 
     def __init__(self, memory: ProcessMemory) -> None:
         self._memory = memory
@@ -249,7 +253,9 @@ class _WithoutPagemap:
             self._mappings = self._memory.mappings(measured=True)
             self._valid_until = time.monotonic() + _SMAPS_SECONDS
         first = bisect_right(self._mappings, start, key=lambda mapping: mapping.end)
-        return self._mappings[first : bisect_right(self._mappings, end - 1, key=lambda mapping: mapping.start)]
+        return self._mappings[
+            first : bisect_right(self._mappings, end - 1, key=lambda mapping: mapping.start)
+        ]
 
     def resident_bytes(self, start: int, end: int) -> int:
         """Takes a mapping's resident pages to be spread evenly."""
@@ -261,7 +267,7 @@ class _WithoutPagemap:
         )
 
     def written_ranges(self, mapping: Mapping) -> Iterator[tuple[int, int]]:
-        """One range that has all that the mapping holds. Raises OSError if that would cost too much to read."""
+        """One range that has all that the mapping holds. Raises OSError if reading it costs too much."""
         if not mapping.held:
             return
         size = mapping.end - mapping.start
@@ -298,13 +304,15 @@ class _WithoutPagemap:
                 return size
         raise OSError(
             errno.ENOMEM,
-            f"the system has no /proc/PID/pagemap to tell which parts of a mapping of {size_text(size)} are in use",
+            f"there is no /proc/PID/pagemap to tell what a sparse mapping of {size_text(size)} holds",
         )
 
     def _has_grown(self, mapping: Mapping) -> bool:
         self._valid_until = 0
         now = self._overlapping(mapping.start, mapping.end)
-        return [(each.start, each.end, each.held) for each in now] != [(mapping.start, mapping.end, mapping.held)]
+        return [(each.start, each.end, each.held) for each in now] != [
+            (mapping.start, mapping.end, mapping.held)
+        ]
 
     def _data_in_steps(self, mapping: Mapping, size: int, backwards: bool) -> Iterator[int]:
         """Reads `size` bytes from one end. For each step, gives the bytes in pages that are not all zeros."""

@@ -1,5 +1,7 @@
 """The search for sizes and values that a model runs on."""
 
+import math
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -7,6 +9,8 @@ from support import demanding, models
 
 from ortprobe.errors import OrtError
 from ortprobe.inputs.candidates import Candidates, Choice, with_values
+from ortprobe.probes.search import _attempt
+from ortprobe.probes.settings import Settings
 
 DECODERS = {
     "usual names": {},
@@ -45,6 +49,20 @@ def shapes(feeds):
 def test_a_model_that_takes_the_first_guess_runs_once(ort):
     feeds, tried = search(ort, models.matmul("rows"))
     assert (shapes(feeds), len(tried)) == ({"x": [1, 64]}, 1)
+
+
+@pytest.mark.parametrize(("operator", "values", "runs"), [("Div", {"speed": 4}, 3), ("Mul", {}, 1)])
+def test_a_setting_is_raised_while_that_shortens_the_outputs(ort, operator, values, runs):
+    with ort.session(demanding.voice(operator), threads=1) as session:
+        best, tried = [_attempt(session, Settings(), Choice(), math.inf)], []
+
+        def is_shorter(choice):
+            tried.append(_attempt(session, Settings(), choice, best[-1].elements - 1))
+            best.extend(tried[-1:] if tried[-1].failure is None else [])
+            return tried[-1].failure is None
+
+        Candidates(session.inputs, {}, None, "model").shorten(Choice(), is_shorter)
+    assert (best[-1].choice.values, len(tried)) == (values, runs)
 
 
 def test_two_rules_are_met_in_turn(ort):

@@ -42,6 +42,17 @@ def odd_sizes():
     return _model(nodes, inputs, ("y", "z"), first=[7, 43], second=[1, 59])
 
 
+def voice(operator):
+    """It gives 32 samples, divided or multiplied by `speed`, and at least `fewest`."""
+    nodes = [
+        node(operator, ["samples", "speed"], ["scaled"]),
+        node("Max", ["scaled", "fewest"], ["clipped"]),
+        node("Cast", ["clipped"], ["length"], to=INT64),
+        node("ConstantOfShape", ["length"], ["y"]),
+    ]
+    return _model(nodes, [tensor("speed", [1])], samples=np.float32([32]), fewest=np.float32([8]))
+
+
 def counted():
     """`length` must be the number of items."""
     inputs = [tensor("x", [1, "items"]), tensor("length", [1], INT64)]

@@ -32,6 +32,7 @@ from ortprobe.system.out_of_memory import MemoryGroup
 
 # A signal reaches a thread as soon as that runs. One that it has not reached by then is taken to run on.
 _PARKING_SECONDS = 0.2
+_FAILED = Scanned(refusal="the scan failed")
 _NO_TIME = Scanned(refusal="processes ended faster than ortprobe could scan them")
 
 
@@ -195,7 +196,7 @@ class Image:
             if self._calls_at_exec not in (None, self.ledger.calls()):
                 self._last_scan = None
             if self._last_scan is None and self.ledger.used:
-                self._last_scan = Scanned()
+                self._last_scan = _FAILED
                 if not in_a_hurry:
                     self._read_memory(MemoryLog.read_remains, alive=False)
                 if not has_crashed(self.ledger, Ending(signal=self.ledger.crash_signal)):
