@@ -48,6 +48,7 @@ exec /busybox switch_root /system /bin/bash /work/init
 """
 INIT = """
 export PATH=/work/packages/bin:/usr/bin:/bin:/usr/sbin:/sbin HOME=/root LANG=C.UTF-8 ORT_DISABLE_TELEMETRY=1
+export ORTPROBE_GUEST=1
 mount -t proc proc /proc
 mount -t sysfs sys /sys
 mount -t cgroup2 cgroup /sys/fs/cgroup
