@@ -136,6 +136,14 @@ def _is_in_bindings_object(head: SiteVerdict, part: SiteVerdict, seen: Observati
     return all(a == b for a, b in zip(callers, its_callers, strict=False))
 
 
+def _is_held_by_its_outputs(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
+    """Whether it is a session that the binding keeps open for as long as these outputs live."""
+    binding, run, made = seen.stacks.binding(head.site), head.site.call, part.site.call
+    if not (binding and binding.outputs_hold_session and run and made and run.is_run):
+        return False
+    return part.site.is_session and run.subject == made.origin and head.kind == "leak" and not part.shape
+
+
 def _is_clients_container(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
     """Whether this heap of a client's is the list or the array in which it keeps the handles."""
     if not (part.site.is_clients_own and part.shape and part.evidence != "lost"):
@@ -164,6 +172,16 @@ def _is_python_objects_own(head: SiteVerdict, part: SiteVerdict, seen: Observati
     return part.evidence == "rising" and (not part.site.outermost or part.site.outermost.is_method)
 
 
+def _is_thread_pools_own(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
+    """Whether the threads of sessions that pile up took it.
+
+    An idle thread takes memory for itself at any time, and that is booked to the latest run of any session.
+    """
+    made = head.site.call
+    is_their_pool = made and head.site.is_session and head.shape and part.site.pool == made.origin
+    return bool(is_their_pool and part.site.by_runtime and part.evidence == "rising")
+
+
 def _is_bookkeeping(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> bool:
     """Whether it only describes `head`, as a FILE's buffer or ORT's note of a mapping do."""
     first, second = head.site.outermost, part.site.outermost
@@ -180,12 +198,13 @@ def _is_bookkeeping(head: SiteVerdict, part: SiteVerdict, seen: Observation) -> 
 Belongs = Callable[[SiteVerdict, SiteVerdict, Observation], bool]
 
 # When a cause is only a part of another: first for handles, then for heap.
-HANDLE_PARTS: tuple[Belongs, ...] = (_is_sessions_own, _is_in_bindings_object)
+HANDLE_PARTS: tuple[Belongs, ...] = (_is_sessions_own, _is_in_bindings_object, _is_held_by_its_outputs)
 HEAP_PARTS: tuple[Belongs, ...] = (
     _is_clients_container,
     _is_wrapper,
     _is_in_bindings_object,
     _is_python_objects_own,
+    _is_thread_pools_own,
     _is_bookkeeping,
 )
 

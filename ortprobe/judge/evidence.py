@@ -109,6 +109,7 @@ class Site:
 
     A handle is made by `call` itself. Anything else is made at `native`, while `call` is in progress.
     `once` marks the initialiser of a static, and `of_arena` the heap that an arena takes for itself.
+    `pool` is for heap that one of ORT's threads takes: the origin of the call that started that thread.
     """
 
     resource: str
@@ -118,6 +119,7 @@ class Site:
     native: tuple[tuple[Module, int], ...] = ()
     once: bool = False
     of_arena: bool = False
+    pool: int | None = None
 
     @property
     def is_handle(self) -> bool:

@@ -213,6 +213,7 @@ class Log:
                     native,
                     once,
                     bool(key.traits & layout.TRAIT_ARENA),
+                    pool=key.subject or None,
                 )
             else:
                 call = self.call(id_ if key.kind == layout.SITE_CALL else key.call)

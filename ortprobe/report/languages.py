@@ -46,6 +46,7 @@ class Binding:
     `open_at_exit`: it leaves what is still in use unreleased when the process exits, on purpose.
     `collected`: it releases the internal handles of its objects when the garbage collector takes those.
     `only_collected`: its users have no call that releases anything.
+    `outputs_hold_session`: it releases a session only after the last of that session's outputs.
     `without_lines` says why its users' lines may be missing.
     """
 
@@ -59,6 +60,7 @@ class Binding:
     open_at_exit: bool = False
     collected: bool = False
     only_collected: bool = False
+    outputs_hold_session: bool = False
     without_lines: str | None = None
 
     @property
@@ -210,6 +212,7 @@ RUST = Binding(
     ),
     internal=frozenset({"OrtEnv"}),
     own={"OrtValueInfo": r"ort::session::"},
+    outputs_hold_session=True,
 )
 RUBY = Binding(
     "Ruby",

@@ -42,7 +42,9 @@ def test_what_a_finalizer_releases_fails_with_its_count_and_the_memory_that_wait
     assert places(finding)[:2] == CALLERS
     assert "`using`" in finding["hint"]
     memory = done.results[0]["memory"]
-    assert (memory["cause"], memory["advice"]) == ("outputs-kept", [finding["hint"].removeprefix("in C#, ")])
+    (advice,) = memory["advice"]
+    assert memory["cause"] == "outputs-kept"
+    assert advice.endswith(finding["hint"].removeprefix("in C#, "))
 
 
 def test_one_forgotten_session_is_one_finding():

@@ -92,6 +92,7 @@ static bool is_worth_a_stack(const site_key *key, const caller *from) {
 
 u32 calls_learn_site(u8 kind, u32 function, u16 traits, u32 in_call, const caller *from, u64 tag) {
     site_key key = {.kind = kind, .traits = traits, .function = function, .call = in_call};
+    if (kind == SITE_HEAP && !self.call) key.subject = self.started_by;
     if (!is_worth_a_stack(&key, from)) return nodes_note(site_for(&key, NULL));
     if (!self.node || !tag || !self.scratch) return nodes_note(site_learn(&key, from, tag));
     /* While a site may yet meet another node, it is cached under a second tag, so that each use comes here. */

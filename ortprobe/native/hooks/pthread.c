@@ -41,6 +41,8 @@ static void *start(void *context) {
     launch *l = context;
     void *(*run)(void *) = l->run, *argument = l->argument;
     self.pooled = l->pooled;
+    u32 in_call = l->pooled && LOAD(gate.open) ? key_of(l->created.site)->call : 0;
+    self.started_by = in_call ? site_at(in_call)->origin : 0;
     arrive(l, &(pthread_t){pthread_self()});
     ON_LEAVING(on_thread_end) UNUSED const int mark = 0;
     return run(argument);

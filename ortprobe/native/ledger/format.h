@@ -88,7 +88,8 @@ enum {
 };
 
 /* A place that makes resources or misuses them. A call's `call` is the call that it is nested in.
- * A misuse's `call` is the offending site and its `subject` the other one. */
+ * A misuse's `call` is the offending site and its `subject` the other one. The `subject` of heap that one of ORT's
+ * threads takes is the origin of the call that started that thread. */
 typedef struct {
     u8 kind, depth;
     u16 traits;

@@ -56,6 +56,7 @@ typedef struct {
     u64 freed;        /* bytes, since it last looked for a peak */
     u64 dice;         /* for sampling the application's memory */
     u32 releasing;    /* the site of the handle that the outermost call is releasing */
+    u32 started_by;   /* if it is pooled: the origin of the call that started it */
     u8 busy;          /* inside the tracer: hooks pass through */
     u8 in_statics;    /* how many statics it is initialising */
     u8 initialising;  /* which of those is the outermost of ORT's own, or 0 */
