@@ -256,8 +256,11 @@ def _with_peak(at_end: list[Reason], at_peak: list[Reason], gone: int) -> list[R
         found += [replace(r, bytes=r.bytes * min(gone, total) // total) for r in some if r.bytes]
         gone -= min(gone, total)
     formerly = max(named, key=lambda reason: reason.bytes, default=None)
+    free = _total(r for r in at_peak if (r.cause, r.when, r.model) == ("freed-not-returned", "growth", None))
     return [
-        replace(r, formerly=formerly) if r.cause == "freed-not-returned" and 2 * freed >= r.bytes else r
+        replace(r, formerly=formerly if 2 * freed >= r.bytes else None, at_peak=min(free, r.bytes))
+        if r.cause == "freed-not-returned"
+        else r
         for r in found
     ]
 

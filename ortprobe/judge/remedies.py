@@ -78,8 +78,13 @@ def _remedies(reason: Reason, threshold: tuple[Setting, ...]) -> Iterator[Remedy
     match reason.cause:
         case "larger-input" | "large-tensor" | "concurrent-runs" if model:
             yield from _of_runs(reason, model, threshold)
-        case "freed-not-returned" if reason.when != "peak":
-            yield from _of_idle_arena(size, model, threshold) if model else [Remedy(("trim",), "idle", size)]
+        case "freed-not-returned" if model:
+            yield from _of_idle_arena(size, model, threshold) if reason.when != "peak" else []
+        case "freed-not-returned":
+            yield from [Remedy(("trim",), "idle", size)] if reason.when != "peak" else []
+            # Free blocks that are too small for the next ones stay resident beside them.
+            if threshold and reason.when != "load" and 2 * reason.at_peak >= size:
+                yield Remedy(threshold, "peak", reason.at_peak)
         case "new-shapes" if model and holder:
             yield _of_shapes(size, model, holder)
         case "outputs-kept":
@@ -90,8 +95,12 @@ def _remedies(reason: Reason, threshold: tuple[Setting, ...]) -> Iterator[Remedy
             yield Remedy(("reuse-session",), "peak", max(size - footprint(model), size // 2))
         case "threads":
             yield Remedy(("one-thread",), "peak", size)
-        case "folded-constants" if model:  # each run then makes them again, one after another
+        case "folded-constants" if model and any(map(is_python, model.stack)):
+            # Each run then makes them again, one after another.
             yield Remedy(("no-folding",), "peak", size - 2 * model.load.largest_folded)
+        case "folded-constants":
+            # The C API cannot choose that order. A run makes them all at once, and an arena would keep them.
+            yield Remedy(("no-folding", "no-arena", "no-patterns", *threshold), "idle", size)
         case "prepacking":
             yield Remedy(("no-prepacking",), "private", size)
         case "model-bytes" if model and holder:

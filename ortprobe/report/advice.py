@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from ortprobe.report.changes import SETTINGS, Change, together
+from ortprobe.report.changes import MMAP_THRESHOLD, SETTINGS, TRIM, Change, together
 from ortprobe.report.languages import BY_LANGUAGE, Language
 from ortprobe.report.outcome import round_size
 from ortprobe.report.setting_lines import has_lines, patch, to_paste, usable
@@ -27,7 +27,7 @@ class Remedy(Protocol):
 
 
 _CODE_CHANGES = {
-    "smaller-input": "halve the batch or the size of the largest inputs",
+    "smaller-input": "halve the batch or the largest inputs; each further halving saves half as much again",
     "change-node": "change the model so that this node makes less, as by fusing it or working in pieces",
     "take-turns": "let runs take turns",
     "fewer-shapes": "pad inputs to a few sizes",
@@ -86,18 +86,24 @@ def word_remedies(
 ) -> list[str]:
     """A text for each remedy. Its lines to paste follow its sentence, each indented by two spaces.
 
-    `library` is the installed package that makes the call, if the user's code does not. The lines are then
-    of no use, and in Python a last text has one patch for all the settings.
+    `library` is the installed package that makes the call, if the user's code does not. The settings that
+    need its session then come in a last text, which in Python is one patch for them all.
     """
     language = language or "c"
-    texts = [_remedy_text(each, language, can_paste=not library) for each in remedies]
-    settings = together(setting for each in remedies for setting in _settings(each))
+    owned = [each for each in remedies if library and not all(map(_is_for_process, each.changes))]
+    texts = [_remedy_text(each, language, can_paste=each not in owned) for each in remedies]
+    settings = together(setting for each in owned for setting in _settings(each))
     if not (library and settings):
         return texts
     owner = f"{printable(library)} owns the session, so to keep {_names(settings)}"
     if language == "python":
         return [*texts, _with_lines(f"{owner}, patch every session", patch(settings))]
     return [*texts, _with_lines(f"{owner}, it must have these lines", _lines(settings, language))]
+
+
+def _is_for_process(name: str) -> bool:
+    """Whether it is a setting of malloc, which any code can make."""
+    return SETTINGS.get(name) in (TRIM, MMAP_THRESHOLD)
 
 
 def _settings(remedy: Remedy) -> list[Change]:

@@ -90,7 +90,7 @@ def _stack(reason: Reason) -> tuple[Frame, ...]:
     return (reason.cause in _OF_RUNS and model.runs.stack) or model.stack
 
 
-def _library(stack: Sequence[Frame]) -> str | None:
+def library_of(stack: Sequence[Frame]) -> str | None:
     """The installed package that makes the call, if the user's own code does not."""
     frame = next(filter(messages.is_readable, beyond_binding(stack)), None)
     return package_of(frame.file or "") if frame else None
@@ -104,7 +104,7 @@ def _advice(reason: Reason, process: Process, remedies: Sequence[Remedy]) -> lis
     if reason.cause in ("application", "unknown") and not process.is_traced:
         return [_WATCH]
     stack = _stack(reason)
-    return word_remedies(remedies, process.language or language_of(stack), _library(stack))
+    return word_remedies(remedies, process.language or language_of(stack), library_of(stack))
 
 
 def _at(stack: tuple[Frame, ...], word: str = " at") -> str:

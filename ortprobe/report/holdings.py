@@ -154,7 +154,8 @@ class Reason:
     """`bytes` that have one cause. No byte is in two reasons.
 
     It is about a `model` or a `holder`, or stands for the `smaller` reasons that are too small to list.
-    For memory that has been freed, `formerly` is what held most of it at the peak.
+    For memory that has been freed, `formerly` is what held most of it at the peak, and `at_peak` how much
+    of it malloc held free even then.
     """
 
     cause: Cause
@@ -164,6 +165,7 @@ class Reason:
     holder: Holder | None = None
     smaller: Sequence[Reason] = field(default=(), repr=False)
     formerly: Reason | None = None
+    at_peak: int = 0
 
     @property
     def example(self) -> Reason:

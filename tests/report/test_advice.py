@@ -1,5 +1,6 @@
 """The words of a remedy, and that memory falls when a bare program pastes its lines."""
 
+import io
 import sys
 from textwrap import dedent
 from typing import get_args
@@ -10,8 +11,13 @@ from support.watching import run_bare
 
 from ortprobe.judge import remedies
 from ortprobe.judge.remedies import Remedy
+from ortprobe.report import messages
 from ortprobe.report.advice import CODE_LINES, word_remedies
 from ortprobe.report.changes import SETTINGS
+from ortprobe.report.formats.lines import indented
+from ortprobe.report.formats.screen import Screen
+from ortprobe.report.frames import Frame
+from ortprobe.report.holdings import Model, Reason
 from ortprobe.report.languages import Language
 from ortprobe.report.setting_lines import Line, lines_of, usable
 
@@ -33,6 +39,23 @@ def test_every_remedy_has_words_and_every_setting_lines(language):
         (text,) = word_remedies([Remedy((name,), "peak", 1)], language)
         assert "\n" in text or "cannot set" in text
         assert ("api->" in text) <= (language == "c")
+
+
+def test_only_python_is_promised_a_lower_peak_without_folding():
+    def lowered(file):
+        model = Model("key", stack=(Frame(function="load", file=file, line=1),))
+        return [each.lowers for each in remedies.remedies(Reason("folded-constants", "load", 10**8, model))]
+
+    assert (lowered("app.py"), lowered("app.c")) == (["peak"], ["idle"])
+
+
+def test_a_line_to_paste_is_never_wrapped():
+    output = io.StringIO()
+    screen = Screen(output)
+    screen.width = 40
+    (text,) = word_remedies([SHRINK], "python")
+    screen.show(indented([messages.Line("fix", text)]))
+    assert text.splitlines()[-1] in output.getvalue() and text.splitlines()[0] not in output.getvalue()
 
 
 def test_one_entry_shrinks_the_arenas_of_both_devices():

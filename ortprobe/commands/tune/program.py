@@ -28,7 +28,7 @@ from ortprobe.commands.tune.results import (
 )
 from ortprobe.errors import InconclusiveError, UsageError
 from ortprobe.judge.evidence import Site
-from ortprobe.ledger.applying import Figures, apply_settings, read_figures
+from ortprobe.ledger.applying import Figures, apply_settings, read_applied, read_figures
 from ortprobe.ledger.file import LedgerFile
 from ortprobe.ledger.folder import given_environment, ledger_files, pid_of, preload_environment
 from ortprobe.ledger.sites import ORIGIN_MASK
@@ -36,6 +36,7 @@ from ortprobe.measure.holdings import model_name
 from ortprobe.measure.scope import Scope
 from ortprobe.probes.workload import Setting, memory_limit
 from ortprobe.report import changes
+from ortprobe.report.causes import library_of
 from ortprobe.report.command_line import without_values
 from ortprobe.report.data import RuntimeInfo
 from ortprobe.report.languages import Language, language_of
@@ -79,6 +80,7 @@ class Trial:
     measurement: Measurement
     printed: bytes | None
     traits: Traits
+    applied: Sequence[changes.Applied]
 
 
 class _Failed(Exception):
@@ -113,7 +115,8 @@ def compare_on_program(
     for number in range(2, rounds + 1):
         trials.run([each.setting for each in trials.measurements()], number)
 
-    measurements, notes = trials.measurements(), []
+    measurements = trials.measurements()
+    notes = [changes.applied_text(each, [traits.runtime.version]) for each in trials.misfits.values()]
     if not all(each.outputs_agree for each in measurements):
         notes.append("only what the program prints was compared, and that is empty or varies")
     return Tuning(
@@ -126,7 +129,7 @@ def compare_on_program(
         failed=trials.failed,
         notes=notes,
         command=name,
-        library=traits.library,
+        needs_patch=bool(traits.library) or changes.SHRINKAGE in trials.misfits,
     )
 
 
@@ -154,18 +157,22 @@ class _Trials:
         self._done = 1
         self.traits = self._first.traits
         self.failed: dict[str, str] = {}
+        # The settings that some session or run could not take.
+        self.misfits: dict[changes.Change, changes.Applied] = {}
 
     def run(self, settings: Sequence[Setting], round_number: int) -> None:
         """Runs each setting that has not had this round."""
         total = self._done + len(settings)
-        for setting in settings:
+        for setting in map(self._fitting, settings):
             if len(self._trials.get(setting, ())) >= round_number or setting.name in self.failed:
                 continue
             self._progress(self._done, total, f"round {round_number}: {setting.name}")
             self._done += 1
             try:
                 trial = _run(self._program, setting)
-                self._trials.setdefault(setting, []).append(trial)
+                self.misfits |= {each.change: each for each in trial.applied if each.skipped}
+                if setting == self._fitting(setting):
+                    self._trials.setdefault(setting, []).append(trial)
             except _Failed as failure:
                 if setting == DEFAULT:
                     raise InconclusiveError(
@@ -173,6 +180,11 @@ class _Trials:
                     ) from None
                 self.failed[setting.name] = failure.problem
                 self._trials.pop(setting, None)
+
+    def _fitting(self, setting: Setting) -> Setting:
+        """Without what is known to fit nowhere. Pasted, shrinkage would fail a session that has no arena."""
+        useless = {change for change, applied in self.misfits.items() if not applied.changed}
+        return Setting(tuple(change for change in setting.changes if change not in useless))
 
     def measurements(self) -> list[Measurement]:
         return [self._summary(trials) for trials in self._trials.values()]
@@ -218,7 +230,9 @@ def _run(program: Program, setting: Setting) -> Trial:
         measurement = Measurement(
             setting, figures.peak, idle, figures.seconds_per_run, figures.loaded, seconds=seconds
         )
-        return Trial(measurement, _digest(folders.files / "out"), traits)
+        return Trial(
+            measurement, _digest(folders.files / "out"), traits, read_applied(directory, setting.changes)
+        )
 
 
 def _wait_for(program: Program, environment: dict[str, str], out: IO[bytes], err: IO[bytes]) -> float:
@@ -292,7 +306,7 @@ def _traits(ledger: LedgerFile, figures: Figures) -> Traits:
     return Traits(
         runtime=next(info for info, is_used, _ in ledger.runtimes() if is_used),
         language=language_of(stack) or "c",
-        library=None,
+        library=library_of(stack),
         models={model_name(ledger, record) for record in records.values() if record["made"]},
         sessions=figures.sessions,
         concurrency=max((int(record["most_runs"]) for record in records.values()), default=1),

@@ -83,8 +83,8 @@ class Measurement:
 class Tuning:
     """All that was measured. `measurements` start with the default's; `failed` says why some have none.
 
-    A program has a `command`, no shapes, and a `model` if it loads only one file. Its `library` is the
-    installed package that makes its sessions.
+    A program has a `command`, no shapes, and a `model` if it loads only one file. It `needs_patch` if an
+    installed package makes its sessions, or if only some of them can be shrunk.
     """
 
     model: str | None
@@ -98,7 +98,7 @@ class Tuning:
     ranges: list[Range] = field(default_factory=list)
     shapes: list[Sizes] = field(default_factory=list)
     command: str | None = None
-    library: str | None = None
+    needs_patch: bool = False
 
 
 def objection(candidate: Measurement, default: Measurement, max_slowdown: float) -> str | None:

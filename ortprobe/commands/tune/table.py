@@ -26,7 +26,7 @@ def render(tuning: Tuning, best: Measurement, max_slowdown: float) -> list[Text]
 
 
 def to_paste(setting: Setting, tuning: Tuning) -> list[str]:
-    if tuning.library and tuning.language == "python":
+    if tuning.needs_patch and tuning.language == "python":
         return setting_lines.patch(setting.changes)
     return setting_lines.to_paste(setting.changes, tuning.language)
 

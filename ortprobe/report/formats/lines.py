@@ -29,10 +29,12 @@ def labelled(label: str, text: str, style: str = "") -> Iterator[Text]:
 
 
 def indented(lines: Iterable[Line]) -> Iterator[Text]:
-    """Facts, each with its hints and fixes further in."""
+    """Facts, each with its hints and fixes further in. A fix's lines to paste are never wrapped."""
     for line in lines:
         indent = "  " if line.role == "fact" else "    "
-        yield from (Text(indent + text, STYLES[line.role]) for text in paragraph(line.text))
+        for number, text in enumerate(paragraph(line.text)):
+            is_code = line.role == "fix" and number > 0
+            yield Text(indent + text, STYLES[line.role], no_wrap=is_code)
 
 
 def aligned(rows: list[list[Text]], *, right: bool = False) -> list[Text]:

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import signal
+import sys
 
 import numpy as np
 import psutil
@@ -86,6 +87,30 @@ def test_a_program_is_measured_as_it_is_and_gets_lines_in_its_language():
     assert all(each["peak_rss"] - each["loaded_rss"] > 0.9 * scores for each in settings.values())
     assert best["idle_rss"] < default["idle_rss"] - scores / 2
     assert any("api->" in line for line in best["lines"])
+
+
+def test_what_fits_no_session_is_left_out_and_a_librarys_session_gets_a_patch(folder):
+    (library := folder / "site-packages").mkdir()
+    (library / "embedder.py").write_text(EMBEDDER)
+    command = (
+        sys.executable,
+        "-c",
+        "import sys; sys.path.append('site-packages'); import embedder; embedder.embed()",
+    )
+    done = run_ortprobe("tune", "--rounds", 1, "--json", "out.json", "--", *command)
+    settings = {each["name"]: each for each in done.report["settings"]}
+    assert not any("shrinkage" in name for name in settings)
+    assert any("shrinkage changed 0 runs" in note for note in done.report["notes"])
+    assert "Session.__init__ = create_session" in settings["no-patterns"]["lines"]
+
+
+EMBEDDER = """
+import numpy, onnxruntime
+def embed():
+    options = onnxruntime.SessionOptions()
+    options.enable_cpu_mem_arena, options.intra_op_num_threads = False, 1
+    onnxruntime.InferenceSession("attention.onnx", options).run(None, {"x": numpy.ones((8, 64), "f")})
+"""
 
 
 def test_a_program_that_fails_or_never_ends_is_not_measured(capsys):
