@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Generator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 if TYPE_CHECKING:
+    from ortprobe.report.budget import Budget
     from ortprobe.report.data import Report
     from ortprobe.report.policy import FailOn
     from ortprobe.report.suppressions import Suppression
@@ -20,6 +24,8 @@ if TYPE_CHECKING:
 
 _MARKER = "no_ort_leaks"
 _SIGNATURE = f"{_MARKER}(repeat=None, suppress=None, fail_on='growth')"
+_BUDGET = "ort_memory"
+_BUDGET_SIGNATURE = f"{_BUDGET}(max_peak=None, max_growth=None)"
 _PLUGIN = "ortprobe-checks"
 
 
@@ -47,6 +53,11 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers",
         f"{_SIGNATURE}: fail if the test leaks ONNX Runtime handles or misuses them; "
         "with repeat=N, run it N times after a warm-up and also fail if memory keeps growing",
+    )
+    config.addinivalue_line(
+        "markers",
+        f"{_BUDGET_SIGNATURE}: fail, and say why, if resident memory rises further than this in the test, or "
+        'stays higher after it; a size is bytes or a text such as "500MB"',
     )
     config.pluginmanager.register(_Checks(config), _PLUGIN)
 
@@ -127,17 +138,41 @@ class _Checks:
             ids = list(self.builds.values())
             metafunc.parametrize("_ort_library", list(self.builds), ids=ids, indirect=True, scope="session")
 
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """A budget's causes can name a fixture's session only if that was seen as it was made."""
+        if any(item.get_closest_marker(_BUDGET) for item in session.items):
+            from ortprobe.errors import UsageError
+            from ortprobe.ledger.in_process import attach
+
+            with suppress(UsageError):  # each of those tests fails with it
+                attach()
+
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, None]:
-        marker = item.get_closest_marker(_MARKER)
-        if marker is None and not self._everything:
+        marker, budget = item.get_closest_marker(_MARKER), item.get_closest_marker(_BUDGET)
+        if marker is None and budget is None and not self._everything:
             yield
             return
         # From inside runtest, a leak is a failure like any other to xfail, --pdb and other plug-ins.
         runtest = item.runtest
-        vars(item)["runtest"] = lambda: self._check(item, runtest, marker)
+        if marker or self._everything:
+            runtest = partial(self._check, item, runtest, marker)
+        vars(item)["runtest"] = partial(self._check_budget, item, runtest, budget) if budget else runtest
         yield
         del vars(item)["runtest"]
+
+    def _check_budget(self, item: pytest.Item, runtest: Callable[[], None], marker: pytest.Mark) -> None:
+        __tracebackhide__ = True
+        from ortprobe.errors import UsageError
+        from ortprobe.measure.budgeting import within_budget
+        from ortprobe.report.policy import make_report
+
+        try:
+            budget, suppressions = _budget(marker), self._suppressions()
+        except UsageError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+        report = make_report([within_budget(runtest, budget, item.name)], suppressions=suppressions)
+        dataclasses.replace(report, notes=[]).assert_clean()
 
     def _check(self, item: pytest.Item, runtest: Callable[[], None], marker: pytest.Mark | None) -> None:
         __tracebackhide__ = True
@@ -171,9 +206,9 @@ class _Checks:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, None]:
         report = (yield).get_result()
-        if item.nodeid not in self._tallies or call.when != "call":
+        if call.when != "call" or not (item.nodeid in self._tallies or item.get_closest_marker(_BUDGET)):
             return
-        report.ortprobe = self._tallies.pop(item.nodeid)  # xdist carries plain attributes to the controller
+        report.ortprobe = self._tallies.pop(item.nodeid, None)  # xdist carries plain attributes over
         from ortprobe.report.data import LeakError
 
         if report.failed and call.excinfo is not None and isinstance(call.excinfo.value, LeakError):
@@ -242,14 +277,33 @@ def _marker_options(marker: pytest.Mark | None) -> tuple[int | None, list[Suppre
     from ortprobe.report.suppressions import load_suppressions
 
     options = dict(marker.kwargs) if marker else {}
-    repeat, suppress = options.pop("repeat", None), options.pop("suppress", None)
+    repeat, own = options.pop("repeat", None), options.pop("suppress", None)
     fail_on = options.pop("fail_on", "growth")
     if marker and (marker.args or options):
         given = ", ".join([*map(repr, marker.args), *(f"{name}=" for name in options)])
         raise UsageError(f"{_MARKER} does not take {given}", f"its keywords are {_SIGNATURE}")
     if repeat is not None and (type(repeat) is not int or repeat < 1):
         raise UsageError(f"{_MARKER}: repeat cannot be {repeat!r}", "give a whole number, such as repeat=20")
-    return repeat, load_suppressions(suppress), check_fail_on(fail_on)
+    return repeat, load_suppressions(own), check_fail_on(fail_on)
+
+
+def _budget(marker: pytest.Mark) -> Budget:
+    from ortprobe.errors import UsageError
+    from ortprobe.report.budget import Budget
+    from ortprobe.text import read_size
+
+    given = {name: value for name, value in marker.kwargs.items() if value is not None}
+    if marker.args or not given or set(marker.kwargs) - {"max_peak", "max_growth"}:
+        raise UsageError(f"{_BUDGET} takes one or both of its keywords", f"they are {_BUDGET_SIGNATURE}")
+    sizes = {}
+    for name, value in given.items():
+        size = read_size(value) if isinstance(value, str) else value
+        if isinstance(size, bool) or not isinstance(size, int | float) or not 0 < size < math.inf:
+            raise UsageError(
+                f"{_BUDGET}: {name} cannot be {value!r}", 'give bytes, or a size such as "500MB"'
+            )
+        sizes[name] = int(size)
+    return Budget(**sizes)
 
 
 def _plain_failure(item: pytest.Item, text: str) -> object:

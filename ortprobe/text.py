@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import signal
 import unicodedata
 
@@ -22,6 +23,9 @@ def as_text(value: object) -> str:
 def as_html(value: object) -> str:
     """The same for a notebook."""
     raise TypeError(f"no HTML is registered for {type(value).__name__}")
+
+
+_UNITS = {"M": 10**6, "G": 10**9, "Mi": 2**20, "Gi": 2**30}
 
 
 def printable(text: str) -> str:
@@ -54,6 +58,12 @@ def size(value: float) -> str:
     if abs(value) < 1e7:
         return f"{number(value)} B"
     return f"{value / 1e6:,.1f} MB" if abs(value) < 1e9 else f"{value / 1e9:,.2f} GB"
+
+
+def read_size(text: str) -> int | None:
+    """The bytes in such as "500MB" or "2GiB". None if that is no size above 0."""
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([MG]i?)B?", text, re.IGNORECASE)
+    return (found and int(float(found[1]) * _UNITS[found[2].capitalize()])) or None
 
 
 def plural(count: float, noun: str, nouns: str | None = None) -> str:

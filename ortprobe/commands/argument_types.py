@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ortprobe.errors import UsageError
+from ortprobe.text import read_size
 
 if TYPE_CHECKING:
     from ortprobe.contract.pairs import Pair
     from ortprobe.probes.ranges import Range
     from ortprobe.report.changes import Change
-
-_UNITS = {"M": 10**6, "G": 10**9, "Mi": 2**20, "Gi": 2**30}
 
 
 def path(text: str) -> Path:
@@ -88,10 +87,9 @@ def dimension_range(text: str) -> Range:
 
 def size(text: str) -> int:
     """Reads an amount of memory, in bytes."""
-    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([MG]i?)B?", text, re.IGNORECASE)
-    if not found or (size := int(float(found[1]) * _UNITS[found[2].capitalize()])) < 1:
+    if (amount := read_size(text)) is None:
         raise argparse.ArgumentTypeError(f"expected a size above 0 such as 500MB or 2GiB, not {text!r}")
-    return size
+    return amount
 
 
 def setting_names(text: str) -> tuple[Change, ...]:
@@ -125,6 +123,15 @@ def applied(args: argparse.Namespace) -> tuple[Change, ...]:
     if NO_ARENA in args.apply and SHRINKAGE in args.apply:
         raise UsageError("no-arena leaves no arena for shrinkage to shrink", "give --apply one of them")
     return together(args.apply)
+
+
+def add_budget_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("budgets")
+    text = "fail if a process's resident memory"
+    group.add_argument("--max-peak", metavar="SIZE", type=size, help=f"{text} ever exceeds this, as in 500MB")
+    group.add_argument(
+        "--max-growth", metavar="SIZE", type=size, help=f"{text} ends this far above its first session's"
+    )
 
 
 def add_repeatable(

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, TextIO
 
 from ortprobe.commands import say
 from ortprobe.errors import UsageError
+from ortprobe.report.budget import Budget
 from ortprobe.report.data import Coverage, Report, Result, RuntimeInfo
 from ortprobe.report.formats.screen import Screen
 from ortprobe.report.formats.source import Sources
@@ -84,7 +85,7 @@ def add_output_arguments(
         action="store_true",
         help="print the TOML that suppresses each failing finding; the report moves to standard error",
     )
-    parser.set_defaults(keep_arguments=False)
+    parser.set_defaults(keep_arguments=False, max_peak=None, max_growth=None)
     if of_processes:
         group.add_argument(
             "--keep-arguments",
@@ -125,6 +126,7 @@ class Outputs:
         if saved is None:
             with contextlib.suppress(FileNotFoundError):  # the working directory is gone
                 self.suppressions += project_suppressions(Path.cwd())
+        self.budget = Budget(args.max_peak, args.max_growth)
         self.baseline = None if args.baseline is None else Report.load(args.baseline)
         self._check_files(saved, [*args.suppress, *inputs])
         self._sources = Sources(os.path.getmtime(saved) if saved and os.path.isfile(saved) else None)
@@ -198,7 +200,7 @@ class Outputs:
         if self._args.keep_arguments:
             results = [replace(result, name=result.command or result.name) for result in results]
         report = make_report(
-            results,
+            list(map(self.budget.checked, results)),
             suppressions=self.suppressions,
             fail_on=self._args.fail_on,
             baseline=self.baseline,

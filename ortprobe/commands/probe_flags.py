@@ -6,6 +6,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -145,7 +146,7 @@ def measure(
         timeout = args.timeout or (_VALGRIND_TIMEOUT if args.valgrind else _TIMEOUT)
         options = RunOptions(args.jobs or available_cpus(), timeout, args.iterations, args.valgrind, pairs)
         runner = (kind or Runner)(children, args.lib, options)
-        probes = choose(runner)
+        probes = [replace(probe, has_budget=bool(outputs.budget)) for probe in choose(runner)]
         with outputs.progress([probe.name for probe in probes], runner.builds, runner.coverage()) as progress:
             notes = (probe.search.note for probe in probes if probe.search and probe.search.note)
             for note in dict.fromkeys(notes):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ortprobe.commands import probe_flags
-from ortprobe.commands.argument_types import add_repeatable, path
+from ortprobe.commands.argument_types import add_budget_arguments, add_repeatable, path
 from ortprobe.errors import UsageError
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("files", metavar="SCRIPT", nargs="+", type=path, help="a Python file")
     add_repeatable(parser, "--model", "FILE", path, "a model for the probes' settings.models")
     probe_flags.add_arguments(parser)
+    add_budget_arguments(parser)
     parser.set_defaults(run=run)
 
 

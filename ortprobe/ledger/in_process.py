@@ -95,6 +95,10 @@ class Tracer(Ledger):
         """Whatever is made from now on has at least this epoch."""
         return int(self._library.ortprobe_next_epoch())
 
+    def restart_peak(self) -> None:
+        """Has the tracer note the highest peak from now on. See native/ledger/moments.h."""
+        self._library.ortprobe_restart_peak()
+
     def refresh(self) -> None:
         """Counts what is live, and drops descriptors that were closed unseen."""
         self._library.ortprobe_refresh()

@@ -183,6 +183,8 @@ EXPORT void ortprobe_hand_over(word handle) {
     if (recording()) handles_return(handle);
 }
 
+EXPORT void ortprobe_restart_peak(void) { moments_restart_peak(); }
+
 EXPORT u32 ortprobe_next_epoch(void) { return ADD(ledger->epoch, 1); }
 
 /* Brings up to date what the hooks cannot follow by themselves. */

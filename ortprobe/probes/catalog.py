@@ -35,7 +35,7 @@ class Probe:
     """One probe to run. `source` is the path of a user's script, or the name of a module of built-in probes.
 
     One that `runs_model` gets the `search` for that model's inputs. `warmup` is the number of steps before
-    measuring, or None for the usual number.
+    measuring, or None for the usual number. Its memory is read if it has a model, or `has_budget`.
     """
 
     name: str
@@ -45,6 +45,7 @@ class Probe:
     runs_model: bool = False
     warmup: int | None = None
     search: Search | None = None
+    has_budget: bool = False
 
 
 _BUILT_IN = (

@@ -75,7 +75,7 @@ def run_probe(
     module = _import_script(script) if script else importlib.import_module(str(probe.source))
     try:
         step = as_step(getattr(module, probe.function), probe.function, ort, probe.settings)
-        memory = ProcessMemory(os.getpid()) if probe.settings.models else None
+        memory = ProcessMemory(os.getpid()) if probe.settings.models or probe.has_budget else None
         recording = record(step, iterations, probe.warmup, memory)
         if recording.memory and not script:
             recording = replace(recording, memory=replace(recording.memory, frees_on_purpose=True))

@@ -35,13 +35,15 @@ class AlikeResults:
         self._alike: dict[object, list[tuple[int, Result]]] = {}
 
     def add(self, order: int, result: Result, *, alone: bool = False) -> None:
-        """Adds a result. Several that become one get the figures of the one with the largest findings."""
+        """Adds a result. Several that become one get the largest findings, and the highest peak's memory."""
         members = self._alike.setdefault(order if alone else _likeness(result), [])
         members.append((order, result))
         total = sum(member.processes for _, member in members)
         if total > self._most:
             worst = max((member for _, member in members), key=_weight)
-            members[:] = [(members[0][0], replace(worst, processes=total))]
+            memories = [member.memory for _, member in members if member.memory]
+            highest = max(memories, key=lambda memory: memory.peak.rss, default=None)
+            members[:] = [(members[0][0], replace(worst, processes=total, memory=highest))]
 
     def by_order(self) -> dict[int, Result]:
         return dict(pair for members in self._alike.values() for pair in members)

@@ -143,6 +143,8 @@ def _is_worse(now: list[Finding], before: list[Finding]) -> bool:
     """Whether a cause has become graver or larger. Rates are compared where both runs have one."""
     if all(_is_graver(now[0], finding) for finding in before):
         return True
+    if now[0].kind == "over-budget":
+        return _amount(now, False)[1] > _amount(before, False)[1] * _MEMORY_SLACK
     by_rate = all(any(finding.per_iteration for finding in side) for side in (now, before))
     if not by_rate and now[0].kind not in OUTSTANDING_KINDS:
         return False  # a fault happens as often as the run is long

@@ -28,6 +28,7 @@ Kind = Literal[
     "mismatched-free",
     "memory-error",
     "crash",
+    "over-budget",
 ]
 Evidence = Literal["lost", "rising", "finalized", "outstanding"]
 Verdict = Literal["failed", "inconclusive", "clean", "skipped"]
@@ -58,6 +59,7 @@ class Finding:
     resource was `other_action` ("created", "first released", "borrowed", "allocated", "still needed").
     For `finalized` handles, `count` is how many the collector released, `waiting` how many more were still
     live, and `bytes` the most that they held at once.
+    For `over-budget`, the `bytes` of the "peak" or the "growth" exceed the `budget`.
     `baseline` is set where a baseline decided whether the finding fails.
     `node` is set where one graph node ran the code at `stack`, and `nodes` where several did.
     `estimated`: its bytes, and a count of blocks, come from a sample of the program's own heap.
@@ -96,6 +98,7 @@ class Finding:
     distinct_shapes: int | None = None
     also_at: tuple[Frame, ...] = ()
     waiting: int | None = None
+    budget: int | None = None
     estimated: bool = False
 
     _CHECKED: ClassVar = {"fails": bool}
@@ -203,6 +206,10 @@ class Result:
         if saved.get("verdict") == "skipped" and self.verdict == "clean":
             return replace(self, skipped=True)
         return replace(self, error=_error_for(self, saved))
+
+    @property
+    def is_over_budget(self) -> bool:
+        return any(finding.kind == "over-budget" and finding.fails for finding in self.findings)
 
     @property
     def verdict(self) -> Verdict:

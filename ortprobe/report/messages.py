@@ -122,6 +122,9 @@ def headline(finding: Finding, signal: int | None = None) -> str:
             waited = f"of which {size(finding.bytes or 0)} waited at once"
             return f"{amount(finding.resource, finding.count, None)}, {waited}"
         return f"{text} ({rate})" if rate else text
+    if finding.kind == "over-budget":
+        allowed = f"{size(finding.bytes or 0)}, and {size(finding.budget or 0)} is allowed"
+        return printable(f"the {finding.resource} is {allowed}")
     if finding.kind == "crash":
         cause = finding.detail or (signal_name(signal) if signal else "the process died")
         return paragraph(cause)[0] + printable(f" during {finding.during}" if finding.during else "")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ortprobe.report import messages
 from ortprobe.report.data import MEASURED_IN_BYTES, Finding, Report, Result, Verdict
@@ -130,6 +130,8 @@ def report_text(report: Report) -> str:
     if len(failing) > _MOST_FINDINGS:
         parts.append(f"and {len(failing) - _MOST_FINDINGS:,} more: see report.findings")
     for result in report.results:
+        if result.memory and result.is_over_budget:
+            parts += _causes(result.memory)
         why = messages.reason(result)
         if why is not None and (result.error is not None or report.verdict == "inconclusive"):
             label = "skipped: " if result.error is None else "inconclusive: "
@@ -143,3 +145,10 @@ def report_text(report: Report) -> str:
         parts.append(f"{plural(suppressed, 'finding')} suppressed")
     parts += ["note: " + "\n  ".join(paragraph(note)) for note in report.notes]
     return "\n".join(parts)
+
+
+def _causes(memory: Memory) -> Iterator[str]:
+    yield memory_change(memory)
+    for cause in memory.causes:
+        for index, text in enumerate([*cause.explanation, *cause.advice]):
+            yield from (("    " if index else "  ") + line for line in paragraph(text))

@@ -155,6 +155,11 @@ def status_field(task: int | str, name: str) -> str | None:
     return found[1].decode() if found else None
 
 
+def reset_peak() -> None:
+    """Makes this process's VmHWM begin again at its present size."""
+    Path("/proc/self/clear_refs").write_text("5")
+
+
 def name_of(pid: int) -> str | None:
     """A process's short name, or None if it has gone."""
     with suppress(OSError):

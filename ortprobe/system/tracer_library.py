@@ -26,6 +26,7 @@ _SIGNATURES = {
     "ortprobe_listen_for_time_out": ("void", "id", "id"),
     "ortprobe_hand_over": ("void", "size"),
     "ortprobe_next_epoch": ("id",),
+    "ortprobe_restart_peak": ("void",),
     "ortprobe_refresh": ("void",),
     "ortprobe_copy": ("size", "id", "pointer", "size"),
 }

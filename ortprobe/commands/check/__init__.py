@@ -49,6 +49,7 @@ def add_parser(subparsers: Any) -> None:
         help="for the first failing finding, write a cut-down model.onnx, reproduce.c and issue.md",
     )
     probe_flags.add_arguments(parser)
+    argument_types.add_budget_arguments(parser)
     parser.set_defaults(run=run)
 
 

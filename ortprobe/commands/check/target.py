@@ -83,7 +83,8 @@ def choose(report: Report, probes: Sequence[Probe]) -> tuple[Probe, Sighting] | 
     """The first failing finding that the report shows, in the simplest probe that has a rate for it."""
     usable = {probe.name: probe for probe in probes if kind_of(probe) in WORK}
     for group in groups(report):
-        seen = [(usable[r.name], Sighting(f, r)) for f, r in group.members if f.fails and r.name in usable]
+        faults = [(f, r) for f, r in group.members if f.fails and f.kind != "over-budget"]
+        seen = [(usable[r.name], Sighting(f, r)) for f, r in faults if r.name in usable]
         if seen:
             order = list(WORK)
             return min(seen, key=lambda s: (s[1].finding.per_iteration is None, order.index(kind_of(s[0]))))

@@ -67,6 +67,7 @@ def add_parser(subparsers: Any) -> None:
     )
     argument_types.add_apply_argument(parser)
     argument_types.add_pairs_argument(parser)
+    argument_types.add_budget_arguments(parser)
     add_output_arguments(parser, "piles", of_processes=True)
     parser.set_defaults(run=run)
 

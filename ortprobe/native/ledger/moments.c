@@ -14,7 +14,7 @@
 /* A peak is noted when it is higher than the last by one part in this many. */
 enum { PEAK_STEP = 32 };
 
-static bool is_ready_wanted;
+static bool is_ready_wanted, is_peak_wanted;
 /* One thread notes a moment, and the others go on. It guards the next two, and comes before every other lock. */
 static pthread_mutex_t mutex;
 static int noting;
@@ -124,9 +124,17 @@ void moments_note_ready(void) {
     pthread_mutex_unlock(&mutex);
 }
 
+void moments_restart_peak(void) {
+    pthread_mutex_lock(&mutex);
+    STORE(is_peak_wanted, true);
+    STORE(next_peak, 0);
+    ledger->moments[MOMENT_PEAK] = (moment){0};
+    pthread_mutex_unlock(&mutex);
+}
+
 COLD void moments_look_for_peak(word address, u64 packed) {
     self.freed = 0;
-    if (!storage_is_file() || LOAD(ledger->status) & STATUS_EXITING) return;
+    if (!(storage_is_file() || LOAD(is_peak_wanted)) || LOAD(ledger->status) & STATUS_EXITING) return;
     INSIDE_TRACER;
     /* The kernel's own peak needs no descriptor, and says whether there is anything new. */
     struct rusage usage;

@@ -12,6 +12,8 @@ void moments_start(bool notes_ready);
 void moments_note_beginning(void);
 /* A session is ready. Only the first time counts. */
 void moments_note_ready(void);
+/* Forgets the peak so far. A ledger that is no file has its peaks noted only from here on. */
+void moments_restart_peak(void);
 
 /* What malloc holds free. It takes time in proportion to the free chunks. */
 u64 moments_malloc_free(void);

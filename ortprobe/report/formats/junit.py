@@ -68,7 +68,7 @@ def _case(suite: Element, result: Result, name: str) -> None:
     for threads in result.threads:
         frames = (f"  #{index} {frame}" for index, frame in enumerate(threads.stack))
         others.append("\n".join([f"stack of {messages.threads_title(threads)}:", *frames]))
-    if result.memory and is_news(result.memory):
+    if result.memory and (result.is_over_budget or is_news(result.memory)):
         sentences = [line.text for lines in cause_lines(causes(result.memory)) for line in lines]
         lines = [line for sentence in sentences for line in paragraph(sentence)]
         others.append("\n  ".join([outcome.memory_change(result.memory), *lines]))

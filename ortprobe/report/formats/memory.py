@@ -36,6 +36,10 @@ class Answer:
     memory: Memory
     results: list[Result]
 
+    @property
+    def is_over_budget(self) -> bool:
+        return self.results[0].is_over_budget
+
 
 def causes(memory: Memory) -> list[MemoryCause]:
     """The largest first. A report from before there was a list has one."""
@@ -61,9 +65,10 @@ def cause_lines(some: Iterable[MemoryCause]) -> Iterator[list[messages.Line]]:
 
 
 def answers(report: Report) -> list[Answer]:
-    """The largest growth first. Results whose memory hardly grew come last."""
+    """What is over its budget first, then the largest growth. Results whose memory hardly grew come last."""
     measured = [(result, result.memory) for result in report.results if result.memory]
     measured.sort(key=lambda pair: (pair[1].cause is None, not is_news(pair[1]), -pair[1].growth))
+    measured.sort(key=lambda pair: not pair[0].is_over_budget)
     alike: dict[object, list[tuple[Result, Memory]]] = defaultdict(list)
     for result, memory in measured:
         alike[memory.cause, _subject(result, memory)].append((result, memory))

@@ -30,7 +30,10 @@ def memory_blocks(report: Report, builds: Builds, verbose: bool) -> Iterator[lis
     answers = [
         answer
         for answer in memory_words.answers(report)
-        if verbose or memory_words.is_news(answer.memory) or _is_live(answer.results[0])
+        if verbose
+        or answer.is_over_budget
+        or memory_words.is_news(answer.memory)
+        or _is_live(answer.results[0])
     ]
     most = _MOST_ANSWERS_VERBOSE if verbose else _MOST_ANSWERS
     for answer in answers[:most]:
