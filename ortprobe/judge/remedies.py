@@ -131,14 +131,18 @@ def _of_runs(reason: Reason, model: Model, threshold: tuple[Setting, ...]) -> It
         for_peak = [Remedy(("take-turns",), "peak", size - size * runs.need // runs.together)]
     else:
         for_peak = [Remedy(("smaller-input",), "peak", size // 2)]
-    # A shape's second run takes one block for all its tensors, on top of what the first has left free.
-    by_patterns = min(runs.pattern, size - int(ARENA_SLACK * runs.together))
-    if runs.has_patterns and 4 * by_patterns >= size:
-        for_peak.append(Remedy(("no-patterns",), "peak", by_patterns))
+    excess = size - int(ARENA_SLACK * runs.together)
     if reason.cause == "large-tensor":
+        # Once a small tensor has split its region, it takes a second one, with or without a memory pattern.
+        if model.arena_free and 4 * excess >= size:
+            for_peak.append(Remedy(_without_arena(model, threshold), "peak", excess))
         # Every run takes it again, so giving it back in between would gain nothing.
         yield from (*for_peak, Remedy(("change-node",), "peak", min(size, runs.node_bytes)))
         return
+    # A shape's second run takes one block for all its tensors, on top of what the first has left free.
+    by_patterns = min(runs.pattern, excess)
+    if runs.has_patterns and 4 * by_patterns >= size:
+        for_peak.append(Remedy(("no-patterns",), "peak", by_patterns))
     for_idle = [] if reason.when == "peak" else list(_of_idle_arena(size, model, threshold))
     yield from (*for_peak, *for_idle) if is_ordinary(model) else (*for_idle, *for_peak)
 
@@ -150,5 +154,8 @@ def _of_idle_arena(size: int, model: Model, threshold: tuple[Setting, ...]) -> I
         changes: tuple[Setting, ...] = ("shrinkage", *(threshold if stays_in_malloc else ()))
         yield Remedy(changes, "idle", size * model.shrinkable // model.arena_free)
     elif model.arena_free:
-        has_large_tensors = model.runs.node_bytes >= ALWAYS_MAPPED
-        yield Remedy(("no-arena", *(() if has_large_tensors else threshold)), "idle", size)
+        yield Remedy(_without_arena(model, threshold), "idle", size)
+
+
+def _without_arena(model: Model, threshold: tuple[Setting, ...]) -> tuple[Setting, ...]:
+    return ("no-arena", *(() if model.runs.node_bytes >= ALWAYS_MAPPED else threshold))

@@ -45,6 +45,14 @@ def chain():
     return _model([node("ReduceMax", ["x"], ["0"], axes=[1]), *sines, joined], [1, "length"])
 
 
+def wide():
+    """Six tensors of the input's size are alive at once, and no node has most of them."""
+    steps = enumerate(pairwise(["x", *map(str, range(6))]))
+    signs = [node("Neg" if i % 2 else "Abs", [x], [y]) for i, (x, y) in steps]
+    total = node("Max", [str(i) for i in range(6)], ["most"])
+    return _model([*signs, total, node("ReduceMax", ["most"], ["y"], axes=[1])], ["n", 64])
+
+
 def spread():
     """The node `spread` makes 100 times the input, and nothing else is large."""
     nodes = [node("Tile", ["x", "times"], ["wide"], "spread"), node("ReduceMax", ["wide"], ["y"], axes=[1])]

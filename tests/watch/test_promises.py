@@ -26,6 +26,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("promises")
     for name in ("negate", "attention"):
         (folder / f"{name}.onnx").write_bytes(getattr(memory_models, name)())
+    (folder / "wide.onnx").write_bytes(memory_models.wide())
     (folder / "medium.onnx").write_bytes(medium := memory_models.layers(20, 768))
     (folder / "folding.onnx").write_bytes(memory_models.folding(16, 1250))
     memory_models.save_mapped(medium, folder / "mapped.onnx")
@@ -51,6 +52,7 @@ def watched(folder, case, settings):
         ("larger-input", "larger-input"),
         ("large-first-run", "larger-input"),
         ("second-run", "large-tensor"),
+        ("patterns", "larger-input"),
         ("concurrent-runs", "concurrent-runs"),
         ("new-shapes", "new-shapes"),
         ("freed-not-returned", "freed-not-returned"),
