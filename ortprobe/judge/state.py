@@ -2,10 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 from ortprobe.report.holdings import Holder, Holdings, Model, Runs
+from ortprobe.report.memory import SessionMemory
 from ortprobe.report.state import Session, State, by_model, merged_tensors
+
+# An arena that has needed this many times what the runs that were seen needed has grown for an earlier one.
+_UNSEEN_RUN = 2
+# A model's fields that are current in a ledger's reading.
+_RECORDED = (
+    "weights",
+    "arena_free",
+    "shrinkable",
+    "small_regions",
+    "in_runs",
+    "past_outputs",
+    "past_outputs_stack",
+)
 
 
 def holdings(state: State) -> Holdings:
@@ -16,11 +32,54 @@ def holdings(state: State) -> Holdings:
     )
 
 
+def with_earlier(recorded: Holdings, earlier: Sequence[Session]) -> Holdings:
+    """Adds what only the state tells of the sessions from before a ledger. Its models have their amounts."""
+    groups: dict[Hashable, list[Session]] = {sessions[0].model: sessions for sessions in by_model(earlier)}
+    models, holders = [], list(recorded.holders)
+    for model in recorded.models:
+        if sessions := groups.get(model.key):
+            read, seen = _model(model.key, sessions), model.runs
+            # An arena's peak includes the outputs that are kept in it.
+            need = read.runs.need - _total(sessions, "tensor_bytes")
+            explains_arena = seen.count and _UNSEEN_RUN * seen.together >= need
+            amounts = {name: getattr(model, name) for name in _RECORDED}
+            models.append(replace(read, **amounts, runs=seen if explains_arena else _unseen(read.runs, seen)))
+            unrecorded = [
+                replace(each, tensors=each.earlier_tensors, tensor_bytes=each.earlier_bytes)
+                for each in sessions
+            ]
+            holders += _holders(model.key, unrecorded)
+        else:
+            models.append(model)
+    return Holdings(recorded.parts, models, holders)
+
+
+def _unseen(read: Runs, seen: Runs) -> Runs:
+    """The largest run came before those that were seen."""
+    return replace(read, distinct_shapes=seen.distinct_shapes, has_patterns=seen.has_patterns)
+
+
+def session_memory(sessions: Sequence[Session]) -> SessionMemory:
+    """A report's entry for the sessions of one model."""
+    path, peaks = sessions[0].path, [arena.peak for session in sessions for arena in session.arenas]
+    return SessionMemory(
+        model=path and os.path.basename(path),
+        count=sum(session.alive for session in sessions),
+        weights=sum(session.weights for session in sessions),
+        arena_used=sum(session.in_arenas("used") for session in sessions),
+        arena_free=sum(session.in_arenas("free") for session in sessions),
+        path=path,
+        arena_peak=max(peaks, default=None),
+        tensors=merged_tensors(sessions),
+        threads=sum(session.threads for session in sessions),
+    )
+
+
 def _total(sessions: Sequence[Session], name: str) -> int:
     return sum(getattr(session, name) for session in sessions)
 
 
-def _model(key: int, sessions: Sequence[Session]) -> Model:
+def _model(key: Hashable, sessions: Sequence[Session]) -> Model:
     arenas = [arena for session in sessions for arena in session.arenas if not arena.on_device]
     alive, needs = _total(sessions, "alive"), [arena.peak - arena.weights for arena in arenas]
     return Model(
@@ -48,7 +107,7 @@ def _model(key: int, sessions: Sequence[Session]) -> Model:
     )
 
 
-def _holders(key: int, sessions: Sequence[Session]) -> Iterator[Holder]:
+def _holders(key: Hashable, sessions: Sequence[Session]) -> Iterator[Holder]:
     yield Holder(
         "outputs", _total(sessions, "tensor_bytes"), key, model=key, tensors=merged_tensors(sessions)
     )

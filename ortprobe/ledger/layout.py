@@ -399,7 +399,6 @@ LEDGER_HEADER = _struct(
     ("keeper", 64, "<u4"),
     ("keeper_error", 68, "<u4"),
     ("out_of_descriptors_at", 72, "<u4"),
-    ("earlier_sessions", 76, "<u4"),
     ("tables_offset", 80, "<u8"),
     ("exit_stack", 88, "<u8"),
     ("crash_frames", 96, ("<u8", (32,))),

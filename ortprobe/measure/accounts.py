@@ -15,6 +15,7 @@ from ortprobe.judge.evidence import Ids, Snapshot, among
 from ortprobe.ledger import layout
 from ortprobe.ledger.reader import Ledger
 from ortprobe.ledger.sites import ORIGIN_MASK
+from ortprobe.measure.earlier import EarlierReader
 from ortprobe.measure.reading import Reading, SessionBytes
 from ortprobe.measure.residency import Residency, ResidencyReader
 from ortprobe.report.memory import Usage
@@ -55,7 +56,7 @@ def role_of(ledger: Ledger, call_id: int) -> Role:
         return Role()
     if call.is_run or call.function.endswith("initialize_session"):
         subject = ledger.log.identity(call_id).subject
-        return Role(subject or int(ledger.header["earlier_sessions"]), not call.is_run)
+        return Role(subject, not call.is_run)
     loads = call.function == "InferenceSession.__init__" or call.function in contract.session_makers()
     return Role(call.origin, True) if loads else Role()
 
@@ -64,6 +65,7 @@ class Accounts:
     def __init__(self, ledger: Ledger, memory: ProcessMemory) -> None:
         self._ledger = ledger
         self.residency = ResidencyReader(ledger, memory)
+        self.earlier = EarlierReader(ledger, memory)
         self._device_resources = contract.device_resources()
         self._role_of = cache(lambda call: role_of(ledger, call))
         self.latest: Residency | None = None
@@ -143,6 +145,8 @@ class Accounts:
         )
         sums = self._by_role(traits.calls, columns)
         sessions = _sessions(sums, records, alive, residency.stack)
+        earlier = self.earlier.read(records)
+        earlier_heap = earlier.add_to(sessions)
         beyond_host = _fit_into_arenas(sessions)
 
         def total(name: str) -> int:
@@ -159,9 +163,13 @@ class Accounts:
             "arena-free": total("arena_free"),
             "managed-heap": residency.managed,
             "allocator-free": residency.malloc_free or 0,
-            "ort-heap": int(sizes[is_orts].sum()) - heap_weights + residency.stack * total("threads"),
+            "ort-heap": int(sizes[is_orts].sum())
+            + earlier_heap
+            - heap_weights
+            + residency.stack * total("threads"),
         }
-        parts = balanced(residency.rss, known, "other" if residency.malloc_free is None else "application")
+        is_placed = residency.malloc_free is not None and not earlier.notes
+        parts = balanced(residency.rss, known, "application" if is_placed else "other")
         ours = min(residency.ledger + residency.scratch, parts["files"])
         device = sum(
             size
@@ -173,7 +181,9 @@ class Accounts:
         kept = ~is_region & ~traits.is_mapping & ~(is_heap & traits.of_arena)
         sites = Snapshot(keys[kept], numbers[kept], sizes[kept])
         usage = Usage(residency.rss, parts, at, ours)
-        return Reading(usage, sessions, sites, device=device, device_arena_used=min(beyond_host, device))
+        return Reading(
+            usage, sessions, sites, device=device, device_arena_used=min(beyond_host, device), earlier=earlier
+        )
 
     def _by_role(self, calls: Ids, columns: tuple[Ids, ...]) -> dict[Role, _Sums]:
         distinct, index = np.unique(calls, return_inverse=True)

@@ -35,7 +35,7 @@ def explain(readings: Readings, reader: HoldingsReader, *, has_threshold: bool) 
     reasons = account(
         end,
         peak=reader.holdings(readings.working_peak) if has_fallen else None,
-        start=reader.holdings(readings.start, with_stacks=False),
+        start=None if readings.attached else reader.holdings(readings.start, with_stacks=False),
         base=readings.base,
     )
     if readings.frees_on_purpose:
@@ -44,7 +44,8 @@ def explain(readings: Readings, reader: HoldingsReader, *, has_threshold: bool) 
     peak = readings.peak.usage.rss
     process = causes.Process(
         end.models,
-        readings.managed or next(filter(None, languages), None),
+        readings.managed or next(filter(None, languages), readings.end.earlier.language),
+        is_attached=readings.attached,
         loading_peak=peak if readings.peak.is_loading and peak - highest >= notable(peak) else 0,
         largest_load=next((each for each in reasons if each.when == "load" and each.model), None),
     )
@@ -57,6 +58,9 @@ def explain(readings: Readings, reader: HoldingsReader, *, has_threshold: bool) 
         notes=readings.notes,
         device=device if device.peak else None,
     )
+    first = next((each for each in reasons if each.when != "load"), None)
+    if first and first.when == "growth" and (readings.attached or readings.earlier_sessions):
+        memory = replace(memory, had_grown=first.bytes > 2 * memory.growth)
     grown = readings.end if memory.grown_to is readings.end.usage else readings.working_peak
     memory = replace(memory, sessions=reader.sessions(grown))
     return memory.with_causes(worded(reasons, process, has_threshold=has_threshold or bool(readings.notes)))

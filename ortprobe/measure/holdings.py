@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ortprobe.contract.c_api import ALLOCATOR_BLOCK
+from ortprobe.judge import state
 from ortprobe.judge.account import NOTABLE_BYTES
 from ortprobe.judge.causes import Cause
 from ortprobe.judge.evidence import Module, Namer, Site
@@ -28,6 +29,7 @@ from ortprobe.measure.reading import Reading, SessionBytes
 from ortprobe.report.frames import Frame, is_installed, package_of
 from ortprobe.report.holdings import Holder, HolderKind, Holdings, Load, Model, Runs
 from ortprobe.report.memory import SessionMemory
+from ortprobe.report.state import Session, by_model
 
 # The handles that keep tensors' memory.
 _HOLD_OUTPUTS = ("OrtValue", "OrtIoBinding", "IOBinding", "output-array", ALLOCATOR_BLOCK)
@@ -100,9 +102,20 @@ def _library(module: Module) -> str:
 
 
 class HoldingsReader:
-    """`causes` are the verdict's. Memory that a finding is about gets that finding's place."""
+    """`causes` are the verdict's. Memory that a finding is about gets that finding's place.
 
-    def __init__(self, ledger: Ledger, causes: Sequence[Cause], seen: Observation, namer: Namer) -> None:
+    `earlier` are the sessions from before the ledger began, by their keys.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        causes: Sequence[Cause],
+        seen: Observation,
+        namer: Namer,
+        earlier: Mapping[int, Session],
+    ) -> None:
+        self._earlier = earlier
         self._ledger, self._seen, self._namer = ledger, seen, namer
         self._records = ledger.session_records()
         self._findings: dict[int, Cause] = {}
@@ -138,14 +151,18 @@ class HoldingsReader:
 
     def _model_key(self, key: int) -> Hashable:
         """The sessions of one model count together, wherever they are made."""
+        if key in self._earlier:
+            return self._earlier[key].model
         record = self._records.get(key)
         is_one_model = record is not None and record["made"] and not record["several_models"]
         return f"model {record['identity']}" if record is not None and is_one_model else key
 
     def sessions(self, reading: Reading) -> list[SessionMemory]:
         """One for each stack and model, largest first."""
-        found = []
+        found = list(self._earlier_sessions(reading))
         for key, record in self._records.items():
+            if key in self._earlier:
+                continue
             now, runs = reading.sessions.get(key, SessionBytes()), self._runs(record)
             path = model_path(self._ledger, record)
             found.append(
@@ -166,6 +183,22 @@ class HoldingsReader:
             )
         return sorted(found, key=lambda each: -(each.weights + each.arena_used + each.arena_free))
 
+    def _earlier_sessions(self, reading: Reading) -> Iterator[SessionMemory]:
+        """One for each model, since their stacks are not known."""
+        for sessions in by_model(list(reading.earlier.sessions.values())):
+            keys = [key for key, each in self._earlier.items() if each.model == sessions[0].model]
+            now = [reading.sessions[key] for key in keys if key in reading.sessions]
+            runs = _merged([self._runs(self._records[key]) for key in keys if key in self._records])
+            yield replace(
+                state.session_memory(sessions),
+                arena_used=sum(each.arena_used for each in now),
+                arena_free=sum(each.arena_free for each in now),
+                largest_input=runs.largest_input,
+                largest_run=runs.stack,
+                distinct_shapes=runs.distinct_shapes,
+                most_runs=runs.most_at_once,
+            )
+
     def holdings(self, reading: Reading, *, with_stacks: bool = True) -> Holdings:
         """Naming stacks takes time, so only the large holders get one."""
         sessions = {key: replace(each) for key, each in reading.sessions.items()}
@@ -176,13 +209,13 @@ class HoldingsReader:
         for place in (each for each in places if not each.is_running):
             is_shown = with_stacks and place.holder.bytes >= NOTABLE_BYTES // 4
             holders.append(replace(place.holder, stack=self._stack(place.site)) if is_shown else place.holder)
-        by_model: dict[Hashable, dict[int, SessionBytes]] = defaultdict(dict)
+        of_model: dict[Hashable, dict[int, SessionBytes]] = defaultdict(dict)
         for key in (*self._records, *sessions):
-            by_model[self._model_key(key)][key] = sessions.get(key, SessionBytes())
+            of_model[self._model_key(key)][key] = sessions.get(key, SessionBytes())
         running = [each for each in places if each.is_running]
-        models = [self._model(model, members, running) for model, members in by_model.items() if model]
+        models = [self._model(model, members, running) for model, members in of_model.items() if model]
         parts = reading.usage.parts | {"files": reading.usage.parts["files"] - reading.usage.own}
-        return Holdings(parts, models, holders)
+        return state.with_earlier(Holdings(parts, models, holders), list(reading.earlier.sessions.values()))
 
     def _model(self, model: Hashable, sessions: dict[int, SessionBytes], running: list[_Place]) -> Model:
         def total(name: str) -> int:

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from ortprobe.judge.account import account
-from ortprobe.judge.state import holdings
+from ortprobe.judge.state import holdings, session_memory
 from ortprobe.measure.explanation import worded
 from ortprobe.report import causes
 from ortprobe.report.command_line import without_values
 from ortprobe.report.data import Result
-from ortprobe.report.memory import DeviceMemory, Language, Memory, Service, SessionMemory, Usage
-from ortprobe.report.state import Session, State, by_model, merged_tensors
+from ortprobe.report.memory import DeviceMemory, Memory, Service, Usage
+from ortprobe.report.state import State, by_model
 from ortprobe.state import read_state
 from ortprobe.system.process import ProcessMemory
 
@@ -34,7 +34,7 @@ def memory() -> Memory:
 def memory_of(state: State) -> Memory:
     usage = Usage(state.rss, state.parts)
     facts = holdings(state)
-    process = causes.Process(facts.models, state.managed or _language(state), is_traced=False)
+    process = causes.Process(facts.models, state.managed or state.language, is_traced=False)
     found = worded(account(facts), process, has_threshold=bool(state.malloc))
     on_device = [arena for session in state.sessions for arena in session.arenas if arena.on_device]
     used = sum(arena.weights + arena.used for arena in on_device)
@@ -42,32 +42,10 @@ def memory_of(state: State) -> Memory:
     return Memory(
         usage,
         usage,
-        sessions=[_session_memory(sessions) for sessions in by_model(state.sessions)],
+        sessions=[session_memory(sessions) for sessions in by_model(state.sessions)],
         notes=causes.notes(state),
         device=DeviceMemory(taken, taken, used) if on_device else None,
     ).with_causes(found)
-
-
-def _language(state: State) -> Language:
-    """The language in which to give advice."""
-    if any("pybind11_state" in path for path in state.runtimes):
-        return "python"
-    return "javascript" if "onnxruntime_binding.node" in state.libraries else "c"
-
-
-def _session_memory(sessions: Sequence[Session]) -> SessionMemory:
-    path, peaks = sessions[0].path, [arena.peak for session in sessions for arena in session.arenas]
-    return SessionMemory(
-        model=path and os.path.basename(path),
-        count=sum(session.alive for session in sessions),
-        weights=sum(session.weights for session in sessions),
-        arena_used=sum(session.in_arenas("used") for session in sessions),
-        arena_free=sum(session.in_arenas("free") for session in sessions),
-        path=path,
-        arena_peak=max(peaks, default=None),
-        tensors=merged_tensors(sessions),
-        threads=sum(session.threads for session in sessions),
-    )
 
 
 def inspected(state: State, arguments: Sequence[str], pid: int) -> Result:

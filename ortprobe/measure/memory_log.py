@@ -57,8 +57,12 @@ def _highest(readings: Iterable[Reading | None]) -> Reading:
 
 
 class MemoryLog:
-    def __init__(self, ledger: Ledger, memory: ProcessMemory) -> None:
+    """`has_past`: the process had used ORT before its ledger began."""
+
+    def __init__(self, ledger: Ledger, memory: ProcessMemory, *, has_past: bool = False) -> None:
         self._ledger, self._memory = ledger, memory
+        # Under a sanitizer the ledger has no heap, so nothing tells what is earlier.
+        self._has_past = has_past and not ledger.has(layout.STATUS_SANITIZER)
         self._accounts = Accounts(ledger, memory)
         self._timeline: Timeline[Usage] = Timeline()
         self._due = 0.0
@@ -76,13 +80,18 @@ class MemoryLog:
             if time.monotonic() >= self._due or (
                 self._peak and self._memory.resident()[0] > _NEW_PEAK * self._peak.usage.rss
             ):
-                self.read(at)
+                self.read(at, for_report=False)
             self._look_for_moments(at)
 
-    def read(self, at: float, *, is_start: bool = False, has_ended: bool = False) -> None:
+    def read(
+        self, at: float, *, is_start: bool = False, has_ended: bool = False, for_report: bool = True
+    ) -> None:
         """Does nothing if the memory has gone. Growth counts from the first reading, or from `is_start`."""
         if self._has_ended:
             return
+        if self._has_past:
+            with suppress(OSError, ValueError):
+                self._accounts.earlier.refresh_if_due(for_report=for_report)
         began = time.process_time()
         with suppress(OSError, ValueError):
             before = self._memory.resident()[0]
@@ -148,6 +157,6 @@ class MemoryLog:
             timeline,
             self._accounts.base(),
             self._device_peak,
-            residency.notes,
+            [*residency.notes, *self._latest.earlier.notes],
             residency.managed and residency.managed.language,
         )

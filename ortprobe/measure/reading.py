@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from ortprobe.judge.evidence import Snapshot
 from ortprobe.report.languages import Language
 from ortprobe.report.memory import Usage
+from ortprobe.report.state import Session
 
 
 @dataclass
@@ -33,6 +34,31 @@ class SessionBytes:
 
 
 @dataclass(frozen=True)
+class Earlier:
+    """What a process still has from before its ledger began. Its `sessions` have their `amounts` by one key.
+
+    `heap` is their part of `ort-heap`, with ORT's statics. `notes` say what could not be placed.
+    """
+
+    sessions: dict[int, Session] = field(default_factory=dict)
+    amounts: dict[int, SessionBytes] = field(default_factory=dict)
+    heap: int = 0
+    notes: list[str] = field(default_factory=list)
+    language: Language | None = None
+
+    def add_to(self, sessions: dict[int, SessionBytes]) -> int:
+        """Adds to the ledger's figures, and returns the heap that it adds, with weights."""
+        for key, own in self.amounts.items():
+            session = sessions.setdefault(key, SessionBytes())
+            # Only the state knows which regions have an earlier buffer, and which came first.
+            session.shrinkable = 0
+            for name in (each.name for each in fields(own)):
+                setattr(session, name, getattr(session, name) + getattr(own, name))
+        weights = (each.weights - each.mapped_weights - each.arena_weights for each in self.amounts.values())
+        return self.heap + sum(weights)
+
+
+@dataclass(frozen=True)
 class Reading:
     """`sessions` are by the key of their record in the ledger.
 
@@ -46,6 +72,7 @@ class Reading:
     is_loading: bool = False
     device: int = 0
     device_arena_used: int = 0
+    earlier: Earlier = Earlier()
 
 
 @dataclass(frozen=True)
@@ -54,7 +81,7 @@ class Readings:
 
     `base` has the parts as ORT was loaded, if the tracer saw that. `notes` say what could not be known.
     `managed` is the language of a garbage-collected heap. `frees_on_purpose`: the work is a built-in probe's,
-    which frees sessions and tensors over and over.
+    which frees sessions and tensors over and over. `attached`: the process had a life before the start.
     """
 
     start: Reading
@@ -67,3 +94,8 @@ class Readings:
     notes: list[str] = field(default_factory=list)
     managed: Language | None = None
     frees_on_purpose: bool = False
+    attached: bool = False
+
+    @property
+    def earlier_sessions(self) -> dict[int, Session]:
+        return self.start.earlier.sessions | self.working_peak.earlier.sessions | self.end.earlier.sessions

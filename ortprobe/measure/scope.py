@@ -146,7 +146,9 @@ class Scope:
         """A result's fields on its memory and its model. Call `findings` first."""
         records = list(self.ledger.session_records().values())
         models = {model_name(self.ledger, record) for record in records}
-        reader = readings and HoldingsReader(self.ledger, self.causes, seen, name_addresses)
+        reader = readings and HoldingsReader(
+            self.ledger, self.causes, seen, name_addresses, readings.earlier_sessions
+        )
         has_threshold = self.ledger.has(layout.STATUS_MMAP_THRESHOLD)
         return {
             "memory": readings and reader and explain(readings, reader, has_threshold=has_threshold),

@@ -46,12 +46,15 @@ _OF_RUNS = ("larger-input", "large-tensor", "concurrent-runs", "new-shapes")
 class Process:
     """What the words need to know beside a reason. `is_traced`: it has a history, and not just a state.
 
+    `is_attached`: that history began late.
+
     RSS reached `loading_peak` as a model loaded, if that was its peak. The `largest_load` says so.
     """
 
     models: Sequence[Model] = ()
     language: Language | None = None
     is_traced: bool = True
+    is_attached: bool = False
     loading_peak: int = 0
     largest_load: Reason | None = None
 
@@ -81,7 +84,7 @@ def worded(reason: Reason, process: Process, remedies: Sequence[Remedy], setting
 def _stack(reason: Reason) -> tuple[Frame, ...]:
     """The code that is to take the advice."""
     model, holder = reason.model, reason.holder
-    if holder and (holder.stack or not model):
+    if holder and (holder.stack or holder.tensors or not model):
         return holder.stack
     if not model:
         return _stack(reason.formerly) if reason.formerly else ()
@@ -287,5 +290,7 @@ def _of_application(reason: Reason, holder: Holder, where: str, process: Process
         return f"the program's own, and not ORT's: allocated{where}"
     if not process.is_traced:
         return "held by no session or tensor: it is the program's own, its interpreter's, or leaked"
+    if process.is_attached:
+        return "held by no session or tensor: it is from before the attach, or was taken in small amounts"
     when = " by the time that the first session was ready" if reason.when == "load" else ""
     return f"memory that was taken{when} by an allocator that ortprobe does not follow, or in small amounts"

@@ -147,7 +147,8 @@ class Memory:
     """`start` is when the first session was ready. `cause` is None if memory hardly grew since then.
 
     `explanation` has the evidence for the cause, a sentence each. `notes` say what could not be known.
-    `causes` are all the large ones, largest first.
+    `causes` are all the large ones, largest first. `had_grown`: most of `cause` is from before an attach or
+    a fork.
     """
 
     peak: Usage
@@ -161,6 +162,7 @@ class Memory:
     notes: list[str] = field(default_factory=list)
     device: DeviceMemory | None = None
     causes: list[MemoryCause] = field(default_factory=list)
+    had_grown: bool = False
 
     def with_causes(self, causes: list[MemoryCause]) -> Memory:
         """`cause`, `advice` and `explanation` repeat the first that did not come with loading."""
@@ -180,7 +182,7 @@ class Memory:
     @property
     def grown_to(self) -> Usage:
         """The end, or the peak if less than half of the growth is left at the end."""
-        start = self.start.rss if self.start else 0
+        start = self.start.rss if self.start and not self.had_grown else 0
         return self.end if 2 * (self.end.rss - start) >= self.peak.rss - start else self.peak
 
     @property

@@ -63,8 +63,8 @@ def what_grew(results: Sequence[Result]) -> str:
         parts.append(f"{plural(refusals, 'run')} ran out of memory")
     elif grown := _grown(results):
         memory = max(grown, key=lambda memory: memory.growth)
-        if memory.start is None or memory.only_peaked:
-            verb = "peaked at" if memory.only_peaked else "grew to"
+        if memory.start is None or memory.only_peaked or memory.had_grown:
+            verb = "peaked at" if memory.only_peaked else "has grown to" if memory.had_grown else "grew to"
             parts.append(f"memory {verb} {round_size(memory.grown_to.rss)}")
         else:
             parts.append(f"memory grew by {round_size(memory.growth)}")
@@ -95,6 +95,8 @@ def memory_change(memory: Memory) -> str:
         return f"memory hardly grew after loading, and ended at {end}"
     if memory.cause is None:
         return f"memory hardly grew, and ended at {end}"
+    if memory.had_grown:
+        return f"memory had already grown to {start}, and ended at {end}"
     if memory.only_peaked:
         rise = f"rose from {start} to a peak of" if start else "peaked at"
         return f"memory {rise} {peak}, then fell back to {end}"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ortprobe.report.memory import LiveTensors
+from ortprobe.report.memory import Language, LiveTensors
 
 # What failed its check, so that its memory could not be placed.
 Gap = Literal["malloc", "session", "arena", "tensors", "provider", "managed-heap"]
@@ -15,7 +15,8 @@ Gap = Literal["malloc", "session", "arena", "tensors", "provider", "managed-heap
 
 @dataclass
 class Arena:
-    """Bytes are resident ones, unless it is `on_device`. `regions` has the start and size of each.
+    """Bytes are resident ones, unless it is `on_device`. `regions` has the start and size of each, and
+    `reserved` of each block that it took apart from them. `tables` has the heap of each region's books.
 
     `used` is in use beside the `weights`. `peak` and `largest` are the most that was ever in use, and the
     largest allocation. `shrinkable` is the part of `free` that shrinkage would give back, and `shrinkages`
@@ -32,6 +33,8 @@ class Arena:
     used: int = 0
     free: int = 0
     shrinkable: int = 0
+    reserved: list[tuple[int, int]] = field(default_factory=list)
+    tables: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -42,7 +45,7 @@ class Session:
     `weights` includes those in an arena and the `mapped_weights`. `heap` is the rest of what it has
     allocated, apart from its thread pools and its memory patterns. An arena that is shared is listed with one
     session. `tensors` are live and belong to none of the `runs` in progress. On the host they take
-    `tensor_bytes`, and the runs `run_bytes`.
+    `tensor_bytes`, and the runs `run_bytes`. Beside a ledger, the `earlier_tensors` are those that it lacks.
     """
 
     address: int = 0
@@ -63,6 +66,13 @@ class Session:
     tensors: list[LiveTensors] = field(default_factory=list)
     tensor_bytes: int = 0
     run_bytes: int = 0
+    earlier_tensors: list[LiveTensors] = field(default_factory=list)
+    earlier_bytes: int = 0
+
+    @property
+    def model(self) -> tuple[bool, str]:
+        """Is equal for the sessions of one model. Models from bytes have no name, and differ in size."""
+        return self.alive, self.path or f"{self.weights:.1e}"
 
     def in_arenas(self, name: str, *, on_device: bool = False) -> int:
         """The sum of a field of its arenas."""
@@ -91,12 +101,18 @@ class State:
     def rss(self) -> int:
         return sum(self.parts.values())
 
+    @property
+    def language(self) -> Language:
+        """The language in which to give advice, unless it is `managed`."""
+        if any("pybind11_state" in path for path in self.runtimes):
+            return "python"
+        return "javascript" if "onnxruntime_binding.node" in self.libraries else "c"
+
 
 def by_model(sessions: Sequence[Session]) -> list[list[Session]]:
-    """Groups the sessions of each model. Models from bytes have no name, and are told apart by their size."""
     groups = defaultdict(list)
     for session in sessions:
-        groups[session.alive, session.path or f"{session.weights:.1e}"].append(session)
+        groups[session.model].append(session)
     return list(groups.values())
 
 

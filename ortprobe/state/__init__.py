@@ -13,7 +13,7 @@ import numpy as np
 from ortprobe.report.memory import PARTS
 from ortprobe.report.state import State
 from ortprobe.state.classes import modules
-from ortprobe.state.inventory import Inventory
+from ortprobe.state.inventory import Inventory, IsRecorded
 from ortprobe.state.managed import managed_heap
 from ortprobe.state.objects import Objects
 from ortprobe.state.sessions import SESSION
@@ -34,14 +34,17 @@ def is_shared_memory(mapping: Mapping) -> bool:
     return is_data and mapping.path.startswith(_SHARED_MEMORY)
 
 
-def read_state(space: AddressSpace, *, shares: bool = False) -> State:
-    """With `shares`, also splits PSS. Raises ProcessLookupError if the memory goes meanwhile."""
-    state = _read(space, shares)
+def read_state(space: AddressSpace, *, shares: bool = False, is_recorded: IsRecorded | None = None) -> State:
+    """Raises ProcessLookupError if the memory goes meanwhile.
+
+    With `shares`, also splits PSS. With `is_recorded`, also lists the tensors that a ledger lacks.
+    """
+    state = _read(space, shares, is_recorded)
     # An arena that has grown meanwhile may keep its books in pages that were not listed.
-    return _read(space, shares) if "arena" in state.gaps else state
+    return _read(space, shares, is_recorded) if "arena" in state.gaps else state
 
 
-def _read(space: AddressSpace, shares: bool) -> State:
+def _read(space: AddressSpace, shares: bool, is_recorded: IsRecorded | None) -> State:
     mappings = space.mappings(measured=True)
     classes: dict[int, str] = {}
     runtimes, libraries, missing, statics, managed = [], [], [], [], None
@@ -67,7 +70,7 @@ def _read(space: AddressSpace, shares: bool) -> State:
         sorted(vtable + name.startswith("N4onnx") for vtable, name in classes.items()), np.int64
     )
     blocks = Blocks(heap, view, vtables) if heap.known and not malloc else None
-    inventory = Inventory(Objects(view, classes), mappings, blocks)
+    inventory = Inventory(Objects(view, classes), mappings, blocks, is_recorded)
     if runtimes:
         inventory.take(sorted(private), statics)
     if not space.mappings():

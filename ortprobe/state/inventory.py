@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 
@@ -34,6 +34,9 @@ _WITHOUT_LIBRARIES = {"CPUExecutionProvider", "AzureExecutionProvider"}
 # Thread libraries put a guard of a few pages below each stack. malloc's reserves are far larger.
 _LARGEST_GUARD = 1 << 20
 
+# Says for each address whether a ledger has the buffer there.
+IsRecorded = Callable[[Words], Mask]
+
 
 @dataclass
 class _Arena:
@@ -51,11 +54,14 @@ class Inventory:
     `taken` is the fraction of each mapping of a file, or of shared memory, that is counted in `parts`.
     """
 
-    def __init__(self, objects: Objects, mappings: list[Mapping], blocks: Blocks | None) -> None:
+    def __init__(
+        self, objects: Objects, mappings: list[Mapping], blocks: Blocks | None, is_recorded: IsRecorded | None
+    ) -> None:
         self.parts = {name: np.zeros(2) for name in ("weights", "arena-used", "arena-free", "ort-heap")}
         self.gaps: set[Gap] = set()
         self.taken: dict[Mapping, float] = defaultdict(float)
         self._objects, self._view, self._mappings, self._blocks = objects, objects.view, mappings, blocks
+        self._is_recorded = is_recorded
         self._sessions: list[tuple[SessionObject, Session]] = []
         self._nobody = Session(alive=False)
         self._arenas: list[_Arena] = []
@@ -180,6 +186,7 @@ class Inventory:
             counted = Arena(
                 on_device, regions, len(users[address]), arena.peak, arena.largest, arena.shrinkages
             )
+            counted.reserved = taken[len(regions) :]
             for session in users[address]:
                 session.has_arena |= not on_device
             owner = next(iter(users[address]), self._nobody)
@@ -241,7 +248,7 @@ class Inventory:
 
     def _count_tensors(self, pieces: list[int]) -> None:
         by_allocator = {at: session for read, session in self._sessions for at in read.allocators}
-        allocators, groups = np.array([0, *by_allocator]), TensorGroups()
+        allocators, groups, earlier = np.array([0, *by_allocator]), TensorGroups(), TensorGroups()
         for tensors, in_runs in self._live_tensors(pieces):
             self._add("ort-heap", np.full(2, float(_VALUE_BYTES * len(in_runs))))
             # An arena's index, or else -1 minus the address of the allocator if that is a session's.
@@ -266,8 +273,13 @@ class Inventory:
                 if session.alive or "session" not in self.gaps:
                     session.tensor_bytes += int(amounts[is_kept, 0].sum())
                     groups.add(session.address, own.where(is_kept))
+                    if self._is_recorded:
+                        is_earlier = is_kept & ~self._is_recorded(own.buffers)
+                        session.earlier_bytes += int(amounts[is_earlier, 0].sum())
+                        earlier.add(session.address, own.where(is_earlier))
         for session in (self._nobody, *(session for _, session in self._sessions)):
             session.tensors = groups.of(session.address)
+            session.earlier_tensors = earlier.of(session.address)
 
     def _count_arena(self, arena: _Arena) -> None:
         read, counted, owner = arena.read, arena.counted, arena.owner
@@ -305,7 +317,7 @@ class Inventory:
         counted.shrinkable = int(free[~stays, 0].sum())
         if owner.runs and not counted.on_device:
             owner.run_bytes += max(counted.used - owner.tensor_bytes, 0)
-        self._add("ort-heap", self._view.amount(*read.tables))
+        counted.tables = [self._add("ort-heap", table) for table in self._view.amounts(*read.tables)]
         self._set_aside(np.concatenate([read.regions[:, 0], read.reserved[:, 0], read.tables[0]]))
 
     def _count_heap(self, blocks: Blocks, statics: Sequence[Range]) -> None:

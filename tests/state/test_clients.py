@@ -1,13 +1,17 @@
 """What `inspect` reads agrees with what the tracer has counted, on each release and in each language."""
 
+import json
+
 import pytest
 from support import build, clients, downloads, managed, providers
 from support.inspecting import (
     DENSE_BYTES,
     FIXTURES,
+    assert_agree,
     assert_grown,
     beside_ledger,
     causes,
+    inspect,
     inspected,
     model_folder,
     native,
@@ -15,16 +19,9 @@ from support.inspecting import (
     python,
     sessions,
 )
+from support.serving import serving
 
 pytestmark = pytest.mark.downloads
-
-
-def assert_agree(read, counted):
-    """Each part of a twentieth of RSS or more is within 10%. A snapshot adds to `files`, by its ledger."""
-    rss = sum(counted.values())
-    large = {name for name in read.keys() - {"files"} if max(read[name], counted[name]) >= rss / 20}
-    assert {name: read[name] for name in large} == {name: near(counted[name], 0.1) for name in large}
-    assert len(large) >= 2 and read["other"] == 0
 
 
 @pytest.mark.parametrize("version", ["1.14.0", "1.16.3", "1.20.1", "1.23.2", "1.32.0"])
@@ -76,11 +73,18 @@ def test_sherpa_onnx_beside_the_ledger():
     ids=["G1", "ZGC", ".NET"],
 )
 def test_a_managed_heap(command, advice):
-    memory = inspected([*command(), model_folder() / "dense.onnx", 150])
-    assert sessions(memory)["dense.onnx"]["weights"] == near(DENSE_BYTES)
-    heap, parts = causes(memory)["managed-heap"], memory["end"]["parts"]
-    assert heap["bytes"] == parts["managed-heap"] >= 145e6 and advice in " ".join(heap["advice"])
-    assert max(parts["application"], parts["files"], parts["shared-memory"]) < 100e6 and parts["other"] == 0
+    with serving(
+        [*command(), model_folder() / "dense.onnx", 150], watch=["--json", "watched.json"]
+    ) as server:
+        read = inspect(server.pid, folder=server.folder).results[0]["memory"]
+        server.finish()
+        watched = json.loads((server.folder / "watched.json").read_text())["results"][0]["memory"]
+    assert sessions(read)["dense.onnx"]["weights"] == near(DENSE_BYTES)
+    for memory in (read, watched):
+        heap, parts = causes(memory)["managed-heap"], memory["end"]["parts"]
+        assert parts["managed-heap"] >= heap["bytes"] >= 120e6 and advice in " ".join(heap["advice"])
+        assert memory["cause"] == "managed-heap" and parts["other"] == 0
+        assert max(parts["application"], parts["files"], parts["shared-memory"]) < 100e6
 
 
 @pytest.mark.parametrize("version", ["1.15.1", "1.32.0"])

@@ -125,3 +125,11 @@ def assert_grown(memory):
     assert (
         causes(memory)["outputs-kept"]["bytes"] == found["negate.onnx"]["arena_used"] == near(kept["bytes"])
     )
+
+
+def assert_agree(read, counted):
+    """Each part of a twentieth of RSS or more is within 10%. A snapshot adds to `files`, by its ledger."""
+    rss = sum(counted.values())
+    large = {name for name in read.keys() - {"files"} if max(read[name], counted[name]) >= rss / 20}
+    assert {name: read[name] for name in large} == {name: near(counted[name], 0.1) for name in large}
+    assert len(large) >= 2 and read["other"] == 0

@@ -114,8 +114,8 @@ def test_each_attach_counts_only_what_it_saw():
             assert [found["count"] for found in faults(result)] == [dropped] * bool(dropped)
             assert result["verdict"] == ("failed" if dropped else "clean")
             end = result["memory"]["end"]
-            assert (end["parts"]["application"], sum(end["parts"].values())) == (0, end["rss"])
-            assert end["parts"]["other"] > 30e6
+            assert (end["parts"]["other"], sum(end["parts"].values())) == (0, end["rss"])
+            assert end["parts"]["application"] > 30e6
         assert server.finish() == 0
 
 

@@ -97,7 +97,7 @@ def _memory(new: Memory, old: Memory) -> Memory:
     start, end = old.end, new.end
     timeline = [usage for usage in new.timeline if usage.at >= start.at]
     peak = max([start, end, *timeline, *([new.peak] if new.peak.at > start.at else [])], key=lambda u: u.rss)
-    memory = replace(new, start=start, peak=peak, timeline=timeline)
+    memory = replace(new, start=start, peak=peak, timeline=timeline, had_grown=False)
     added = _added(new.causes, old.causes, has_peaked=memory.only_peaked)
     added = [cause for cause in added or _added_to_parts(start, end) if cause.bytes >= notable(end.rss)]
     return memory.with_causes(sorted(added, key=lambda cause: -cause.bytes))

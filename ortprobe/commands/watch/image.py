@@ -12,7 +12,7 @@ from dataclasses import replace
 import psutil
 
 from ortprobe.commands.watch import regions
-from ortprobe.commands.watch.attached import after_attach, without_application
+from ortprobe.commands.watch.attached import after_attach, since_attach
 from ortprobe.errors import UsageError
 from ortprobe.ledger import layout
 from ortprobe.ledger.file import LedgerFile
@@ -120,7 +120,8 @@ class Image:
         """The first reading also opens the memory, which a program that drops privileges closes to us."""
         with suppress(ScanError, UsageError), self.ledger.reading():  # judging reports either
             memory = self._keeper.memory(alive=alive)
-            self._memory = self._memory or MemoryLog(self.ledger, memory)
+            has_past = self._attached or bool(self.ledger.header["inherits_from"])
+            self._memory = self._memory or MemoryLog(self.ledger, memory, has_past=has_past)
             read(self._memory, self._clock())
 
     def answer(self, suppressions: Sequence[Suppression], *, in_a_hurry: bool) -> None:
@@ -273,5 +274,5 @@ class Image:
             scanned = Scanned() if has_crashed(self.ledger, ending) else self._last_scan or Scanned()
         readings = self._memory.readings() if self._memory else None
         if readings and self._attached:
-            readings = without_application(readings)
+            readings = since_attach(readings)
         return judge_watched(self.ledger, scanned, ending, readings)

@@ -231,7 +231,8 @@ enum { SYSTEM_KIND_SHIFT = 56 };
 enum { MODEL_SHIFT = 24, MOST_MODELS = 16 };
 
 /* The sessions that one stack makes from one model: see ort/sessions.h, and ledger/tally.h for the amounts. The key is
- * the model's number above the origin of the call that makes them. */
+ * the model's number above the origin of the call that makes them. With an origin of 0, it has the runs of a session
+ * from before a fork or an attach, whose address is its `identity`. */
 typedef struct {
     u64 key;
     u64 identity, model_size; /* the size is that of its file or its bytes */
@@ -370,7 +371,6 @@ typedef struct {
     u32 keeper;                /* the process id of keeper.h's process */
     u32 keeper_error;          /* an errno: why there is none */
     u32 out_of_descriptors_at; /* the clock when a descriptor was first refused */
-    u32 earlier_sessions;      /* stands for the origin of sessions that were made unseen, as before a fork */
     u64 tables_offset;         /* where the tables begin in the file */
     u64 exit_stack;            /* the stack pointer of the thread that ended the process, if that was seen */
     u64 crash_frames[MAX_FRAMES];

@@ -340,7 +340,6 @@ static word on_exported(frame *f, const binding *b) {
 }
 
 void api_start(void) {
-    ledger->earlier_sessions = ledger->any_call; /* a call with no function and no stack */
 #define APPEND(provider) "OrtSessionOptionsAppendExecutionProvider_" provider
     static const char *const exported[] = {APPEND("CPU"),      APPEND("CUDA"), APPEND("Tensorrt"), APPEND("ROCM"),
                                            APPEND("MIGraphX"), APPEND("Dnnl"), APPEND("OpenVINO")};

@@ -46,6 +46,21 @@ static u32 key_at(word session) {
     return key;
 }
 
+/* The key for a session that was made unseen, or 0 if the ledger is full. Those that find no place share the last. */
+static u32 key_of_earlier(word session) {
+    enum { LAST = UINT32_MAX >> MODEL_SHIFT, TRIES = 8 };
+    for (u32 tried = 0;; tried++) {
+        u32 number = tried == TRIES ? LAST : 1 + (u32)((mix(0, session) + tried) % (LAST - 1));
+        session_record *record = lock(number << MODEL_SHIFT);
+        if (!record) return unlock(), 0;
+        if (!record->identity) record->identity = session;
+        bool is_home = record->identity == session || number == LAST;
+        if (is_home) record->several_models |= record->identity != session;
+        unlock();
+        if (is_home) return number << MODEL_SHIFT;
+    }
+}
+
 /* The site of the block in which the caller has a model, or 0. */
 static u32 site_of_bytes(word start, u64 length) {
     if (!watching || length < MEGABYTE) return 0;
@@ -137,6 +152,7 @@ void sessions_begin_run(session_work *work, call *c, word session) {
     if (UNLIKELY(!LOAD(ledger->first_run))) STORE(ledger->first_run, LOAD(ledger->epoch) + 1);
     u32 key = key_at(session);
     if (key) c->subject = key;
+    else if (!c->subject) c->subject = key_of_earlier(session);
     struct overlap *overlap = &overlaps[mix(ledger->pid, session) % LENGTH(overlaps)];
     *work = (session_work){true, {.site = call_site(c), .together = &overlap->bytes}, overlap, ADD(overlap->runs, 1)};
     tally_begin(&work->tally);
@@ -189,7 +205,7 @@ static bool is_largest(const session_record *record, u64 need, u64 elements) {
 
 void sessions_note_run(call *c, const session_work *work, void (*describe)(run_inputs *, void *), void *context) {
     const tally *t = &work->tally;
-    u32 key = c->subject ? c->subject : ledger->earlier_sessions;
+    u32 key = c->subject;
     run_inputs inputs = {.hash = mix(ledger->pid, key)};
     describe(&inputs, context);
     u32 now = LOAD(work->overlap->runs), most = now > work->most_runs ? now : work->most_runs;
