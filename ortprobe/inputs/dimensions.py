@@ -44,6 +44,26 @@ def settable_names(name: str, shape: Sequence[int | str | None]) -> list[str]:
     return dimension_names(name, shape) + places
 
 
+def sizes_in_run(
+    declared: Mapping[str, Sequence[int | str | None]], given: Mapping[str, Sequence[int]]
+) -> dict[str, int] | None:
+    """The sizes of a run's open dimensions, by their names for --dim. None if the inputs are not the model's.
+
+    Unnamed dimensions with the same axis and size are taken to be one, and their names are joined.
+    """
+    sizes: dict[str, int] = {}
+    unnamed: dict[tuple[int, int], list[str]] = {}
+    for name, shape in given.items():
+        if name not in declared or len(declared[name]) != len(shape):
+            return None
+        for axis, (symbol, size) in enumerate(zip(declared[name], shape, strict=True)):
+            if symbol is None or _is_placeholder(symbol):
+                unnamed.setdefault((axis, size), []).append(f"{name}:{axis}")
+            elif isinstance(symbol, str) and not _formula(symbol):
+                sizes[symbol] = size
+    return sizes | {",".join(names): size for (_, size), names in unnamed.items()}
+
+
 def _is_placeholder(size: int | str | None) -> bool:
     return isinstance(size, str) and bool(re.fullmatch(r"\W+|-1|None", size))
 

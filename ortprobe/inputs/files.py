@@ -95,6 +95,31 @@ def _external_data(model: Path) -> Iterator[tuple[str, int]]:
                 yield entries["location"], int(entries.get("offset", 0)) + int(entries.get("length", 0))
 
 
+def declared_shapes(model: Path) -> dict[str, list[int | str | None]]:
+    """The shapes of a model's inputs, with the symbols of open dimensions. Empty if it is no ONNX file."""
+    with (
+        suppress(OSError, ValueError, IndexError),
+        open(model if model.is_file() else os.devnull, "rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        return {
+            _text(data, name): [_dimension(data, each) for each in _find(data, value, 2, 1, 2, 1)]
+            for value in _find(data, range(len(data)), 7, 11)
+            for name in _find(data, value, 1)
+        }
+    return {}
+
+
+def _dimension(data: mmap.mmap, span: range) -> int | str | None:
+    for number, value in _fields(data, span):
+        if number == 2 and isinstance(value, range):
+            return _text(data, value) or None
+        # Some exporters write -1 for an open dimension.
+        if number == 1 and isinstance(value, int) and value < 1 << 63:
+            return value
+    return None
+
+
 def _used(data: mmap.mmap, graph: range) -> Iterator[str]:
     """Yields the names that a graph's nodes take or that it gives out, and so on for its subgraphs."""
     yield from (_text(data, name) for name in _find(data, graph, 12, 1))

@@ -108,6 +108,11 @@ class Keeper:
         """Whether it was still there to be dismissed. The out-of-memory killer would have taken it too."""
         return self._was_dismissed
 
+    def follow_process(self) -> None:
+        """Lets `saw_sigkill` work for a process that has no keeper."""
+        with suppress(OSError):
+            self._pidfd = os.pidfd_open(self._ledger.pid)
+
     def saw_sigkill(self) -> bool:
         """Whether the process is known to have died of SIGKILL.
 

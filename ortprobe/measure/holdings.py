@@ -22,6 +22,7 @@ from ortprobe.judge.verdict import MOST, Observation
 from ortprobe.ledger import layout
 from ortprobe.ledger.nodes import node_at
 from ortprobe.ledger.reader import Ledger
+from ortprobe.ledger.runs import shapes_of
 from ortprobe.ledger.sites import ORIGIN_MASK
 from ortprobe.ledger.tables import SITE_MASK
 from ortprobe.measure.accounts import role_of
@@ -76,9 +77,7 @@ class _Place:
 
 def largest_input(record: Any) -> dict[str, list[int]]:
     """The shapes of the inputs of the largest run in a session's record."""
-    text = os.fsdecode(record["largest_input"].partition(b"\0")[0])
-    lines = (line.partition("\t") for line in text.split("\n") if "\t" in line)
-    return {name: [int(size) for size in sizes.split()] for sizes, _, name in lines}
+    return shapes_of(record["largest_input"])
 
 
 def model_path(ledger: Ledger, record: Any) -> str | None:

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
+from ortprobe.inputs.dimensions import sizes_in_run
+from ortprobe.inputs.files import declared_shapes
+from ortprobe.judge.account import NOTABLE_BYTES, OVERLAP
 from ortprobe.judge.stacks import whole_stacks
 from ortprobe.ledger.reader import Ledger
 from ortprobe.ledger.runs import RecordedRun, refused_run, runs_in_progress
@@ -15,11 +19,9 @@ from ortprobe.report.data import Result
 from ortprobe.report.killed import Killed, RunInProgress
 from ortprobe.report.memory import Cause, Memory, MemoryCause
 
-# Runs are to blame if together they need this much, and this share of the process. A server that leaks is
-# usually killed in a small run, which a smaller input would not have saved.
-LEAST_BYTES, LEAST_SHARE = 8_000_000, 0.1
-# Overlapping runs are the cause if they need this many times what the largest does. Two alike need twice.
-OVERLAP = 1.5
+# Runs are to blame if together they need this share of the process. A server that leaks is usually killed in
+# a small run, which a smaller input would not have saved.
+LEAST_SHARE = 0.1
 _OF_RUNS: tuple[Cause, ...] = ("larger-input", "large-tensor", "concurrent-runs", "runs-in-progress")
 
 
@@ -37,7 +39,7 @@ def with_kill(result: Result, ledger: Ledger, kill: Kill | None, limit: int | No
         return result
     if not kill:
         limit = int(ledger.header["refused_under"]) or limit
-    runs = _with_stacks([*(runs_in_progress(ledger) if kill else ()), *refused])
+    runs = _completed([*(runs_in_progress(ledger) if kill else ()), *refused])
     out_of_memory = (kill.by_kernel if kill else True) or None
     result = replace(result, killed=Killed(out_of_memory, limit, runs, int(ledger.header["refused_runs"])))
     return _explained(result, kill)
@@ -45,13 +47,18 @@ def with_kill(result: Result, ledger: Ledger, kill: Kill | None, limit: int | No
 
 def with_later_kill(result: Result, runs: Sequence[RecordedRun], kill: Kill) -> Result:
     """The last result of a process that was killed later, together with its watch."""
-    killed = Killed(kill.by_kernel or None, kill.limit, _with_stacks(runs))
+    killed = Killed(kill.by_kernel or None, kill.limit, _completed(runs))
     return _explained(replace(result, killed=killed), kill)
 
 
-def _with_stacks(recorded: Sequence[RecordedRun]) -> list[RunInProgress]:
+def _completed(recorded: Sequence[RecordedRun]) -> list[RunInProgress]:
     stacks = whole_stacks([each.site for each in recorded], name_addresses)
-    return sorted((replace(run, stack=stacks[site]) for run, site in recorded), key=lambda run: -run.need)
+    declared = {path: declared_shapes(Path(path)) for path in {run.path for run, _ in recorded} if path}
+    runs = []
+    for run, site in recorded:
+        dims = sizes_in_run(declared[run.path], run.input_shapes) if run.path and run.input_shapes else None
+        runs.append(replace(run, stack=stacks[site], dims=dims))
+    return sorted(runs, key=lambda run: -run.need)
 
 
 def _explained(result: Result, kill: Kill | None) -> Result:
@@ -75,7 +82,7 @@ def _explained(result: Result, kill: Kill | None) -> Result:
 
 def _to_blame(runs: Sequence[RunInProgress], process: int) -> list[RunInProgress]:
     total = sum(run.need for run in runs)
-    if total < max(LEAST_BYTES, LEAST_SHARE * process):
+    if total < max(NOTABLE_BYTES, LEAST_SHARE * process):
         return []
     return [run for run in runs if run.need >= LEAST_SHARE * runs[0].need]
 

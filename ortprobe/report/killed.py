@@ -12,7 +12,7 @@ class RunInProgress:
     """`model` is the name of the model's file, and `path` is as the program gave it.
 
     It had taken `bytes`, resident or not, and `pattern` of those for a memory pattern. `refused` is the size
-    of the allocation that made it fail.
+    of the allocation that made it fail. `dims` has the size of each open dimension, if the model was found.
     """
 
     model: str | None = None
@@ -23,6 +23,7 @@ class RunInProgress:
     bytes: int = 0
     pattern: int = 0
     refused: int | None = None
+    dims: dict[str, int] | None = None
 
     @property
     def need(self) -> int:

@@ -56,11 +56,25 @@ def refusal_line(killed: Killed, run: RunInProgress) -> str:
     return f"{failed}: {round_size(run.refused or 0)} was refused to {_run_text(run)}"
 
 
+def _dim_flags(dims: dict[str, int]) -> list[str]:
+    """The first dimension that can shrink gets a range. That is usually the batch."""
+    varied = next((name for name, size in dims.items() if size > 1), None)
+    values = (f"{name}={'1..' * (name == varied)}{size}" for name, size in dims.items())
+    return [f"--dim {shlex.quote(value)}" for value in values] if varied else []
+
+
 def _smaller_input(run: RunInProgress, limit: int | None) -> list[str]:
-    model, size = shlex.quote(run.path or "MODEL"), f"{limit // 10**6}MB" if limit else "SIZE"
+    command = f"ortprobe profile {shlex.quote(run.path or 'MODEL')}"
+    flags = ["--dim NAME=LOW..HIGH"] if run.dims is None else _dim_flags(run.dims)
+    if not flags:
+        return [
+            "the model takes no smaller input, so raise the limit or export it for one; "
+            f"to see what it needs, and which node sets the peak:\n  {command}"
+        ]
+    size = f"{limit // 10**6}MB" if limit else "SIZE"
     return [
         "to lower the peak, give it a smaller input: split the batch, or cap the length or the resolution",
-        f"to find the largest that fits: ortprobe profile {model} --dim NAME=LOW..HIGH --fit {size}",
+        f"to find the largest that fits:\n  {command} {' '.join(flags)} --fit {size}",
     ]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ortprobe.system import linux
 
-# The kernel counts a kill at once. A large process takes seconds to end, and may be reaped late.
+# The kernel counts a kill at once. A large process then takes seconds to end.
 _RECENT_SECONDS = 10.0
 # By the controller's name in /proc/PID/cgroup, which is empty in version 2: the folder and the file.
 _COUNTERS = {"memory": ("memory", "memory.oom_control"), "": ("", "memory.events")}
@@ -63,9 +63,10 @@ class MemoryGroup:
         if count > self._count:
             self._count, self._latest_kill = count, time.monotonic()
 
-    def has_just_killed(self) -> bool:
+    def has_killed(self, last_seen: float | None = None) -> bool:
+        """Whether a kill came after a process was `last_seen` alive, or just before. The default is now."""
         self.look()
-        return time.monotonic() - self._latest_kill < _RECENT_SECONDS
+        return self._latest_kill > (last_seen or time.monotonic()) - _RECENT_SECONDS
 
 
 def membership_of(pid: int | str) -> str | None:

@@ -5,12 +5,16 @@ import signal
 import sys
 
 import pytest
-from support import inspecting
+from support import inspecting, models
 from support.cli import run_ortprobe
 from support.processes import wait_until
 from support.serving import serving
 from support.watching import FIXTURES, assert_clean, linked, marked, watch
 
+from ortprobe.inputs.dimensions import sizes_in_run
+from ortprobe.inputs.files import declared_shapes
+from ortprobe.report.killed import RunInProgress
+from ortprobe.report.kills import peak_cause
 from ortprobe.system.out_of_memory import MemoryGroup
 
 LIMIT = 600_000_000
@@ -44,7 +48,9 @@ def test_a_kill_names_the_run_in_progress_and_advises_a_smaller_input(cgroup):
     assert (done.returncode, result["signal"]) == (3, signal.SIGKILL)
     assert (result["killed"]["out_of_memory"], result["killed"]["limit"]) == (True, LIMIT)
     assert "the out-of-memory killer did it; its limit was 600 MB" in done.stderr
-    assert "--fit 600MB" in done.stderr and "no-patterns" not in done.stderr
+    assert (
+        "--dim batch=1..96 --dim length=1200 --fit 600MB" in done.stderr and "no-patterns" not in done.stderr
+    )
     assert_blames_the_large_run(result, done.stderr)
     memory = result["memory"]
     assert (memory["cause"], memory["causes"][0]["when"]) == ("larger-input", "peak")
@@ -152,6 +158,32 @@ def test_a_kill_before_the_first_interval_leaves_the_runs_and_no_earlier_verdict
     assert_blames_the_large_run(done.results[0], done.stdout)
 
 
+@pytest.mark.slow
+def test_two_runs_at_once_are_both_named_and_advised_to_take_turns():
+    (result,) = watch(*program("overlapping")).results
+    assert [run["input_shapes"] for run in result["killed"]["runs"]] == [LARGE] * 2
+    assert result["memory"]["cause"] == "concurrent-runs" and "take turns" in result["memory"]["advice"][0]
+
+
+@pytest.mark.parametrize(
+    ("shape", "given", "flags"),
+    [
+        (["batch", "seq", 8], [4, 9, 8], "m.onnx --dim batch=1..4 --dim seq=9 --fit SIZE"),
+        (["batch", "seq", "seq + 1"], [1, 9, 10], "m.onnx --dim batch=1 --dim seq=1..9 --fit SIZE"),
+        ([None, "?", -1], [4, 9, 8], "m.onnx --dim a:0,b:0=1..4 --dim a:1,b:1=9 --dim a:2,b:2=8 --fit SIZE"),
+        ([4, 9], [4, 9], "m.onnx"),
+        ([4, 9], [4], "m.onnx --dim NAME=LOW..HIGH --fit SIZE"),
+    ],
+)
+def test_the_command_in_the_advice_has_the_models_own_dimensions(tmp_path, shape, given, flags):
+    inputs = [models.tensor(name, shape) for name in "ab"]
+    path = models.save(models.serialize([], inputs, inputs), tmp_path / "m.onnx")
+    run = RunInProgress(
+        path="m.onnx", dims=sizes_in_run(declared_shapes(path), dict.fromkeys("ab", given)), bytes=1
+    )
+    assert peak_cause("larger-input", [run], 0, None).advice[-1].endswith(f"\n  ortprobe profile {flags}")
+
+
 @pytest.mark.parametrize(
     ("membership", "folder", "counter", "limit"),
     [
@@ -165,9 +197,9 @@ def test_both_versions_of_cgroups_are_read(tmp_path, monkeypatch, membership, fo
     (folder / counter).write_text("oom_kill_disable 0\noom_kill 2\n")
     (folder / limit).write_text(f"{LIMIT}\n")
     group = MemoryGroup(membership)
-    assert (group.limit, group.has_just_killed()) == (LIMIT, False)
+    assert (group.limit, group.has_killed()) == (LIMIT, False)
     (folder / counter).write_text("oom_kill_disable 0\noom_kill 3\n")
     group.look()
     (folder / counter).unlink()
     (folder / limit).unlink()
-    assert (group.limit, group.has_just_killed()) == (LIMIT, True)
+    assert (group.limit, group.has_killed()) == (LIMIT, True)

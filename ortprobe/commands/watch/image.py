@@ -57,6 +57,7 @@ class Image:
         self._keeper, self._clock, self._attached = keeper, clock, attached
         self.group = group
         self._has_asked_to_end = False
+        self._alive_at = time.monotonic()
         self._kill: Kill | None = None
         self._scanner = Scanner(ledger, keeper)
         self._first_seen = self._last_seen = clock()
@@ -72,6 +73,8 @@ class Image:
         self._process: psutil.Process | None = None
         with suppress(psutil.Error):
             self._process = psutil.Process(self.pid)
+        if attached:
+            keeper.follow_process()
 
     @property
     def is_reaped(self) -> bool:
@@ -109,6 +112,7 @@ class Image:
         rss = None
         with suppress(psutil.Error):
             rss = self._process and self._process.memory_info().rss
+        self._alive_at = time.monotonic()
         self._add_point("run", rss or None)
         self._read_memory(MemoryLog.read_if_due, alive=True)
 
@@ -233,7 +237,7 @@ class Image:
         )
         if ending.signal != signal.SIGKILL and not has_vanished:
             return ending
-        by_kernel = self.group.has_just_killed()
+        by_kernel = self.group.has_killed(self._alive_at)
         if has_vanished and (self._keeper.has_outlived_process or not by_kernel):
             return ending
         self._kill = Kill(by_kernel, self.group.limit)

@@ -74,7 +74,7 @@ def watch(
         def leave_nothing_waiting() -> None:
             """Frees what would wait for a watcher. Unless memory ran out, it may have failed on a ledger."""
             folders.end_keepers()
-            for path in [] if group.has_just_killed() else ledger_files(directory):
+            for path in [] if group.has_killed() else ledger_files(directory):
                 if linux.has_ended(pid_of(path)):
                     path.unlink(missing_ok=True)
 

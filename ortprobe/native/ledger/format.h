@@ -273,7 +273,7 @@ typedef struct {
     u32 taken;
     u32 call; /* 0 unless the rest is valid */
     u64 inputs_hash;
-    u64 bytes, pattern; /* what it has taken, and how much of that is a memory pattern */
+    u64 bytes, pattern; /* the most that it has had in use, and how much of that is a memory pattern */
     u64 refused;        /* the size of a block that it was refused */
     u32 model;          /* a text: its path */
     char op_type[36];   /* empty if it is in no known node */

@@ -6,8 +6,8 @@
 
 #include "ledger/run_file.h"
 
-/* A run that takes a block of this size takes milliseconds, so a system call for each node does not show. */
-enum { SLOW_BLOCK = 4 << 20 };
+/* A run that takes this many bytes is slow enough for a system call at each node. */
+enum { SLOW_RUN = 16 << 20 };
 /* Checking a node of an unknown layout takes system calls, so it is given up after so many. */
 enum { MOST_UNREADABLE = 64 };
 enum { PLACES_TRIED = 8 };
@@ -118,14 +118,17 @@ void runs_note_node(running_node *node) {
     if (!nodes_read_names(node)) return (void)ADD(unreadable_nodes, 1);
     copy_name(record->node, sizeof record->node, node->names.name);
     copy_name(record->op_type, sizeof record->op_type, node->names.op_type);
-    if (record->bytes >= SLOW_BLOCK) run_file_update(record, offsetof(run_record, inputs));
+    if (record->bytes >= SLOW_RUN) run_file_update(record, offsetof(run_record, inputs));
 }
 
 void runs_note_block(word address, u64 size) {
     run_record *record = self.run->record;
     if (!address && size) record->refused = size;
-    if (!address || size <= record->bytes) return;
-    record->bytes = size;
-    if (!record->op_type[0] && !LOAD(unreadable_nodes)) record->pattern = size;
-    if (size >= SLOW_BLOCK) run_file_update(record, offsetof(run_record, inputs));
+    if (!address || size < SMALLEST_TENSOR) return;
+    /* The tally has yet to count this block. */
+    u64 bytes = size + (self.tally && self.tally->now > 0 ? (u64)self.tally->now : 0);
+    if (bytes <= record->bytes) return;
+    record->bytes = bytes;
+    if (!record->op_type[0] && !LOAD(unreadable_nodes) && size > record->pattern) record->pattern = size;
+    if (bytes >= SLOW_RUN) run_file_update(record, offsetof(run_record, inputs));
 }
