@@ -1,5 +1,6 @@
 #include "hooks/exit_and_crash.h"
 
+#include <link.h>
 #include <linux/futex.h>
 #include <signal.h>
 #include <stdio.h>
@@ -102,7 +103,22 @@ static void after_exit_handlers(int status, UNUSED void *unused) {
     wait_for_scan_and_exit((word)status);
 }
 
-void process_wait_at_exit(void) { on_exit(after_exit_handlers, NULL); }
+/* Whether the executable, which is listed first, has run code before any library's constructor. A static sanitizer has. */
+static int find_preinit_code(struct dl_phdr_info *program, UNUSED size_t size, void *found) {
+    for (const Elf64_Phdr *s = program->dlpi_phdr; s < program->dlpi_phdr + program->dlpi_phnum; s++) {
+        if (s->p_type != PT_DYNAMIC) continue;
+        for (const Elf64_Dyn *entry = (const Elf64_Dyn *)(program->dlpi_addr + s->p_vaddr); entry->d_tag; entry++)
+            *(bool *)found |= entry->d_tag == DT_PREINIT_ARRAYSZ && entry->d_un.d_val;
+    }
+    return 1;
+}
+
+/* Such code may have registered exit handlers, which ending the process here would skip. The keeper serves then. */
+void process_wait_at_exit(void) {
+    bool has_preinit_code = false;
+    dl_iterate_phdr(find_preinit_code, &has_preinit_code);
+    if (!has_preinit_code) on_exit(after_exit_handlers, NULL);
+}
 
 /* The call may fail, so the other threads go on. The watcher takes them for those of a running process. */
 static word on_exec(frame *f, const binding *b) {
