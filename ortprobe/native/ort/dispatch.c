@@ -195,6 +195,7 @@ INLINE void after(visit *v, const step *s) {
     case STEP_DEFER_BLOCK: change_traits(arg(v, 0), TRAIT_DEFERRED, 0, value); break;
     case STEP_RAN: sessions_note_run(c, &v->work, s->other ? describe_inputs : describe_nothing, v); break;
     case STEP_MADE_SESSION:
+        runs_note_model(v->made, s->other ? (const char *)arg(v, s->other) : NULL);
         /* A model in memory is the second argument, and its length the third. */
         if (s->other) sessions_note_model(c, v->made, (const char *)arg(v, s->other), NULL, 0);
         else sessions_note_model(c, v->made, NULL, (const void *)arg(v, 1), arg(v, 2));

@@ -8,7 +8,6 @@
 #include "ledger/handle_table.h"
 #include "ledger/heap_table.h"
 #include "ledger/moments.h"
-#include "ort/runs.h"
 
 #define SESSION sizeof(session_record)
 
@@ -100,7 +99,6 @@ static u8 count_session(u32 origin, u64 identity, const char *path, u64 size, u3
 }
 
 void sessions_note_model(call *c, word session, const char *path, const void *bytes, u64 length) {
-    runs_note_model(session, path);
     if (!call_site(c)) return;
     INSIDE_TRACER;
     u64 hash = mix(0, length), size = path ? file_size(path) : length;

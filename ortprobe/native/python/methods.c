@@ -51,6 +51,7 @@ static void note_model(call *c, object *session, object *model) {
     char path[4096];
     python_text(model, path, sizeof path);
     bool in_memory = model && !strcmp(python_type(model), "bytes");
+    runs_note_model(python_first_member(session), in_memory ? NULL : path);
     sessions_note_model(c, python_first_member(session), in_memory ? NULL : path, in_memory ? py.PyBytes_AsString(model) : NULL,
                         in_memory ? (u64)py.PyBytes_Size(model) : 0);
 }
