@@ -8,15 +8,6 @@
 #include "ledger/intern.h"
 #include "ledger/thread.h"
 
-/* Lives on the stack of the hook that entered the node. */
-typedef struct running_node {
-    struct running_node *outer;
-    word info;     /* ORT's OpKernelInfo */
-    word *trusted; /* set once the layout has been confirmed for this kernel class; may be NULL */
-    enum { NODE_UNREAD, NODE_READ, NODE_UNREADABLE } state;
-    node_names names;
-} running_node;
-
 /* Declare the node with ON_LEAVING(node_leave). */
 INLINE void node_enter(running_node *n, word info, word *trusted) {
     n->outer = self.node;

@@ -1,6 +1,8 @@
 #include "ledger/tally.h"
 
-#include "calls/nodes.h"
+#include "ledger/intern.h"
+#include "ledger/running_node.h"
+#include "ledger/thread.h"
 
 /* Atomic, because threads run one session, and from one place, at once. */
 static void add_to_runs(tally *t, int64_t bytes) {
