@@ -85,6 +85,15 @@ def test_watch_fails_on_a_peak_that_is_gone_again(folder):
 
 
 @pytest.mark.slow
+def test_a_peak_that_the_tracer_did_not_see_fails_too(folder):
+    write_script(folder / "app.py", f"\n    b'x' * 250_000_000{SERVE}\n    serve(load(), 8)")
+    (finding,) = run_ortprobe(
+        "watch", "--max-peak", "170MB", "--", sys.executable, "app.py", cwd=folder
+    ).failing
+    assert finding["bytes"] > 200e6 and "before ONNX Runtime was loaded" in finding["detail"]
+
+
+@pytest.mark.slow
 def test_check_and_run_have_budgets(folder):
     flags = ("--max-peak", "170MB", "--iterations", 3)
     done = run_ortprobe(

@@ -27,8 +27,9 @@ def within_budget(call: Callable[[], None], budget: Budget, name: str) -> Result
         log, scope = MemoryLog(tracer, memory), Scope(tracer, from_start=True)
         gc.collect()
         tracer.refresh()
-        log.read(0, is_start=True)
         linux.reset_peak()
+        log.read(0, is_start=True)
+        linux.reset_peak()  # the reading itself takes memory
         tracer.restart_peak()
         before, began = _resident("VmRSS"), time.monotonic()
         call()
@@ -43,7 +44,7 @@ def within_budget(call: Callable[[], None], budget: Budget, name: str) -> Result
         fields = scope.memory(log.readings(), seen)
     if (found := fields["memory"]) and found.start:
         before += found.end.own - found.start.own
-    return Result(name, budget.findings(peak - before, after - before), **fields)
+    return Result(name, budget.findings(peak - before, after - before, found), **fields)
 
 
 def _resident(field: str) -> int:

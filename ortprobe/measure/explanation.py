@@ -56,6 +56,7 @@ def explain(readings: Readings, reader: HoldingsReader, *, has_threshold: bool) 
         start=readings.start.usage,
         timeline=readings.timeline,
         notes=readings.notes,
+        highest_rss=readings.highest_rss or None,
         device=device if device.peak else None,
     )
     first = next((each for each in reasons if each.when != "load"), None)

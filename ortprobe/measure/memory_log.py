@@ -67,7 +67,7 @@ class MemoryLog:
         self._timeline: Timeline[Usage] = Timeline()
         self._due = 0.0
         self._has_ended = False
-        self._device_peak = 0
+        self._device_peak = self._highest_rss = 0
         self._start: Reading | None = None
         self._peak: Reading | None = None
         self._working_peak: Reading | None = None
@@ -98,6 +98,7 @@ class MemoryLog:
             reading = self._latest = self._accounts.read(at, has_ended=has_ended)
             self._timeline.add(reading.usage)
             self._device_peak = max(self._device_peak, reading.device)
+            self._highest_rss = max(self._highest_rss, self._memory.highest())
             if is_start or not self._start:
                 self._start = reading
             self._peak = _highest([self._peak, reading])
@@ -159,4 +160,5 @@ class MemoryLog:
             self._device_peak,
             [*residency.notes, *self._latest.earlier.notes],
             residency.managed and residency.managed.language,
+            highest_rss=self._highest_rss,
         )

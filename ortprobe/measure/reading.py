@@ -94,6 +94,7 @@ class Readings:
     notes: list[str] = field(default_factory=list)
     managed: Language | None = None
     frees_on_purpose: bool = False
+    highest_rss: int = 0
     attached: bool = False
 
     @property

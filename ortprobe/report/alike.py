@@ -42,7 +42,7 @@ class AlikeResults:
         if total > self._most:
             worst = max((member for _, member in members), key=_weight)
             memories = [member.memory for _, member in members if member.memory]
-            highest = max(memories, key=lambda memory: memory.peak.rss, default=None)
+            highest = max(memories, key=lambda memory: memory.highest_rss or memory.peak.rss, default=None)
             members[:] = [(members[0][0], replace(worst, processes=total, memory=highest))]
 
     def by_order(self) -> dict[int, Result]:

@@ -149,6 +149,7 @@ class Memory:
     `explanation` has the evidence for the cause, a sentence each. `notes` say what could not be known.
     `causes` are all the large ones, largest first. `had_grown`: most of `cause` is from before an attach or
     a fork.
+    `highest_rss` is the kernel's own record of the peak.
     """
 
     peak: Usage
@@ -162,6 +163,7 @@ class Memory:
     notes: list[str] = field(default_factory=list)
     device: DeviceMemory | None = None
     causes: list[MemoryCause] = field(default_factory=list)
+    highest_rss: int | None = None
     had_grown: bool = False
 
     def with_causes(self, causes: list[MemoryCause]) -> Memory:

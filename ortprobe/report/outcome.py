@@ -132,7 +132,7 @@ def report_text(report: Report) -> str:
     if len(failing) > _MOST_FINDINGS:
         parts.append(f"and {len(failing) - _MOST_FINDINGS:,} more: see report.findings")
     for result in report.results:
-        if result.memory and result.is_over_budget:
+        if result.memory and result.memory.causes and result.is_over_budget:
             parts += _causes(result.memory)
         why = messages.reason(result)
         if why is not None and (result.error is not None or report.verdict == "inconclusive"):

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ortprobe.system.linux import available_memory, open_memory
+from ortprobe.system.linux import available_memory, open_memory, status_field
 from ortprobe.text import size as size_text
 
 PAGE = mmap.PAGESIZE
@@ -129,6 +129,14 @@ class ProcessMemory:
         """RSS, and how much of it is files and shared memory."""
         _, resident, shared, *_ = next(self._lines("statm"), "0 0 0").split()
         return int(resident) * PAGE, int(shared) * PAGE
+
+    def highest(self) -> int:
+        """The most RSS that the kernel has counted, or 0 if it does not say."""
+        for pid in self._tasks:
+            with suppress(OSError):
+                if kilobytes := status_field(pid, "VmHWM"):
+                    return 1024 * int(kilobytes)
+        return 0
 
     def mappings(self, *, measured: bool = False) -> list[Mapping]:
         """Its mappings. With `measured`, the kernel counts the pages of each, which takes time."""
