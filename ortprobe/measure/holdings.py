@@ -203,6 +203,7 @@ class HoldingsReader:
         sessions = {key: replace(each) for key, each in reading.sessions.items()}
         places = self._places(reading, sessions)
         places += self._take_runs_in_progress(reading, places)
+        places = self._by_line(places)
         _fit(reading.usage.parts, places, list(sessions.values()))
         holders = []
         for place in (each for each in places if not each.is_running):
@@ -436,6 +437,21 @@ class HoldingsReader:
             holder=replace(holder, place=("finding", head.key), leaked=is_leak, once=False),
             site=head.site,
         )
+
+    def _by_line(self, places: list[_Place]) -> list[_Place]:
+        """Adds up the outputs that one finding has from one line, which a JIT gives several addresses."""
+        found: dict[Hashable, _Place] = {}
+        for index, each in enumerate(places):
+            holder = each.holder
+            key: Hashable = index
+            is_findings = isinstance(holder.place, tuple) and holder.place[0] == "finding"
+            if is_findings and holder.kind == "outputs" and each.site and not each.is_running:
+                line = self._seen.stacks.source_place(each.site)
+                key = (line, holder.resource, holder.model, holder.leaked, each.is_buffers)
+            if (known := found.setdefault(key, each)) is not each:
+                size, count = known.holder.bytes + holder.bytes, known.holder.count + holder.count
+                known.holder = replace(known.holder, bytes=size, count=count)
+        return list(found.values())
 
     def _take_runs_in_progress(self, reading: Reading, places: list[_Place]) -> list[_Place]:
         """Takes what runs in progress have in use out of the places, and returns that."""

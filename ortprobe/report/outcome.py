@@ -105,6 +105,10 @@ def memory_change(memory: Memory) -> str:
     return f"memory grew from {start} to {end}{spike}" if start else f"memory grew to {end}{spike}"
 
 
+# Causes that may be the leak itself, if it is of these handles and the program still points to them.
+_KEPT_HANDLES: dict[str | None, str] = {"outputs-kept": "OrtValue", "sessions-kept": "OrtSession"}
+
+
 def memory_headline(memory: Memory, result: Result, report: Report | None = None) -> str:
     """The first line of the answer about memory. With a `report` that says "no leak", so does it."""
     change = memory_change(memory)
@@ -112,7 +116,10 @@ def memory_headline(memory: Memory, result: Result, report: Report | None = None
         return f"a run was refused memory, in a process of {round_size(memory.peak.rss)}"
     if memory.cause == "leak" and _has_leak([result]):
         return f"{change}; the main cause is a leak"
-    if memory.cause not in (None, "leak", "unknown") and _has_leak([result]):
+    leaked = {finding.resource for finding in result.findings if finding.kind == "leak"}
+    if _KEPT_HANDLES.get(memory.cause) in leaked - {None}:
+        return change
+    if memory.cause not in (None, "leak", "unknown") and leaked:
         return f"{change}; the leak is not the main cause"
     if memory.cause and report and label(report.verdict, report.results) == NO_LEAK:
         return f"{NO_LEAK}, but {change}"

@@ -33,6 +33,8 @@ def test_forgotten_results_are_one_finding_at_their_line():
     finding = only_fault(done, kind="leak", resource="OrtValue", count=600, language="c#", at_fault="caller")
     assert places(finding)[:2] == CALLERS
     assert f"Program.cs:{CALLERS[0][1]} in Program.Infer\n" in done.stderr
+    causes = [cause["cause"] for cause in done.results[0]["memory"]["causes"]]
+    assert causes.count("outputs-kept") + causes.count("leak") == 1
 
 
 def test_what_a_finalizer_releases_fails_with_its_count_and_the_memory_that_waited():

@@ -44,6 +44,10 @@ HEADLINES = {
     "a peak much like the end": (server(memory=memory(0, 500, 478)), f"no leak, but {GREW}"),
     "a leak": (server(domain_leak(), memory=memory(cause="leak")), f"{GREW}; the main cause is a leak"),
     "a leak beside it": (server(domain_leak(), memory=memory()), f"{GREW}; the leak is not the main cause"),
+    "a leak that is kept": (
+        server(domain_leak(resource="OrtValue"), memory=memory(cause="outputs-kept")),
+        GREW,
+    ),
     "a leak and no cause": (server(domain_leak(), memory=memory(cause="unknown")), GREW),
     "inconclusive": (server(memory=memory(), error="killed"), GREW),
     "flat": (server(memory=flat_memory()), "memory hardly grew, and ended at 171 MB"),
