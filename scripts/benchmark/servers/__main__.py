@@ -4,6 +4,8 @@
       Runs 300 seeds from 1000 on. Prints the totals, and each wrong seed with its scenario.
   python -m scripts.benchmark.servers 1017
       Runs one seed. Prints ortprobe's own output, the scenario and the score.
+  python -m scripts.benchmark.servers 1000 100 --memory
+      Scores the causes of memory, on programs with one to three of known size.
 
 `python -m scripts.benchmark --sections servers` adds LeakSanitizer, and can score another ortprobe.
 """
@@ -22,7 +24,7 @@ from ortprobe.api.search import find_library
 from ortprobe.errors import UsageError
 
 from ..bench import ORTPROBE, BenchmarkError
-from . import scenario, section
+from . import memory, scenario, section
 
 
 def _arguments() -> argparse.Namespace:
@@ -36,6 +38,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="how many at once (default: 1)")
     kinds = sorted({kind or "none" for kind in scenario.FAULTS})
     parser.add_argument("--fault", choices=kinds, help="only those of the seeds that have this fault")
+    parser.add_argument("--memory", action="store_true", help="score the causes of memory, and not leaks")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep each run's command and report here")
     parser.add_argument("--lib", help="the ONNX Runtime library (default: as ortprobe finds it)")
     args = parser.parse_args()
@@ -49,6 +52,8 @@ def _arguments() -> argparse.Namespace:
 
 
 def _run(args: argparse.Namespace, folder: Path) -> str:
+    if args.memory:
+        return memory.section(folder, args.seeds, jobs=args.jobs)
     library = find_library(args.lib).absolute()
     if args.count > 1:
         return section.section(library, folder, args.seeds, ORTPROBE, audit=False, jobs=args.jobs)
