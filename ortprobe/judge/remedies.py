@@ -131,7 +131,7 @@ def _of_runs(reason: Reason, model: Model, threshold: tuple[Setting, ...]) -> It
         for_peak = [Remedy(("take-turns",), "peak", size - size * runs.need // runs.together)]
     else:
         for_peak = [Remedy(("smaller-input",), "peak", size // 2)]
-    excess = size - int(ARENA_SLACK * runs.together)
+    excess = size - int(ARENA_SLACK * runs.together * max(model.alive, 1))
     if reason.cause == "large-tensor":
         # Once a small tensor has split its region, it takes a second one, with or without a memory pattern.
         if model.arena_free and 4 * excess >= size:
