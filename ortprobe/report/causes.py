@@ -119,7 +119,10 @@ def _at(stack: tuple[Frame, ...], word: str = " at") -> str:
     if inner is not own and (library := package_of(inner.file or "")):
         return f"{text}, through {library} ({os.path.basename(inner.file or '')}:{inner.line})"
     # One helper often makes every call, and then its caller tells them apart.
-    caller = messages.own_frame(stack[stack.index(own) + 1 :])
+    outer = stack[stack.index(own) :]
+    caller = messages.own_frame(
+        tuple(each for each in outer if (each.file, each.line) != (own.file, own.line))
+    )
     is_helper = caller and is_python(own) and own.function != "<module>" and messages.is_users(caller)
     return f"{text} (called from {place(caller)})" if caller and is_helper else text
 

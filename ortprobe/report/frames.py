@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
 
 from ortprobe.text import printable
 
 # C++ names can run to thousands of characters. Full stacks keep them whole.
 _LONGEST_FUNCTION = 90
-# Where pip, npm, Go and Cargo put packages. The tracer knows Python's too: see native/python/stack.c.
+# Where pip, npm, Go and Cargo put packages. The tracer knows Python's too: see native/python/packages.c.
 _PACKAGE = re.compile(
     r".*(?:-packages/([^/.]+)|/node_modules/((?:@[^/]+/)?[^/]+)|/pkg/mod/[^@]*?([^/@]+)@"
     r"|/\.cargo/registry/src/[^/]+/([^/]+?)-\d)"
@@ -52,15 +55,20 @@ def is_javascript(frame: Frame) -> bool:
     return frame.offset is None and re.search(r"\.[cm]?[jt]sx?$", frame.file or "") is not None
 
 
+@cache
 def package_of(path: str) -> str | None:
     """The installed package that a file belongs to, such as "numpy"."""
-    found = _PACKAGE.search(path)
-    return found and next(filter(None, found.groups()))
+    if found := _PACKAGE.search(path):
+        return next(filter(None, found.groups()))
+    # `pip install --target` puts a package into any folder, with its metadata beside it.
+    folders = accumulate(path.split("/")[:-1], "{}/{}".format)
+    top = next((folder for folder in folders if os.path.exists(f"{folder}/__init__.py")), None)
+    return os.path.basename(top) if top and glob.glob(f"{glob.escape(top)}-*.dist-info") else None
 
 
 def is_standard(frame: Frame) -> bool:
     """Whether it is in the standard library of Python or of Node."""
-    return bool(frame.file and _STANDARD_LIBRARY.search(frame.file) and not package_of(frame.file))
+    return bool(frame.file and _STANDARD_LIBRARY.search(frame.file) and not _PACKAGE.search(frame.file))
 
 
 def is_installed(frame: Frame) -> bool:

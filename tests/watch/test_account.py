@@ -38,7 +38,8 @@ def watched(tmp_path_factory):
         "layers_large.onnx": memory_models.layers(400, 127),
         "medium.onnx": memory_models.layers(20, 768),
         "folding.onnx": memory_models.folding(16, 1250),
-        "site-packages/embedder/__init__.py": LIBRARY.encode(),
+        "vendored/embedder/__init__.py": LIBRARY.encode(),
+        "vendored/embedder-1.0.dist-info/METADATA": b"",
     }
     for name, data in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

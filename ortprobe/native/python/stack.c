@@ -7,12 +7,13 @@
 #include "hooks/application.h"
 #include "ledger/intern.h"
 #include "ledger/thread.h"
+#include "python/packages.h"
 #include "python/raw_frames.h"
 
 /* A stack has its innermost frames, and then the first that is in no installed package. The package's own wrappers take
  * up to three frames before those. */
 enum { CALL_SHOWN = 6, NEAR_FRAMES = CALL_SHOWN + 3, ALLOCATION_SHOWN = 2, MOST_FRAMES = 128 };
-enum { LONGEST_NAME = 512, LONGEST_FRAME = 2 * LONGEST_NAME + 16, ID_BITS = 24 };
+enum { LONGEST_FRAME = 2 * LONGEST_NAME + 16, ID_BITS = 24 };
 /* In place of a text: the near frames are all in packages. */
 enum { LOOK_FURTHER = 1 };
 
@@ -22,12 +23,6 @@ static u64 known[4096];
 static u64 *known_slot(u64 hash) { return &known[hash % LENGTH(known)]; }
 static bool is_for(u64 entry, u64 hash) { return !((entry ^ hash) >> 32); }
 static u32 remember(u64 hash, u32 place) { return STORE(*known_slot(hash), hash >> 32 << 32 | place), place; }
-
-/* As is_installed() in ortprobe/report/frames.py. */
-static bool is_installed(const char *file) {
-    return strstr(file, "-packages/") || strstr(file, "/lib/python3") || strstr(file, "/lib64/python3") ||
-           !strncmp(file, "<frozen ", 8);
-}
 
 /* The text of a stack in the making. It has room for one frame more than are `wanted`. */
 typedef struct {
@@ -41,7 +36,7 @@ typedef struct {
 /* Takes the frame whose names have been filled in. Returns whether the stack is complete. */
 static bool add_frame(spelling *s, int line) {
     if (!s->length && strstr(s->file, "/onnxruntime/capi/")) return false;
-    bool is_users = !is_installed(s->file);
+    bool is_users = !python_is_installed(s->file);
     if (s->wanted-- > 0 || is_users)
         s->length += (size_t)sprintf(s->text + s->length, "%d\x1f%s\x1f%s\x1e", line, s->function, s->file);
     s->has_users |= is_users;
