@@ -12,6 +12,7 @@ import numpy as np
 
 from ortprobe import contract
 from ortprobe.judge.evidence import Ids, Snapshot, among
+from ortprobe.judge.rising import RISES
 from ortprobe.ledger import layout
 from ortprobe.ledger.reader import Ledger
 from ortprobe.ledger.sites import ORIGIN_MASK
@@ -80,7 +81,7 @@ class Accounts:
         sizes = np.where(_is_measured(ledger, sites), _column(sites, residency.sites), sizes)
         alive = {key: int(record["alive"]) for key, record in records.items()}
         reading = self._split(Snapshot(sites, numbers, sizes), records, alive, residency, at)
-        return replace(reading, is_loading=is_loading)
+        return replace(reading, is_loading=is_loading and not _loading_is_work(records))
 
     def noted(self, moment: int, at: float, near: Residency) -> Reading | None:
         """A moment that the tracer has noted. What it cannot measure is taken from a `near` reading."""
@@ -109,7 +110,7 @@ class Accounts:
         )
         alive = {key: int(record["noted_alive"][moment]) for key, record in records.items()}
         reading = self._split(Snapshot(sites, numbers, sizes), records, alive, residency, at)
-        return replace(reading, is_loading=bool(loads))
+        return replace(reading, is_loading=bool(loads) and not _loading_is_work(records))
 
     def base(self) -> dict[str, int] | None:
         """The parts as ORT was loaded."""
@@ -192,6 +193,11 @@ class Accounts:
         for call, row in zip(distinct.tolist(), rows.astype(np.int64), strict=True):
             sums[self._role_of(call)] += row
         return {role: _Sums(*row.tolist()) for role, row in sums.items()}
+
+
+def _loading_is_work(records: Mapping[int, Any]) -> bool:
+    """Whether sessions come and go. A peak during a load is then one of the work, and not of starting up."""
+    return any(int(record["made"]) - int(record["alive"]) >= RISES for record in records.values())
 
 
 def _is_measured(ledger: Ledger, sites: Ids) -> Any:
