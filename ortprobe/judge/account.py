@@ -246,7 +246,8 @@ def _with_peak(at_end: list[Reason], at_peak: list[Reason], gone: int) -> list[R
         # While one more session loads, it takes more than it keeps.
         if not (kept and reason.cause == "sessions-kept"):
             when: When = "load" if reason.when == "load" else "peak"
-            extras.append(replace(reason, when=when, bytes=reason.bytes - kept))
+            more = reason.bytes - kept
+            extras.append(replace(reason, when=when, bytes=more, is_more=kept >= max(more, NOTABLE_BYTES)))
     found = list(at_end)
     # What has a name comes first. At a peak, the rest of a part is known less well.
     named = [reason for reason in extras if not _is_remainder(reason)]

@@ -68,7 +68,7 @@ class Remedy:
 def remedies(reason: Reason, *, can_lower_threshold: bool = True) -> list[Remedy]:
     """Best first. `can_lower_threshold`: malloc is glibc's, and its threshold for mapping is not set yet."""
     threshold: tuple[Setting, ...] = ("mmap-threshold",) if can_lower_threshold else ()
-    found = _remedies(reason, threshold)
+    found = () if reason.is_more else _remedies(reason, threshold)
     # One that gives back less than any cause has is not worth a change.
     return [each for each in found if 2 * each.bytes >= notable(0)]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ortprobe.report import messages
 from ortprobe.report.advice import Remedy, word_remedies
@@ -143,6 +143,8 @@ def _explanation(reason: Reason, process: Process) -> Iterator[str]:
     if reason.cause == "unknown" and reason.smaller:
         names = ", ".join(f"{each.cause} {round_size(each.bytes)}" for each in reason.smaller[:_MOST_SHAPES])
         yield f"{size} is unexplained, since it lies in many small amounts: {names}"
+    elif reason.is_more:
+        yield f"at the peak, {size} more was {next(_evidence(reason, process))}"
     elif reason.smaller:
         yield f"{size} {verb} in {len(reason.smaller):,} smaller amounts of the kind `{reason.cause}`"
         yield "the largest: " + next(_explanation(reason.smaller[0], process))
@@ -164,7 +166,7 @@ def _evidence(reason: Reason, process: Process) -> Iterator[str]:
     else:
         yield "memory that has been freed, and that malloc keeps for reuse"
         if reason.formerly:
-            yield "at the peak, " + next(_explanation(reason.formerly, process))
+            yield "at the peak, " + next(_explanation(replace(reason.formerly, is_more=False), process))
 
 
 def _of_model(reason: Reason, model: Model, name: str) -> Iterator[str]:

@@ -154,6 +154,7 @@ class Reason:
     """`bytes` that have one cause. No byte is in two reasons.
 
     It is about a `model` or a `holder`, or stands for the `smaller` reasons that are too small to list.
+    `is_more`: it is what a larger reason had in addition at the peak.
     For memory that has been freed, `formerly` is what held most of it at the peak, and `at_peak` how much
     of it malloc held free even then.
     """
@@ -165,6 +166,7 @@ class Reason:
     holder: Holder | None = None
     smaller: Sequence[Reason] = field(default=(), repr=False)
     formerly: Reason | None = None
+    is_more: bool = False
     at_peak: int = 0
 
     @property
