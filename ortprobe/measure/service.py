@@ -54,13 +54,17 @@ class _Member:
     anonymous_pss: int
 
     @property
+    def mapped(self) -> int:
+        return self.rss - self.anonymous
+
+    @property
     def shared(self) -> int:
         return self.rss - self.private
 
     @property
     def shares_data(self) -> bool:
         """Whether it shares more than code: pages from before a fork, mapped weights or shared memory."""
-        mapped = self.rss - self.anonymous - self.usage.parts["files"] if self.usage else 0
+        mapped = self.mapped - self.usage.parts["files"] if self.usage else 0
         return max(self.anonymous - self.anonymous_pss, min(mapped, self.rss - self.pss)) >= _NOTABLE_BYTES
 
 
@@ -115,13 +119,23 @@ def _member(pid: int, family: bytes, usage: Usage | None) -> _Member | None:
     return None
 
 
+def _is_vfork(new: _Member, members: Mapping[int, _Member]) -> bool:
+    """Whether a new process is in its parent's memory, as until a spawned program starts.
+
+    A real fork begins with none of the pages of its parent's files.
+    """
+    with suppress(OSError):
+        parent = members.get(int(linux.status_field(new.pid, "PPid") or 0))
+        return bool(parent and parent.family == new.family and new.mapped >= (1 - _CHANGED) * parent.mapped)
+    return True
+
+
 def _parts(member: _Member, sharing: _Sharing) -> dict[str, int]:
     """Parts that add up to its PSS. What it has gained since its `usage` was read goes to the rest."""
-    in_maps = member.rss - member.anonymous
     own: Mapping[str, float] = (
         member.usage.parts
         if member.usage
-        else {name: in_maps * part for name, part in sharing.mapped.items()}
+        else {name: member.mapped * part for name, part in sharing.mapped.items()}
     )
     anonymous_saved = member.anonymous - member.anonymous_pss
     mapped_saved = member.rss - member.pss - anonymous_saved
@@ -162,13 +176,11 @@ class ServiceMeter:
         if not usages or time.monotonic() < self._ended_at + wait * self._cost:
             return
         began, families = time.process_time(), self._families()
-        # A child of vfork has all of its parent's memory for a moment, and would count it twice.
-        settled = {pid: family for pid, family in families.items() if pid in usages or pid in self._listed}
-        is_wanted = has_several or len(_users(settled, usages)) > 1
-        members = self._members(settled, usages) if is_wanted else []
+        is_wanted = has_several or len(_users(families, usages)) > 1
+        members = self._members(families, usages) if is_wanted else []
         # What a process shared passes to the others as it ends, and could count twice too.
         is_sound = all(_family_of(member.pid) == member.family for member in members)
-        self._has_newcomers = len(settled) < len(families)
+        self._has_newcomers = not self._listed.issuperset(families)
         self._listed, self._rss, self._cost = set(families), rss, time.process_time() - began
         if members and is_sound:
             service = self._service(members, usages, may_read=time.monotonic() >= self._state_due)
@@ -193,7 +205,11 @@ class ServiceMeter:
         return {pid: family for pid in pids if linux.name_of(pid) != KEEPER and (family := _family_of(pid))}
 
     def _members(self, families: Mapping[int, bytes], usages: Mapping[int, Usage | None]) -> list[_Member]:
-        return [each for pid, family in families.items() if (each := _member(pid, family, usages.get(pid)))]
+        found = {
+            pid: each for pid, family in families.items() if (each := _member(pid, family, usages.get(pid)))
+        }
+        known = {*usages, *self._listed}
+        return [each for pid, each in found.items() if pid in known or not _is_vfork(each, found)]
 
     def _service(
         self, members: list[_Member], usages: Mapping[int, Usage | None], *, may_read: bool

@@ -32,6 +32,8 @@ from ortprobe.system.out_of_memory import MemoryGroup, membership_of
 
 # So many ended processes may hold on to their memory while they wait for a scan. Further ones get none.
 BACKLOG = 32
+# The service is not asked more often whether a measurement is due, as that takes a look at every process.
+_SERVICE_SECONDS = 0.05
 _EVERYTHING = np.iinfo(np.uint32).max
 
 
@@ -69,7 +71,7 @@ class ProcessTable:
         self._group = group or MemoryGroup.of_this_process()
         self._newest_group = self._group
         self._meter = ServiceMeter(supervisor, opener, self._read_usage) if supervisor else None
-        self._has_result = False
+        self._service_due, self._has_result = 0.0, False
         self._began = time.monotonic()
         self._news = News()
         self._live: list[Image] = []
@@ -102,9 +104,13 @@ class ProcessTable:
         for image in list(over)[:BACKLOG]:
             self._close(image, is_replaced=image in replaced)
         self._settle_estates()
-        if self._meter:
-            self._meter.measure_if_due(self._usages(), has_several=self._has_result)
         return self._news
+
+    def _measure_service(self) -> None:
+        """Comes between the readings of processes, since a service may not last as long as all of those."""
+        if self._meter and time.monotonic() >= self._service_due:
+            self._meter.measure_if_due(self._usages(), has_several=self._has_result)
+            self._service_due = time.monotonic() + _SERVICE_SECONDS
 
     def _usages(self, ledgers: Collection[str] = ()) -> dict[int, Usage | None]:
         wanted = (image for image in self._live if image.ledger.path.name in ledgers or not ledgers)
@@ -146,6 +152,7 @@ class ProcessTable:
             image.ledger.is_waiting for image in self._live
         )
         for image in self._live:
+            self._measure_service()
             if image in ended:
                 image.let_go(in_a_hurry=waiting > BACKLOG)
             elif image.ledger.is_waiting:
