@@ -17,7 +17,7 @@ from ortprobe.ledger import layout
 from ortprobe.ledger.reader import Ledger
 from ortprobe.ledger.sites import ORIGIN_MASK
 from ortprobe.measure.earlier import EarlierReader
-from ortprobe.measure.reading import Reading, SessionBytes
+from ortprobe.measure.reading import Earlier, Reading, SessionBytes
 from ortprobe.measure.residency import Residency, ResidencyReader
 from ortprobe.report.memory import Usage
 from ortprobe.state import balanced
@@ -70,6 +70,8 @@ class Accounts:
         self._device_resources = contract.device_resources()
         self._role_of = cache(lambda call: role_of(ledger, call))
         self.latest: Residency | None = None
+        # Kept, because a noted moment is split when the memory may be closed.
+        self._latest_earlier = Earlier()
 
     def read(self, at: float, *, has_ended: bool = False) -> Reading:
         """Raises OSError if the memory has gone. Once the process `has_ended`, its keeper has the memory."""
@@ -80,6 +82,7 @@ class Accounts:
         residency = self.latest = self.residency.read(busy, has_ended=has_ended)
         sizes = np.where(_is_measured(ledger, sites), _column(sites, residency.sites), sizes)
         alive = {key: int(record["alive"]) for key, record in records.items()}
+        self._latest_earlier = self.earlier.read(records)
         reading = self._split(Snapshot(sites, numbers, sizes), records, alive, residency, at)
         return replace(reading, is_loading=is_loading and not _loading_is_work(records))
 
@@ -146,7 +149,7 @@ class Accounts:
         )
         sums = self._by_role(traits.calls, columns)
         sessions = _sessions(sums, records, alive, residency.stack)
-        earlier = self.earlier.read(records)
+        earlier = self._latest_earlier
         earlier_heap = earlier.add_to(sessions)
         beyond_host = _fit_into_arenas(sessions)
 

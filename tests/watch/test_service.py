@@ -60,7 +60,7 @@ def test_preloaded_workers_count_their_weights_once_in_every_output(tmp_path):
         assert_counted_once(wait_until(has_them_all, 300)["service"], pss)
         done = server.snapshot(pid=server.process.pid)
         families = {each.name: each.samples for each in text_string_to_metric_families(metrics.read_text())}
-        server.finish()
+        assert server.finish() == 0, server.errors
         shown = server.errors
     assert_counted_once(done.report["service"], pss)
     assert done.report["service"]["parts"]["application"] > 4 * 20e6
