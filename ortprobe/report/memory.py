@@ -46,8 +46,6 @@ Cause = Literal[
 ]
 # Memory came with loading, or later and is still there, or is gone again.
 When = Literal["load", "growth", "peak"]
-# The languages in which advice has lines to paste.
-Language = Literal["python", "c", "c++", "javascript"]
 
 
 @dataclass(frozen=True)

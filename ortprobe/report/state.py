@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ortprobe.report.memory import Language, LiveTensors
+from ortprobe.report.languages import Language
+from ortprobe.report.memory import LiveTensors
 
 # What failed its check, so that its memory could not be placed.
 Gap = Literal["malloc", "session", "arena", "tensors", "provider", "managed-heap"]
