@@ -160,6 +160,12 @@ class ProcessTable:
             else:
                 image.sample()
 
+    def _answer_waiting(self) -> None:
+        """Answers the processes that wait to exit, which their parent may kill if that takes long."""
+        waiting = [image for image in self._live if image.ledger.is_waiting and not image.has_ended]
+        for image in waiting:
+            image.answer(self._suppressions, in_a_hurry=len(waiting) > BACKLOG)
+
     def _discover(self) -> None:
         self._unreadable.clear()
         known = {image.ledger.path for image in (*self._live, *self._estates)}
@@ -277,6 +283,7 @@ class ProcessTable:
         self._discover()
         results = {}
         for image in self._live:
+            self._answer_waiting()
             is_wanted = image.ledger.path.name in ledgers or not ledgers
             if is_wanted and (image.ledger.used or self._supervisor is None) and not image.has_ended:
                 result = image.result(None)
