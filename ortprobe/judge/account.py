@@ -117,7 +117,9 @@ def _reasons(
         else:
             yield from _of_sessions(model)
     loads = [model for model in moment.models if not comes_and_goes(model)]
-    by_loads = min(sum(m.load.freed for m in loads), max((m.load.left_free for m in loads), default=0))
+    by_loads = min(
+        sum(m.load.freed * m.most_alive for m in loads), max((m.load.left_free for m in loads), default=0)
+    )
     # A program that releases its one session at the end has not grown by that.
     by_loads = min(free, by_loads + sum(m.load.size + m.load.folded for m in loads if not m.alive))
     yield Reason("freed-not-returned", "load", by_loads)

@@ -45,7 +45,7 @@ class Load:
     """What the first load of a model did. `size` is that of its file or its bytes.
 
     Kernels made `folded` bytes, of which one node made `largest_folded`. It `mapped` so many bytes of files,
-    and `freed` so many of heap. Afterwards malloc held `left_free` free.
+    and `freed` so many of heap. Once its sessions had loaded, malloc held `left_free` free.
     """
 
     size: int = 0

@@ -16,7 +16,7 @@ from support import reports
 from ortprobe.report.data import Point, Report, Result
 from ortprobe.report.formats import html
 from ortprobe.report.formats.source import Sources
-from ortprobe.report.memory import Usage
+from ortprobe.report.memory import MemoryCause, Usage
 from ortprobe.text import printable
 
 
@@ -202,3 +202,13 @@ def test_the_page_works_in_a_browser(width, tmp_path):
     seen = json.loads(unescape(re.search(r"<body>(.*)</body>", dom, re.S)[1]))
     assert name in seen.pop("text")
     assert seen == {"stackExpands": True, "fits": True, "plots": 24, "colours": 8, "scripts": 0}
+
+
+def test_the_causes_are_ranked_and_their_lines_can_be_pasted():
+    causes = [
+        MemoryCause("weights", "load", 200, ["<b> is large"]),
+        MemoryCause("larger-input", "growth", 50, ["a run"], ["paste:\n  if a < b:\n      shrink()"]),
+    ]
+    page = html.render(Report([reports.server(memory=reports.memory().with_causes(causes))]), Sources())
+    assert page.index("&lt;b&gt; is large") < page.index("a run") and 'width="25%"' in page
+    assert "<pre>if a &lt; b:\n    shrink()</pre>" in page

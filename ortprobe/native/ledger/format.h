@@ -241,7 +241,7 @@ typedef struct {
     u32 several_models;
     u32 made, alive, most_alive, noted_alive[MOMENTS], unused;
 
-    /* Of all their loads together, and then of the first alone. */
+    /* Of all their loads together, and then of the first alone. `left_free` is after the latest that added one. */
     u32 threads;
     u64 taken, pools;
     u64 mapped, freed, left_free, folded, largest_folded;

@@ -126,6 +126,8 @@ void sessions_end_load(session_work *work, word session) {
     u32 key = key_at(session);
     session_record *record = lock(key);
     bool is_first = record && record->made == 1;
+    /* Each further session leaves holes between its weights too. Once one has been released, its space is among them. */
+    bool is_adding = record && record->made == record->alive;
     if (record) {
         record->taken += (u64)t->now;
         record->pools += t->pools > 0 ? (u64)t->pools : 0;
@@ -138,7 +140,7 @@ void sessions_end_load(session_work *work, word session) {
         if (t->most_in_node) record->largest_folded = (u64)t->most_in_node;
     }
     unlock();
-    if (!is_first || t->freed < MEGABYTE) return;
+    if (!is_adding || t->freed < MEGABYTE / 4) return;
     u64 left_free = moments_malloc_free();
     if ((record = lock(key))) record->left_free = left_free;
     unlock();

@@ -12,7 +12,7 @@ from ortprobe.report.causes import tensors_text
 from ortprobe.report.data import Report, Result
 from ortprobe.report.formats import memory as words
 from ortprobe.report.formats.lines import aligned, indented, labelled, styled
-from ortprobe.report.formats.markup import tag
+from ortprobe.report.formats.markup import tag, with_code
 from ortprobe.report.memory import Memory, Service, Usage
 from ortprobe.report.messages import Line
 from ortprobe.report.outcome import round_size
@@ -133,7 +133,7 @@ def html_parts(sections: list[Section]) -> Iterator[str]:
     for section in sections:
         yield '<section class="card memory">'
         yield tag("h3", section.headline) if section.headline else ""
-        yield from (tag("p", line.text, line.role) for line in section.lines)
+        yield from (with_code(line.text, line.role) for line in section.lines)
         yield from (tag("p", f"note: {note}", "faint") for note in section.notes)
         for headings, *rows in section.tables:
             yield '<div class="scroll"><table class="figures sessions"><thead><tr>'

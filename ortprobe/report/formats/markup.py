@@ -31,3 +31,10 @@ def tag(name: str, text: str, classes: str = "") -> str:
 
 def paragraphs(text: str, classes: str = "") -> str:
     return "".join(tag("p", line, classes) for line in paragraph(text))
+
+
+def with_code(text: str, classes: str) -> str:
+    """A sentence, and the indented lines to paste that may follow it."""
+    first, *rest = paragraph(text)
+    code = "\n".join(escape(line.removeprefix("  ")) for line in rest)
+    return tag("p", first, classes) + (f"<pre>{code}</pre>" if rest else "")

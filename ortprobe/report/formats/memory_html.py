@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from ortprobe.report.formats import memory as words
 from ortprobe.report.formats import summary
 from ortprobe.report.formats.comparison import Builds
-from ortprobe.report.formats.markup import paragraphs, tag
+from ortprobe.report.formats.markup import paragraphs, tag, with_code
 from ortprobe.report.formats.memory_plot import LAYERS, memory_plot
 from ortprobe.report.memory import Memory
 from ortprobe.report.outcome import round_size
-from ortprobe.text import paragraph, plural
+from ortprobe.text import plural
 
 # Each plot takes up to 100 kB.
 MOST_ANSWERS = 10
@@ -63,7 +63,7 @@ def _causes(memory: Memory) -> Iterator[str]:
         bar = f'<svg class="bar {_PART_OF.get(cause.cause, "other")}"><rect width="{width:.0f}%"/></svg>'
         title = tag("strong", cause.cause) + tag("small", _WHEN.get(cause.when, ""), "faint")
         yield f"<li><div>{title}{bar}</div><div>"
-        yield from (tag("p", "\n".join(paragraph(line.text)), line.role) for line in lines)
+        yield from (with_code(line.text, line.role) for line in lines)
         yield "</div></li>"
     yield "</ol>" if causes else ""
 
