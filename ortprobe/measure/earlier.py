@@ -19,6 +19,7 @@ from ortprobe.measure.reading import Earlier, SessionBytes
 from ortprobe.report import causes
 from ortprobe.report.state import Session, State
 from ortprobe.state import read_state
+from ortprobe.system import linux
 from ortprobe.system.process import ProcessMemory
 
 # A state is read again after this many times as long as a reading takes; a report waits less long.
@@ -102,6 +103,7 @@ class EarlierReader:
         try:
             self._refresh()
         finally:
+            linux.return_free_memory()
             self._cost = EarlierReader._latest_cost = time.process_time() - began
             EarlierReader._needed += is_needed
             self._read_at = time.monotonic()
