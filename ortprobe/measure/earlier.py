@@ -113,7 +113,9 @@ class EarlierReader:
         buffers = _Recorded(live for table in ("buffers", "blocks") for live in blocks(table))
         state = read_state(self._memory, is_recorded=buffers.overlaps)
         is_later = buffers.overlaps(np.array([each.address or 1 for each in state.sessions], np.int64))
-        if not self._state:
+        # Beside an arena that failed its check, the heap is not divided.
+        has_heap = "arena" not in state.gaps
+        if has_heap and not self._statics:
             outside_arenas = (max(each.tensor_bytes - each.in_arenas("used"), 0) for each in state.sessions)
             tables = (sum(arena.tables) for each in state.sessions for arena in each.arenas)
             by_sessions = sum(map(_heap_of, state.sessions)) + sum(outside_arenas) + sum(tables)
@@ -132,7 +134,7 @@ class EarlierReader:
         self._sessions = {}
         for session in earlier:
             # What it has added to its heap since is in the ledger.
-            first = self._first.setdefault(session.address, session)
+            first = self._first.setdefault(session.address, session) if has_heap else session
             self._sessions[session.address] = replace(
                 session,
                 heap=min(session.heap, first.heap),
