@@ -48,12 +48,14 @@ class Probe:
     has_budget: bool = False
 
 
+# Those that load a model again and again take longest, so they start first.
 _BUILT_IN = (
     BuiltIn("environment", "create and release the environment", "objects"),
     BuiltIn("session-options", "fill in, clone and release session options", "objects"),
     BuiltIn("session", "create a session from a file and release it", "sessions", "model"),
     BuiltIn("session-from-memory", "create a session from bytes and release it", "sessions", "model"),
     BuiltIn("session-and-run", "create a session, run it once and release it", "sessions", "model"),
+    BuiltIn("overlapping-sessions", "create and release a session while another lives", "sessions", "model"),
     BuiltIn("failed-creation", "load missing, truncated and invalid models", "sessions"),
     BuiltIn("inference", "run, with the CPU arena on", "inference", "model"),
     BuiltIn(
@@ -64,7 +66,6 @@ _BUILT_IN = (
     BuiltIn("run-async", "run with RunAsync", "inference", "model"),
     BuiltIn("concurrent-runs", "run one session from two threads at once", "inference", "model"),
     BuiltIn("external-weights", "create, run and release a session with weights in another file", "sessions"),
-    BuiltIn("overlapping-sessions", "create and release a session while another lives", "sessions", "model"),
     BuiltIn("metadata", "query names, types, shapes and metadata", "objects", "model"),
     BuiltIn("values", "pass strings, sequences and maps in and out", "objects"),
     BuiltIn("custom-op-domain", "create, add and release a custom-op domain", "operators"),
