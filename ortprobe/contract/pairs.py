@@ -70,11 +70,21 @@ class Pair:
     in_context: bool = False
     destroy_size: int | None = None
 
+    @property
+    def is_address(self) -> bool:
+        """Whether it hands out a block, whose address the caller must keep in order to free it."""
+        handed_out = self.handle.indirect or self.handle.index is None
+        one_by_one = bool(self.destroy) and not self.counted and self.destroy_size is None
+        return handed_out and one_by_one and self.size is not None and self.handle.bits == 64
+
 
 @functools.cache
 def vendor_pairs() -> tuple[Pair, ...]:
-    """Reads the built-in pairs: those of CUDA, cuBLAS, cuDNN, TensorRT and the like."""
-    return read_pairs(cdefs_directory() / "vendor-pairs.toml")
+    """Reads the built-in pairs: those of CUDA, cuBLAS, cuDNN, TensorRT, HIP and the like."""
+    # Unchecked against each other, since hipFree ends two resources.
+    return tuple(
+        pair for entry in read_toml(cdefs_directory() / "vendor-pairs.toml")["pair"] for pair in _pairs(entry)
+    )
 
 
 def device_resources(added: Iterable[Pair] = ()) -> frozenset[str]:

@@ -83,8 +83,8 @@ def _owners(keys: list[Key], handles: list[Cause], seen: Observation) -> dict[Ke
 
 
 def _is_the_block_itself(key: Key, handle: SiteVerdict, seen: Observation) -> bool:
-    """Whether this memory is that allocator block, which is also recorded as an arena's buffer or as heap."""
-    if handle.site.resource != ALLOCATOR_BLOCK:
+    """Whether this memory is that block, recorded again as a buffer or as heap; or a driver's note of it."""
+    if handle.site.resource != ALLOCATOR_BLOCK and not handle.site.is_block:
         return False
     site = seen.groups.group(key).site
     return site.call == handle.site.call and not site.of_arena
@@ -256,6 +256,11 @@ def _can_have_parts(handle: SiteVerdict, seen: Observation) -> bool:
     return handle.site.is_session or bool(binding and handle.site.resource in binding.releases)
 
 
+def _without_rise(region: Cause, seen: Observation) -> list[Cause]:
+    """An arena's regions rise only with its buffers, or with the sessions that they are a part of."""
+    return [Cause(verdict, region.parts) for verdict in judge(region.head.key, None, seen)]
+
+
 def find_causes(seen: Observation) -> list[Cause]:
     """Judges every group, and folds each into the cause that it is a part of."""
     keys = distinct(seen.live.keys, np.array([*seen.series, *seen.finalized], np.int64))
@@ -278,6 +283,9 @@ def find_causes(seen: Observation) -> list[Cause]:
     heads = _folded(
         handles, [each for each in handles if _can_have_parts(each.head, seen)], HANDLE_PARTS, seen
     )
+    regions = {cause.head.key: cause for cause in heads if cause.head.site.of_arena}
+    heads = [cause for cause in heads if cause.head.key not in regions]
+    heads += [cause for region in regions.values() for cause in _without_rise(region, seen)]
     heads += [cause for cause in memory if cause.head.site.resource != "heap" and cause.head.evidence]
     heap = _folded([cause for cause in memory if cause.head.site.resource == "heap"], heads, HEAP_PARTS, seen)
     return heads + [cause for cause in heap if cause.head.evidence]

@@ -108,7 +108,8 @@ class Site:
     """A place that makes one kind of resource.
 
     A handle is made by `call` itself. Anything else is made at `native`, while `call` is in progress.
-    `once` marks the initialiser of a static, and `of_arena` the heap that an arena takes for itself.
+    `once` marks the initialiser of a static, and `of_arena` what an arena takes for itself.
+    Of a vendor's handles, some are the address of a block, and some are memory `on_device`.
     `pool` is for heap that one of ORT's threads takes: the origin of the call that started that thread.
     """
 
@@ -120,6 +121,8 @@ class Site:
     once: bool = False
     of_arena: bool = False
     pool: int | None = None
+    is_block: bool = False
+    on_device: bool = False
 
     @property
     def is_handle(self) -> bool:
@@ -321,6 +324,7 @@ class Traits(NamedTuple):
     is_mapping: Mask
     once: Mask
     of_arena: Mask
+    on_device: Mask
     calls: Ids
     owners: Ids
     freed_with: Ids

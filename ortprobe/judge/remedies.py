@@ -6,7 +6,7 @@ A cause has its remedies best first. They add to each other, so its `settings` a
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 from ortprobe.judge.account import footprint, is_ordinary, notable
@@ -23,6 +23,7 @@ SMALL_CACHE, _HAVE_SMALL_CACHES = 64, ("openvino", "dnnl")
 # The changes that need no change of code, by the names that --apply takes.
 Setting = Literal[
     "shrinkage",
+    "gpu-shrinkage",
     "no-arena",
     "no-patterns",
     "no-prepacking",
@@ -37,6 +38,7 @@ CodeChange = Literal[
     "smaller-input",  # half the batch, or half the rows
     "change-node",  # the model itself must make less in that node
     "take-turns",
+    "gpu-same-as-requested",
     "fewer-shapes",  # pad inputs to a few sizes, since a provider's cache has no switch
     "release-output",
     "release-session",  # or reuse one
@@ -56,7 +58,7 @@ class Remedy:
     """
 
     changes: tuple[Setting | CodeChange, ...]
-    lowers: Literal["idle", "peak", "private"]
+    lowers: Literal["idle", "peak", "private", "device-idle", "device-peak"]
     bytes: int
 
     @property
@@ -65,10 +67,12 @@ class Remedy:
         return list(self.changes) if set(self.changes) <= set(get_args(Setting)) else []
 
 
-def remedies(reason: Reason, *, can_lower_threshold: bool = True) -> list[Remedy]:
+def remedies(reason: Reason, *, can_lower_threshold: bool = True, on_device: bool = False) -> list[Remedy]:
     """Best first. `can_lower_threshold`: malloc is glibc's, and its threshold for mapping is not set yet."""
     threshold: tuple[Setting, ...] = ("mmap-threshold",) if can_lower_threshold else ()
-    found = () if reason.is_more else _remedies(reason, threshold)
+    if reason.is_more:
+        return []
+    found = _on_device(reason) if on_device else _remedies(reason, threshold)
     # One that gives back less than any cause has is not worth a change.
     return [each for each in found if 2 * each.bytes >= notable(0)]
 
@@ -108,6 +112,26 @@ def _remedies(reason: Reason, threshold: tuple[Setting, ...]) -> Iterator[Remedy
             yield from [Remedy(("no-model-bytes",), "idle", size)] if _is_only_passed(holder, model) else []
         case "application" | "shared-memory" if holder and holder.stack and reason.when == "growth":
             yield from [] if holder.by_binding else [Remedy(("keep-less",), "peak", size)]
+
+
+def _on_device(reason: Reason) -> Iterator[Remedy]:
+    """The host's remedies for the peak hold there too. An arena's free space has remedies of its own."""
+    size, model = reason.bytes, reason.example.model
+    of_peak = [replace(each, lowers="device-peak") for each in _remedies(reason, ()) if each.lowers == "peak"]
+    if not model or reason.cause not in ("larger-input", "large-tensor", "concurrent-runs"):
+        yield from of_peak
+        return
+    free, runs = model.arena_free, model.runs
+    if reason.when != "peak" and reason.cause != "large-tensor" and free and not runs.has_shrunk:
+        if 2 * model.shrinkable >= free:
+            yield Remedy(("gpu-shrinkage",), "device-idle", size * model.shrinkable // free)
+        else:  # shrinkage frees the first region only in an arena that grows as requested
+            yield Remedy(("gpu-same-as-requested", "gpu-shrinkage"), "device-idle", size)
+    yield from of_peak
+    # By default each region is twice the last. Where inputs keep growing, exact regions would only pile up.
+    slack = size - int(ARENA_SLACK * runs.together)
+    if runs.count and is_ordinary(model) and 4 * slack >= size:
+        yield Remedy(("gpu-same-as-requested",), "device-peak", slack)
 
 
 def _is_only_passed(holder: Holder, model: Model) -> bool:

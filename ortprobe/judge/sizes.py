@@ -30,7 +30,7 @@ def _counted(cause: Cause, seen: Observation) -> Ids:
     whole = traits.of_arena.any() and (
         site.is_session or site.resource == "OrtAllocator" or _outlives_sessions(traits, seen)
     )
-    return keys[~traits.is_handle & ~(traits.is_buffer if whole else traits.of_arena)]
+    return keys[(~traits.is_handle | traits.on_device) & ~(traits.is_buffer if whole else traits.of_arena)]
 
 
 def _outlives_sessions(parts: Traits, seen: Observation) -> bool:
@@ -45,8 +45,11 @@ def _outlives_sessions(parts: Traits, seen: Observation) -> bool:
 
 
 def _with_parts(cause: Cause, own: Size, parts: Size) -> Size:
-    """Adds a head's bytes to its parts'. A handle's own are among those, and arena buffers count alone."""
-    if cause.head.site.resource == "arena":
+    """Adds a head's bytes to its parts'. A handle's own are among those.
+
+    Arena buffers and vendors' blocks count alone: a driver's reserved addresses take no memory.
+    """
+    if cause.head.site.resource == "arena" or cause.head.site.is_block:
         return own
     return max(own, parts) if cause.head.site.is_handle else own + parts
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from ortprobe.report.holdings import Holder, Holdings, Model, Runs
-from ortprobe.report.memory import SessionMemory
+from ortprobe.report.memory import PARTS, SessionMemory
 from ortprobe.report.state import Session, State, by_model, merged_tensors
 
 # An arena that has needed this many times what the runs that were seen needed has grown for an earlier one.
@@ -75,12 +75,31 @@ def session_memory(sessions: Sequence[Session]) -> SessionMemory:
     )
 
 
+def device_holdings(state: State) -> Holdings:
+    """The same for the arenas on GPUs. What is in use there during a run is taken to be the run's."""
+    parts, models, holders = dict.fromkeys(PARTS, 0), [], []
+    for key, sessions in enumerate(by_model(state.sessions), 1):
+        weights, used, free = (
+            sum(session.in_arenas(name, on_device=True) for session in sessions)
+            for name in ("weights", "used", "free")
+        )
+        in_runs = sum(session.in_arenas("used", on_device=True) for session in sessions if session.runs)
+        model = _model(key, sessions, on_device=True)
+        kept = used - in_runs
+        model = replace(model, mapped_weights=0, graph=0, pools=0)
+        models.append(replace(model, weights=weights, in_runs=in_runs, past_outputs=kept))
+        holders.append(Holder("outputs", kept, key, model=key))
+        for part, size in (("weights", weights), ("arena-used", used), ("arena-free", free)):
+            parts[part] += size
+    return Holdings(parts, models, holders)
+
+
 def _total(sessions: Sequence[Session], name: str) -> int:
     return sum(getattr(session, name) for session in sessions)
 
 
-def _model(key: Hashable, sessions: Sequence[Session]) -> Model:
-    arenas = [arena for session in sessions for arena in session.arenas if not arena.on_device]
+def _model(key: Hashable, sessions: Sequence[Session], *, on_device: bool = False) -> Model:
+    arenas = [arena for session in sessions for arena in session.arenas if arena.on_device == on_device]
     alive, needs = _total(sessions, "alive"), [arena.peak - arena.weights for arena in arenas]
     return Model(
         key,

@@ -132,6 +132,8 @@ class Case(NamedTuple):
     made_by_static: bool = False
     # It is a vendor's handle, which another library in the process made for itself.
     another_frameworks: bool = False
+    # It is a vendor's memory, which such a library has taken for its own allocator.
+    in_frameworks_cache: bool = False
     out_of_time: bool = False
 
     @property
@@ -168,6 +170,8 @@ RULES = (
         "leak",
         "lost",
     ),
+    # PyTorch and its like keep what they have taken for their next tensors, up to the end.
+    Rule("frameworks-cache", lambda c: c.in_frameworks_cache, "retained", None),
     Rule("awaits-collector", lambda c: c.awaits_collector and c.shape, "retained", None),
     # Such as a binding's singletons. The program can do nothing about them, and they do not add up.
     Rule("bindings-own", lambda c: c.bindings_own and not c.shape, "retained", None),
@@ -244,6 +248,14 @@ def _is_another_frameworks(site: Site) -> bool:
     return outside and bool(owner and not (owner.owned or owner.program or owner.python))
 
 
+def _is_in_frameworks_cache(site: Site) -> bool:
+    """Whether it is a vendor's memory, taken by a library that is not ORT's and does not call ORT."""
+    owner, frames = site.owner, site.call.native if site.call else ()
+    if not (site.is_block or site.on_device) or not owner or not frames or frames[0][0].calls_for_python:
+        return False
+    return not (owner.owned or owner.runtime or owner.program or owner.client)
+
+
 def _is_due(site: Site, seen: Observation) -> bool:
     """Whether it should have been released by now. An object that Python has kept may still be holding it."""
     if seen.python_survived and (site.outermost.is_method if site.outermost else site.by_runtime):
@@ -292,6 +304,7 @@ def _case(
         may_be_garbage=not seen.collected_last if binding and binding.only_collected else case.may_be_garbage,
         made_by_static=seen.stacks.is_in_static_initialiser(site),
         another_frameworks=seen.mode == "watch" and _is_another_frameworks(site),
+        in_frameworks_cache=_is_in_frameworks_cache(site),
     )
 
 

@@ -177,6 +177,7 @@ class Ledger:
             kinds == layout.SITE_MAPPING,
             traits & layout.TRAIT_ONCE != 0,
             traits & layout.TRAIT_ARENA != 0,
+            traits & layout.TRAIT_DEVICE != 0,
             *rest,
         )
 

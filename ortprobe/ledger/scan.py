@@ -26,8 +26,8 @@ _DISGUISE = (1 << 56) + (1 << 46)
 _SPREAD = 0x5851F42D4C957F2D
 # Programs keep tags in the bits above these.
 _ADDRESS_BITS = (1 << 48) - 1
-# A vendor's handle is in the bits of its key below these.
-_VENDOR_TAG_SHIFT = 48
+# A smaller handle may be kept in 32 bits, where the scan would not find it.
+_LOWEST_VENDOR_ADDRESS = 1 << 32
 # The search's arrays are some ten times this size.
 _CHUNK = 256 << 10
 # Code may keep data this far below the stack pointer.
@@ -73,30 +73,65 @@ def _disguised(live: Live) -> Ids:
     return _DISGUISE - 1 - live.inverted.view(np.int64)
 
 
+def _rows(live: Live, chosen: Mask) -> Live:
+    return Live(*(column[chosen] for column in live))  # type: ignore[arg-type]
+
+
+def _indexed(live: Live, first: int = 0) -> _Ranges:
+    return _Ranges(_disguised(live), live.sizes, first + np.arange(len(live.keys)))
+
+
+def _untagged(handles: Live) -> Live:
+    """The handles with their plain values for addresses."""
+    return handles._replace(
+        inverted=handles.inverted | np.uint64((1 << 64) - (1 << layout.VENDOR_HANDLE_BITS))
+    )
+
+
 class _Blocks:
-    """The nodes and their addresses. An arena's buffers lie inside its regions, which are heap blocks."""
+    """The nodes and their addresses.
+
+    An arena's buffers lie inside its regions, which are heap blocks or vendors' blocks. Those, such as device
+    memory, may lie in a mapping that the driver has reserved. A pointer to one then reaches both.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
         tables = ledger.tables
         outer = _joined([*tables.blocks("blocks"), *tables.ranges(layout.SITE_MAPPING)])
-        self._outer = _Ranges(_disguised(outer), outer.sizes, np.arange(len(outer.keys)))
-        regions = _joined(tables.ranges(layout.SITE_ARENA))
+        self._outer = _indexed(outer)
+        handles = _joined(tables.handles())
+        vendors = self._vendors_blocks(ledger, handles, outer)
+        self._vendors = _indexed(vendors, len(outer.keys))
+        regions = _indexed(_joined(tables.ranges(layout.SITE_ARENA)))
         buffers = _joined(tables.blocks("buffers"))
-        # The others are on a device.
-        on_host = _Ranges(_disguised(regions), regions.sizes, regions.keys).find(_disguised(buffers)) >= 0
-        buffers = Live(*(column[on_host] for column in buffers))  # type: ignore[arg-type]
-        self._inner = _Ranges(
-            _disguised(buffers), buffers.sizes, len(outer.keys) + np.arange(len(buffers.keys))
-        )
+        # The others are a plug-in's, and may be no addresses at all.
+        starts = _disguised(buffers)
+        buffers = _rows(buffers, (regions.find(starts) >= 0) | (self._vendors.find(starts) >= 0))
+        self._inner = _indexed(buffers, len(outer.keys) + len(vendors.keys))
 
-        self.live = _joined([outer, buffers])
+        self.live = _joined([outer, vendors, buffers])
         self.starts = _disguised(self.live)
         # One more element, for the -1 that stands for no node.
         traits = np.append(ledger.column("traits", self.live.keys), 0)
         self.of_arena, self.is_region = traits & layout.TRAIT_ARENA != 0, traits & layout.TRAIT_REGION != 0
         ticks = self.live.ticks.astype(np.int64)
-        ids = self.starts * _SPREAD + ticks
-        self.nodes = Nodes(self.live.keys, self._handles(_joined(tables.handles())), ticks, ids)
+        homes = self._handles(handles)
+        self.vendors = len(outer.keys) + np.arange(len(vendors.keys))
+        homes[self.vendors] = vendors.keys
+        # A driver notes each block that it hands out, which does not let the program free it.
+        for_block = ledger.column("traits", ledger.column("call", self.live.keys)) & layout.TRAIT_ADDRESS != 0
+        self.is_drivers = np.append(for_block & (homes == 0), False)
+        self.nodes = Nodes(self.live.keys, homes, ticks, self.starts * _SPREAD + ticks)
+
+    def _vendors_blocks(self, ledger: Ledger, handles: Live, outer: Live) -> Live:
+        """The handles that are addresses of blocks, other than those of heap blocks."""
+        blocks = _untagged(_rows(handles, ledger.column("traits", handles.keys) & layout.TRAIT_ADDRESS != 0))
+        starts, is_heap = _disguised(blocks), ledger.column("kind", outer.keys) == layout.SITE_HEAP
+        is_address = (starts >= _DISGUISE + _LOWEST_VENDOR_ADDRESS) & (starts % 2 == 0)
+        return _rows(blocks, is_address & ~among(starts, _disguised(outer)[is_heap]))
+
+    def find_vendors(self, addresses: Ids) -> Ids:
+        return self._vendors.find(addresses)
 
     def find(self, addresses: Ids, skip_buffers: Mask | bool = False) -> Ids:
         inner = self._inner.find(addresses)
@@ -105,14 +140,14 @@ class _Blocks:
     def _handles(self, handles: Live) -> Ids:
         tags = ~handles.inverted >> np.uint64(62)
         vendors = tags == layout.KEY_VENDOR >> 62
-        untagged = handles.inverted | np.uint64((1 << 64) - (1 << _VENDOR_TAG_SHIFT))
-        addresses = _disguised(handles._replace(inverted=untagged))
-        nodes = self.find(addresses)
+        addresses = _disguised(_untagged(handles))
+        nodes = self.find(addresses, vendors)
         # ORT's allocators have a vtable pointer ahead of the struct that callers see.
         offsets = addresses - np.append(self.starts, 0)[nodes]
         placed = (
             (nodes >= 0)
             & ~self.is_region[nodes]
+            & ~(vendors & (self._vendors.find(addresses) >= 0))
             & np.where(vendors, offsets == 0, (tags == 0) & (offsets <= 8))
         )
         found = np.zeros(len(self.starts), np.int64)
@@ -207,25 +242,46 @@ class Scan:
         self._roots = _in_flight(ledger, self._blocks)
         self._exact_roots, self._globals = np.zeros_like(self._roots), np.zeros_like(self._roots)
         self._edges = [(np.zeros(0, np.int32), np.zeros(0, np.int32), np.zeros(0, bool))]
-        self._unused = self._global_ranges = _ranges([])
+        self._unused = self._global_ranges = self._loader = self._files = _ranges([])
 
     def describe(self, mappings: list[Mapping], unused: Ids) -> None:
         """Notes the process's layout. `unused` ranges hold nothing but stale pointers, and malloc's own."""
         self._unused, self._global_ranges = _ranges(unused), _ranges(list(_globals(mappings)))
+        # The loader keeps pointers into files that it has unmapped, and a later file takes their place.
+        self._loader = _ranges([(m.start, m.end) for m in mappings if "/ld-linux" in m.path])
+        self._files = _ranges([(m.start, m.end) for m in mappings if m.path.startswith("/")])
+        # Managed memory is not read, and programs link structures in it. So it may point to any such block.
+        vendors = self._blocks.vendors.astype(np.int32)
+        unread = _ranges([(m.start, m.end) for m in mappings if m.access[0] == "r" and not _is_searched(m)])
+        managed = vendors[unread.find(self._blocks.starts[vendors]) >= 0]
+        if len(managed):
+            sources = np.concatenate([managed, np.full_like(vendors, managed[0])])
+            targets = np.concatenate([np.full_like(managed, managed[0]), vendors])
+            self._edges.append((sources, targets, np.zeros(len(sources), bool)))
 
     def search(self, address: int, data: memoryview) -> None:
         """Notes the pointers in the memory at this address."""
         blocks = self._blocks
         indices, pointers = _pointers(np.frombuffer(data, np.int64), self._near)
-        targets = blocks.find(pointers)
-        hit = targets >= 0
+        targets, vendors = blocks.find(pointers), blocks.find_vendors(pointers)
+        hit = (targets >= 0) | (vendors >= 0)
         if not hit.any():
             return
-        places, pointers, targets = _DISGUISE + address + 8 * indices[hit], pointers[hit], targets[hit]
-        sources = blocks.find(places)
+        if self._loader.find(np.array([_DISGUISE + address]))[0] >= 0:
+            hit &= self._files.find(pointers) < 0
+        places, pointers = _DISGUISE + address + 8 * indices[hit], pointers[hit]
+        targets, vendors, sources = targets[hit], vendors[hit], blocks.find(places)
         # An arena's tables point to every buffer in it, which keeps the region but none of the buffers.
-        own = blocks.of_arena[sources]
+        drivers = blocks.is_drivers[sources] & (blocks.find_vendors(places) < 0)
+        own = blocks.of_arena[sources] | drivers
         targets[own] = blocks.find(pointers[own], True)
+        vendors[drivers] = -1
+        for found in (targets, vendors):
+            if (hit := found >= 0).any():
+                self._note(places[hit], sources[hit], pointers[hit], found[hit])
+
+    def _note(self, places: Ids, sources: Ids, pointers: Ids, targets: Ids) -> None:
+        blocks = self._blocks
         exact = pointers == blocks.starts[targets]
         root = (sources < 0) & (self._unused.find(places) < 0)
         self._roots[targets[root]] = True
@@ -234,6 +290,18 @@ class Scan:
         edge = (sources >= 0) & (sources != targets) & ~blocks.is_region[sources]
         if edge.any():
             self._edges.append((sources[edge].astype(np.int32), targets[edge].astype(np.int32), exact[edge]))
+
+    def search_arenas(self, ledger: Ledger, memory: ProcessMemory) -> None:
+        """Older builds keep an arena's lists of free chunks in an array of bytes, so not aligned."""
+        regions = ledger.tables.range_records(layout.SITE_ARENA)
+        arenas = [records["extra"].astype(np.int64) + _DISGUISE for _, records in regions]
+        for node in distinct(np.array([-1]), *map(self._blocks.find, arenas))[1:].tolist():
+            start, size = int(self._blocks.starts[node]) - _DISGUISE, int(self._blocks.live.sizes[node])
+            data = memoryview(bytearray(min(size, _CHUNK)))
+            length = memory.read_into(data, start)
+            for shift in range(1, min(8, length)):
+                self.search(start + shift, data[shift : shift + (length - shift) // 8 * 8])
+            data[:] = bytes(len(data))
 
     def pardon_freed(self, ledger: Ledger, memory: ProcessMemory, mappings: list[Mapping]) -> None:
         """Takes clients' blocks that malloc holds free for roots.
@@ -287,5 +355,6 @@ def scan(ledger: Ledger, memory: ProcessMemory) -> Graph:
                 bytes_read += size
     if not (memory.resident()[0] and bytes_read):
         raise ScanError("its memory went while it was read")
+    found.search_arenas(ledger, memory)
     found.pardon_freed(ledger, memory, mappings)
     return found.graph()

@@ -219,7 +219,15 @@ class Log:
                 call = self.call(id_ if key.kind == layout.SITE_CALL else key.call)
                 resource, undo = self._type(key.type)
                 undo = None if call and call.is_method else undo
-                self._sites[id_] = Site(resource, call.function if call else None, undo, call)
+                self._sites[id_] = Site(
+                    resource,
+                    call.function if call else None,
+                    undo,
+                    call,
+                    of_arena=bool(key.traits & layout.TRAIT_ARENA),
+                    is_block=bool(key.traits & layout.TRAIT_ADDRESS),
+                    on_device=bool(key.traits & layout.TRAIT_DEVICE),
+                )
         return self._sites[id_]
 
     def application_site(self, id_: int) -> Site:

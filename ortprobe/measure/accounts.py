@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortprobe import contract
-from ortprobe.judge.evidence import Ids, Snapshot, among
+from ortprobe.judge.evidence import Ids, Site, Snapshot, among
 from ortprobe.judge.rising import RISES
 from ortprobe.ledger import layout
 from ortprobe.ledger.reader import Ledger
@@ -19,7 +19,7 @@ from ortprobe.ledger.sites import ORIGIN_MASK
 from ortprobe.measure.earlier import EarlierReader
 from ortprobe.measure.reading import Earlier, Reading, SessionBytes
 from ortprobe.measure.residency import Residency, ResidencyReader
-from ortprobe.report.memory import Usage
+from ortprobe.report.memory import PARTS, Usage
 from ortprobe.state import balanced
 from ortprobe.system.process import ProcessMemory
 
@@ -62,12 +62,16 @@ def role_of(ledger: Ledger, call_id: int) -> Role:
     return Role(call.origin, True) if loads else Role()
 
 
+def is_providers(site: Site) -> bool:
+    """Whether ORT or one of its libraries took this block of a device."""
+    return bool((owner := site.owner) and owner.owned and not owner.program)
+
+
 class Accounts:
     def __init__(self, ledger: Ledger, memory: ProcessMemory) -> None:
         self._ledger = ledger
         self.residency = ResidencyReader(ledger, memory)
         self.earlier = EarlierReader(ledger, memory)
-        self._device_resources = contract.device_resources()
         self._role_of = cache(lambda call: role_of(ledger, call))
         self.latest: Residency | None = None
         # Kept, because a noted moment is split when the memory may be closed.
@@ -130,6 +134,10 @@ class Accounts:
     ) -> Reading:
         """The sizes of the measured sites in `live` are resident ones."""
         ledger, rows = self._ledger, (live.numbers > 0) | (live.sizes > 0)
+        device = self._device(
+            Snapshot(live.keys[rows], live.numbers[rows], live.sizes[rows]), alive, residency
+        )
+        rows &= ledger.column("traits", live.keys) & layout.TRAIT_DEVICE == 0
         keys, numbers, sizes = live.keys[rows], live.numbers[rows], live.sizes[rows]
         traits = ledger.traits(keys)
         is_region = ledger.column("traits", keys) & layout.TRAIT_REGION != 0
@@ -151,7 +159,7 @@ class Accounts:
         sessions = _sessions(sums, records, alive, residency.stack)
         earlier = self._latest_earlier
         earlier_heap = earlier.add_to(sessions)
-        beyond_host = _fit_into_arenas(sessions)
+        _fit_into_arenas(sessions)
 
         def total(name: str) -> int:
             return sum(getattr(session, name) for session in sessions.values())
@@ -175,19 +183,37 @@ class Accounts:
         is_placed = residency.malloc_free is not None and not earlier.notes
         parts = balanced(residency.rss, known, "application" if is_placed else "other")
         ours = min(residency.ledger + residency.scratch, parts["files"])
-        device = sum(
-            size
-            for key, size in zip(
-                keys[traits.is_handle].tolist(), sizes[traits.is_handle].tolist(), strict=True
-            )
-            if size and ledger.log.site(key).resource in self._device_resources
-        )
         kept = ~is_region & ~traits.is_mapping & ~(is_heap & traits.of_arena)
         sites = Snapshot(keys[kept], numbers[kept], sizes[kept])
         usage = Usage(residency.rss, parts, at, ours)
-        return Reading(
-            usage, sessions, sites, device=device, device_arena_used=min(beyond_host, device), earlier=earlier
-        )
+        return Reading(usage, sessions, sites, device=device, earlier=earlier)
+
+    def _device(self, live: Snapshot, alive: Mapping[int, int], residency: Residency) -> Reading | None:
+        """Splits the memory on GPUs in the same way. All that has been taken there counts."""
+        ledger, keys = self._ledger, live.keys
+        traits, kinds = ledger.traits(keys), ledger.column("kind", keys)
+        on_device = traits.on_device & (kinds != layout.SITE_CALL)
+        sizes = live.sizes * on_device
+        if not (taken := int(sizes[traits.is_handle].sum())):
+            return None
+        is_region, is_block = traits.of_arena & on_device, traits.is_handle & ~traits.of_arena & on_device
+        is_orts = np.zeros(len(keys), bool)
+        is_orts[is_block] = [is_providers(ledger.log.site(key)) for key in keys[is_block].tolist()]
+        nothing, shrinkable = 0 * sizes, _column(keys, residency.shrinkable) * on_device
+        columns = (sizes * is_orts, sizes * traits.is_buffer, sizes * is_region, nothing, nothing)
+        sessions = _device_sessions(self._by_role(traits.calls, (*columns, shrinkable, nothing)), alive)
+        _fit_into_arenas(sessions)
+        parts = dict.fromkeys(PARTS, 0) | {
+            part: sum(getattr(session, part.replace("-", "_")) for session in sessions.values())
+            for part in ("weights", "arena-used", "arena-free")
+        }
+        parts["application"] = int(sizes[is_block & ~is_orts].sum())
+        parts["ort-heap"] = max(taken - sum(parts.values()), 0)
+        # The handles count the outputs, and the calls have what their runs in progress have in use.
+        is_call = kinds == layout.SITE_CALL
+        kept = (on_device | traits.is_handle | is_call) & ~traits.of_arena
+        sites = Snapshot(keys[kept], live.numbers[kept], np.where(is_call, live.sizes, sizes)[kept])
+        return Reading(Usage(taken, parts), sessions, sites, on_device=True)
 
     def _by_role(self, calls: Ids, columns: tuple[Ids, ...]) -> dict[Role, _Sums]:
         distinct, index = np.unique(calls, return_inverse=True)
@@ -241,6 +267,27 @@ def _sessions(
     return dict(sessions)
 
 
+def _device_sessions(sums: Mapping[Role, _Sums], alive: Mapping[int, int]) -> dict[int, SessionBytes]:
+    """Each `arena_free` is at first all of the regions. What loading has left on a device is weights."""
+    sessions = defaultdict(SessionBytes, {key: SessionBytes(alive=count) for key, count in alive.items()})
+    # A binding's calls name no session, so they count with the one that has most there.
+    runs = {role.key: amounts.regions + amounts.buffers for role, amounts in sums.items() if not role.loads}
+    busiest = max(alive, key=lambda key: runs.get(key, 0), default=0)
+    for role, amounts in sums.items():
+        keys = [key for key in alive if role.loads and key & ORIGIN_MASK == role.key] or [role.key or busiest]
+        counts = [alive.get(key, 0) + 1e-9 for key in keys]  # equal shares, if none is alive
+        for key, count in zip(keys, counts, strict=True):
+            session, share = sessions[key], count / sum(counts)
+            session.arena_free += round(share * amounts.regions)
+            session.shrinkable += round(share * amounts.shrinkable)
+            if role.loads:
+                session.arena_weights += round(share * amounts.buffers)
+                session.weights += round(share * (amounts.buffers + amounts.heap))
+            else:
+                session.buffers += amounts.buffers
+    return dict(sessions)
+
+
 def _share_load(
     amounts: _Sums, models: Mapping[int, tuple[SessionBytes, Any]], stack: int
 ) -> dict[int, float]:
@@ -268,12 +315,12 @@ def _share_load(
     return shares
 
 
-def _fit_into_arenas(sessions: Mapping[int, SessionBytes]) -> int:
-    """Only resident pages count. Returns the bytes of the buffers beyond: untouched, or on a device.
+def _fit_into_arenas(sessions: Mapping[int, SessionBytes]) -> None:
+    """Takes the buffers out of the regions. Only resident pages count, and a buffer may be untouched.
 
     Sessions may share an arena, so what exceeds a session's own regions is taken from the others'.
     """
-    room, beyond = sum(session.arena_free for session in sessions.values()), 0
+    room = sum(session.arena_free for session in sessions.values())
     for session in sessions.values():
         wanted = session.arena_weights + session.buffers
         taken = min(wanted, room)
@@ -281,8 +328,7 @@ def _fit_into_arenas(sessions: Mapping[int, SessionBytes]) -> int:
         session.arena_weights = min(session.arena_weights, taken)
         session.arena_used = taken - session.arena_weights
         session.arena_free = max(session.arena_free - taken, 0)
-        room, beyond = room - taken, beyond + wanted - taken
+        room -= taken
     for session in sessions.values():
         session.arena_free = min(session.arena_free, room)
         room -= session.arena_free
-    return beyond

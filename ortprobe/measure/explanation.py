@@ -10,9 +10,9 @@ from ortprobe.judge.remedies import remedies
 from ortprobe.measure.holdings import HoldingsReader
 from ortprobe.measure.reading import Readings
 from ortprobe.report import causes
-from ortprobe.report.holdings import Reason
+from ortprobe.report.holdings import Holdings, Reason
 from ortprobe.report.languages import language_of
-from ortprobe.report.memory import DeviceMemory, Memory, MemoryCause
+from ortprobe.report.memory import PARTS, DeviceMemory, Memory, MemoryCause
 
 # A built-in probe frees sessions and tensors on purpose, which says nothing about the model or its user.
 _OF_FREEING = ("freed-not-returned", "session-per-request")
@@ -22,7 +22,7 @@ def worded(reasons: Sequence[Reason], process: causes.Process, *, has_threshold:
     """`has_threshold`: malloc's threshold for mapping a block is set already, or it has none."""
     found = []
     for reason in reasons:
-        true_here = remedies(reason, can_lower_threshold=not has_threshold)
+        true_here = remedies(reason, can_lower_threshold=not has_threshold, on_device=process.on_device)
         settings = dict.fromkeys(name for remedy in true_here for name in remedy.settings)
         found.append(causes.worded(reason, process, true_here, list(settings)))
     return found
@@ -49,7 +49,6 @@ def explain(readings: Readings, reader: HoldingsReader, *, has_threshold: bool) 
         loading_peak=peak if readings.peak.is_loading and peak - highest >= notable(peak) else 0,
         largest_load=next((each for each in reasons if each.when == "load" and each.model), None),
     )
-    device = DeviceMemory(readings.device_peak, readings.end.device, readings.end.device_arena_used)
     memory = Memory(
         readings.peak.usage,
         readings.end.usage,
@@ -57,11 +56,37 @@ def explain(readings: Readings, reader: HoldingsReader, *, has_threshold: bool) 
         timeline=readings.timeline,
         notes=readings.notes,
         highest_rss=readings.highest_rss or None,
-        device=device if device.peak else None,
+        device=_device_memory(readings),
     )
     first = next((each for each in reasons if each.when != "load"), None)
     if first and first.when == "growth" and (readings.attached or readings.earlier_sessions):
         memory = replace(memory, had_grown=first.bytes > 2 * memory.growth)
     grown = readings.end if memory.grown_to is readings.end.usage else readings.working_peak
     memory = replace(memory, sessions=reader.sessions(grown))
-    return memory.with_causes(worded(reasons, process, has_threshold=has_threshold or bool(readings.notes)))
+    found = worded(reasons, process, has_threshold=has_threshold or bool(readings.notes))
+    return memory.with_causes([*found, *_device_causes(readings, reader, process)])
+
+
+def _device_memory(readings: Readings) -> DeviceMemory | None:
+    peak, end = readings.device_peak, readings.end.device
+    if not peak:
+        return None
+    if not end:
+        return DeviceMemory(peak.usage.rss, 0)
+    used = sum(session.arena_weights + session.arena_used for session in end.sessions.values())
+    return DeviceMemory(peak.usage.rss, end.usage.rss, used)
+
+
+def _device_causes(readings: Readings, reader: HoldingsReader, host: causes.Process) -> list[MemoryCause]:
+    if not readings.device_peak:
+        return []
+    start, end = (
+        reader.holdings(reading.device) if reading.device else Holdings(dict.fromkeys(PARTS, 0))
+        for reading in (readings.start, readings.end)
+    )
+    # A process that never had a session ready may have been read only once, as it ended.
+    has_start = readings.start is not readings.end
+    peak = reader.holdings(readings.device_peak)
+    reasons = account(end, peak=peak, start=start if has_start else None, base={})
+    reasons = [each for each in reasons if not (readings.frees_on_purpose and each.cause in _OF_FREEING)]
+    return worded(reasons, causes.Process(host.models, host.language, on_device=True), has_threshold=True)

@@ -25,7 +25,7 @@ from ortprobe.ledger.reader import Ledger
 from ortprobe.ledger.runs import shapes_of
 from ortprobe.ledger.sites import ORIGIN_MASK
 from ortprobe.ledger.tables import SITE_MASK
-from ortprobe.measure.accounts import role_of
+from ortprobe.measure.accounts import is_providers, role_of
 from ortprobe.measure.reading import Reading, SessionBytes
 from ortprobe.report.frames import Frame, is_installed, package_of
 from ortprobe.report.holdings import Holder, HolderKind, Holdings, Load, Model, Runs
@@ -213,11 +213,17 @@ class HoldingsReader:
         for key in (*self._records, *sessions):
             of_model[self._model_key(key)][key] = sessions.get(key, SessionBytes())
         running = [each for each in places if each.is_running]
-        models = [self._model(model, members, running) for model, members in of_model.items() if model]
+        models = [
+            self._model(model, members, running, reading.on_device)
+            for model, members in of_model.items()
+            if model
+        ]
         parts = reading.usage.parts | {"files": reading.usage.parts["files"] - reading.usage.own}
         return state.with_earlier(Holdings(parts, models, holders), list(reading.earlier.sessions.values()))
 
-    def _model(self, model: Hashable, sessions: dict[int, SessionBytes], running: list[_Place]) -> Model:
+    def _model(
+        self, model: Hashable, sessions: dict[int, SessionBytes], running: list[_Place], on_device: bool
+    ) -> Model:
         def total(name: str) -> int:
             return sum(getattr(session, name) for session in sessions.values())
 
@@ -227,7 +233,7 @@ class HoldingsReader:
         records = {key: self._records[key] for key in sessions if key in self._records}
         own = sorted((each for each in running if each.holder.model == model), key=lambda p: -p.holder.bytes)
         in_runs = sum(each.holder.bytes for each in own)
-        runs = _merged([self._runs(record) for record in records.values()])
+        runs = _merged([self._runs(record, on_device=on_device) for record in records.values()])
         if in_runs > _LARGER * runs.together:
             runs = Runs(runs.count + 1, 0, in_runs, in_runs, stack=self._stack(own[0].site), unfinished=True)
         # The sessions that one stack makes most often stand for all.
@@ -235,6 +241,8 @@ class HoldingsReader:
         record, verdict = records.get(key), self._verdicts.get(key & ORIGIN_MASK)
         for_free_space = min(total("arena_tables"), total("arena_free") // _BYTES_FOR_A_TABLES_BYTE)
         past_outputs, past_call = self._past_outputs(sessions, runs)
+        if on_device:  # there the room that an arena has taken in advance for kept outputs counts too
+            past_outputs += max(total("buffers") - in_runs, 0)
         return Model(
             model,
             None if record is None else model_path(self._ledger, record),
@@ -261,7 +269,7 @@ class HoldingsReader:
             runs=runs,
         )
 
-    def _runs(self, record: Any) -> Runs:
+    def _runs(self, record: Any, *, on_device: bool = False) -> Runs:
         need, largest = int(record["largest_need"]), self._ledger.call(int(record["largest_run"]))
         return Runs(
             count=int(record["runs"]),
@@ -278,7 +286,9 @@ class HoldingsReader:
             node_need=int(record["node_need"]),
             pattern=int(record["pattern"]),
             has_patterns=not largest or largest.mem_pattern,
-            has_shrunk=bool(record["shrank"]),
+            has_shrunk=bool(
+                record["shrank"] & (layout.SHRANK_ON_DEVICE if on_device else layout.SHRANK_ON_HOST)
+            ),
         )
 
     def _past_outputs(self, keys: Collection[int], runs: Runs) -> tuple[int, int]:
@@ -324,6 +334,10 @@ class HoldingsReader:
             is_orts = row.kind in (layout.SITE_HEAP, layout.SITE_ARENA) and (row.call or self._is_owned(row))
             if row.kind in (layout.SITE_APPLICATION, layout.SITE_SHARED):
                 place = self._of_sample(row)
+            elif row.kind == layout.SITE_HANDLE and row.traits & layout.TRAIT_DEVICE:
+                if role.loads and not finding and is_providers(log.site(row.site)):
+                    continue
+                place = self._of_device_block(row)
             elif row.kind == layout.SITE_HEAP and not is_orts:
                 place = self._of_client(row)
             elif not is_orts or (role.loads and not finding and not row.traits & layout.TRAIT_ONCE):
@@ -398,6 +412,14 @@ class HoldingsReader:
         library = None if not site.owner or site.owner.program else _library(site.owner)
         estimated = row.site in self._seen.live.estimated
         return _Place(Holder("application", row.bytes, row.site, library=library, estimated=estimated), site)
+
+    def _of_device_block(self, row: _Row) -> _Place:
+        site = self._ledger.log.site(row.site)
+        library = None if not site.owner or site.owner.program else _library(site.owner)
+        kind: HolderKind = "ort-heap" if is_providers(site) else "application"
+        # A framework's allocator is reached by many stacks, none of which says why its cache is large.
+        place = library if library and site.owner and not site.owner.client else row.site
+        return _Place(Holder(kind, row.bytes, place, library=library), site)
 
     def _of_sample(self, row: _Row) -> _Place:
         """Python's memory counts by the user's line and the library, whatever its native frames."""

@@ -7,9 +7,10 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 
 from ortprobe.judge.account import account
-from ortprobe.judge.state import holdings, session_memory
+from ortprobe.judge.state import device_holdings, holdings, session_memory
 from ortprobe.measure.explanation import worded
 from ortprobe.report import causes
 from ortprobe.report.command_line import without_values
@@ -36,6 +37,7 @@ def memory_of(state: State) -> Memory:
     facts = holdings(state)
     process = causes.Process(facts.models, state.managed or state.language, is_traced=False)
     found = worded(account(facts), process, has_threshold=bool(state.malloc))
+    found += worded(account(device_holdings(state)), replace(process, on_device=True), has_threshold=True)
     on_device = [arena for session in state.sessions for arena in session.arenas if arena.on_device]
     used = sum(arena.weights + arena.used for arena in on_device)
     taken = used + sum(arena.free for arena in on_device)

@@ -67,7 +67,8 @@ class MemoryLog:
         self._timeline: Timeline[Usage] = Timeline()
         self._due = 0.0
         self._has_ended = False
-        self._device_peak = self._highest_rss = 0
+        self._device_peak: Reading | None = None
+        self._highest_rss = 0
         self._start: Reading | None = None
         self._peak: Reading | None = None
         self._working_peak: Reading | None = None
@@ -97,7 +98,8 @@ class MemoryLog:
             before = self._memory.resident()[0]
             reading = self._latest = self._accounts.read(at, has_ended=has_ended)
             self._timeline.add(reading.usage)
-            self._device_peak = max(self._device_peak, reading.device)
+            if reading.device:
+                self._device_peak = _highest([self._device_peak, reading.device])
             self._highest_rss = max(self._highest_rss, self._memory.highest())
             if is_start or not self._start:
                 self._start = reading

@@ -64,14 +64,15 @@ class Reading:
 
     `sites` has the heap, the arenas' buffers and the application's sample; and for a run's call, what its
     runs in progress have in use. `is_loading`: a session was being made.
+    `device` is the same for the memory on GPUs, if there is any. Its `rss` is all that has been taken there.
     """
 
     usage: Usage
     sessions: dict[int, SessionBytes] = field(default_factory=dict)
     sites: Snapshot = field(default_factory=Snapshot)
     is_loading: bool = False
-    device: int = 0
-    device_arena_used: int = 0
+    device: Reading | None = None
+    on_device: bool = False
     earlier: Earlier = Earlier()
 
 
@@ -90,7 +91,7 @@ class Readings:
     end: Reading
     timeline: list[Usage]
     base: dict[str, int] | None = None
-    device_peak: int = 0
+    device_peak: Reading | None = None
     notes: list[str] = field(default_factory=list)
     managed: Language | None = None
     frees_on_purpose: bool = False

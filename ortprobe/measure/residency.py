@@ -42,6 +42,7 @@ class Residency:
     `scratch` is the tracer's private memory, and `stack` that of one of ORT's threads, on average.
     `malloc_free` is None if it is not known. `sites` has the resident bytes of the sites of regions, of
     mappings and of the application's sample. `shrinkable` and `small_regions` are by the sites of regions.
+    A region on a device counts whole.
     """
 
     rss: int
@@ -177,7 +178,9 @@ class ResidencyReader:
         for region in regions:
             first[region.arena] = min(first[region.arena], region.serial)
         for region, is_in_use in zip(regions, self._in_use(regions, busy_calls), strict=True):
-            resident = self._memory.resident_bytes(region.start, region.start + region.size)
+            on_device = self._ledger.log.identity(region.site).traits & layout.TRAIT_DEVICE
+            end = region.start + region.size
+            resident = region.size if on_device else self._memory.resident_bytes(region.start, end)
             found.sites[region.site] += resident
             if not is_in_use and region.serial != first[region.arena]:
                 found.shrinkable[region.site] += resident

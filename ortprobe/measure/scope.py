@@ -26,6 +26,7 @@ from ortprobe.report.data import NOT_HANDLES, Counts, Finding, Frame, Node, Repo
 from ortprobe.report.hints import with_hint
 from ortprobe.report.policy import check_fail_on, make_report
 from ortprobe.report.suppressions import load_suppressions, project_suppressions
+from ortprobe.system.symbols.demangle import readable
 from ortprobe.system.temporary import remedy
 
 
@@ -200,8 +201,10 @@ class Scope:
         error = errors[0] if errors else None
         counts = self.counts(outstanding)
         if self.ledger.has(layout.STATUS_NO_ARENA) and not self.ledger.has(layout.STATUS_SANITIZER):
+            symbol = self.ledger.log.text(int(self.ledger.header["unhooked_arena"]))
+            which = f"arenas of class {readable('_Z' + symbol)}" if symbol else "arenas"
             notes.append(
-                "the arenas of this build could not be followed; leaks inside them show with the arena off"
+                f"the {which} of this build could not be followed; leaks inside them show with the arena off"
             )
         return Result(name, findings, notes=notes, error=error, runtimes=runtimes, counts=counts, **fields)
 

@@ -49,6 +49,7 @@ class Process:
     `is_attached`: that history began late.
 
     RSS reached `loading_peak` as a model loaded, if that was its peak. The `largest_load` says so.
+    `on_device`: the reasons are about its memory on GPUs.
     """
 
     models: Sequence[Model] = ()
@@ -57,6 +58,7 @@ class Process:
     is_attached: bool = False
     loading_peak: int = 0
     largest_load: Reason | None = None
+    on_device: bool = False
 
 
 def notes(state: State) -> list[str]:
@@ -78,7 +80,9 @@ def worded(reason: Reason, process: Process, remedies: Sequence[Remedy], setting
     runs = example.model and example.model.runs
     node = runs.node if runs and reason.cause in ("larger-input", "large-tensor") else None
     advice = _advice(example, process, remedies)
-    return MemoryCause(reason.cause, reason.when, reason.bytes, explanation, advice, settings, stack, node)
+    return MemoryCause(
+        reason.cause, reason.when, reason.bytes, explanation, advice, settings, stack, node, process.on_device
+    )
 
 
 def _stack(reason: Reason) -> tuple[Frame, ...]:
@@ -140,6 +144,7 @@ def _name(model: Model, process: Process) -> str:
 
 def _explanation(reason: Reason, process: Process) -> Iterator[str]:
     size, verb = round_size(reason.bytes), "was" if reason.when == "peak" else "is"
+    size += " on the GPU" * process.on_device
     if reason.cause == "unknown" and reason.smaller:
         names = ", ".join(f"{each.cause} {round_size(each.bytes)}" for each in reason.smaller[:_MOST_SHAPES])
         yield f"{size} is unexplained, since it lies in many small amounts: {names}"
@@ -257,6 +262,8 @@ def _of_holder(reason: Reason, holder: Holder, name: str, process: Process) -> I
             yield f"a model's bytes, which are kept beside its session{_at(holder.stack, ', read at')}"
         case "ort-heap" if holder.profiling:
             yield f"the profile of {name}, which grows with each run while profiling is on"
+        case "ort-heap" if process.on_device:
+            yield f"what {holder.library or 'ONNX Runtime'} has taken outside any arena"
         case "ort-heap":
             whose, taken = holder.library or "ONNX Runtime", _at(holder.stack, ", taken at")
             yield f"the heap of {whose}: graphs, caches and statics{of_model}{taken}"

@@ -66,6 +66,7 @@ class MemoryCause:
     """Why `bytes` of memory are taken. `explanation` has the evidence, a sentence each.
 
     `settings` are names for `--apply`, to be used together. There are none where only a change of code helps.
+    The bytes of a cause that is `on_device` are on a GPU, and no part of RSS.
     """
 
     cause: Cause
@@ -76,6 +77,7 @@ class MemoryCause:
     settings: list[str] = field(default_factory=list)
     stack: tuple[Frame, ...] = ()
     node: Node | None = None
+    on_device: bool = False
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,8 @@ class Memory:
     had_grown: bool = False
 
     def with_causes(self, causes: list[MemoryCause]) -> Memory:
-        """`cause`, `advice` and `explanation` repeat the first that did not come with loading."""
+        """`cause`, `advice` and `explanation` repeat the largest that did not come with loading."""
+        causes = sorted(causes, key=lambda each: -each.bytes)
         first = next((each for each in causes if each.when != "load"), None)
         if not first:
             return replace(self, causes=causes, cause=None, advice=[], explanation=[])
@@ -178,6 +181,12 @@ class Memory:
 
     def _repr_html_(self) -> str:
         return as_html(self)
+
+    @property
+    def grown_device(self) -> DeviceMemory | None:
+        """The device, if the first cause of growth is there."""
+        first = next((each for each in self.causes if each.when != "load"), None)
+        return self.device if first and first.on_device else None
 
     @property
     def grown_to(self) -> Usage:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ortprobe.report import messages
 from ortprobe.report.data import MEASURED_IN_BYTES, Finding, Report, Result, Verdict
-from ortprobe.report.memory import Memory
+from ortprobe.report.memory import DeviceMemory, Memory
 from ortprobe.text import number, paragraph, plural, printable
 
 NO_LEAK = "no leak"
@@ -63,12 +63,20 @@ def what_grew(results: Sequence[Result]) -> str:
         parts.append(f"{plural(refusals, 'run')} ran out of memory")
     elif grown := _grown(results):
         memory = max(grown, key=lambda memory: memory.growth)
-        if memory.start is None or memory.only_peaked or memory.had_grown:
+        if memory.grown_device:
+            parts.append(_device_change(memory.grown_device))
+        elif memory.start is None or memory.only_peaked or memory.had_grown:
             verb = "peaked at" if memory.only_peaked else "has grown to" if memory.had_grown else "grew to"
             parts.append(f"memory {verb} {round_size(memory.grown_to.rss)}")
         else:
             parts.append(f"memory grew by {round_size(memory.growth)}")
     return " and ".join(parts)
+
+
+def _device_change(device: DeviceMemory) -> str:
+    if 2 * device.end < device.peak:
+        return f"GPU memory peaked at {round_size(device.peak)}"
+    return f"GPU memory grew to {round_size(device.end)}"
 
 
 def _finding_grew(finding: Finding) -> str:
@@ -95,6 +103,8 @@ def memory_change(memory: Memory) -> str:
         return f"memory hardly grew after loading, and ended at {end}"
     if memory.cause is None:
         return f"memory hardly grew, and ended at {end}"
+    if memory.grown_device:
+        return f"{_device_change(memory.grown_device)}, and the host's ended at {end}"
     if memory.had_grown:
         return f"memory had already grown to {start}, and ended at {end}"
     if memory.only_peaked:

@@ -32,6 +32,8 @@ TABLE = {
         RISING_LEAK,
     ),
     "another framework's handle": (Case(another_frameworks=True, **EXITED), OPEN),
+    "a framework's cache that grows": (Case(in_frameworks_cache=True, shape="more", **EXITED), NOTHING),
+    "device memory that a framework lost": (Case(in_frameworks_cache=True, lost=True), LOST),
     "the session that Node drops at exit": (Case(left_open_by_binding=True, lost=True, **EXITED), OPEN),
     "the same, lost before exit": (Case(left_open_by_binding=True, lost=True), LOST),
     "handles that wait for the collector": (Case(awaits_collector=True, shape="more"), NOTHING),

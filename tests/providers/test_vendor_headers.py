@@ -1,11 +1,11 @@
-"""The built-in pairs agree with NVIDIA's headers, and leave out no create that those declare."""
+"""The built-in pairs agree with the vendors' headers, and leave out no create that those declare."""
 
 import dataclasses
 import re
 
 import pytest
 from elftools.elf.elffile import ELFFile
-from providers import nvidia_headers
+from providers import vendor_headers
 from support import downloads
 
 from ortprobe import contract
@@ -19,7 +19,7 @@ VERBS = re.compile(
     "Create|[Aa]lloc(?!ation)|Destroy|Free|Release|Retain|[Rr]egister|Import|Open|Close|Load(?![ie])|Unload"
     "|Instantiate|Clone|Reset|Reserve|(?<!Tensor)Map(?!p)|Unmap|Attach|Detach|[Cc]onnect|Acquire|GenerateDesc|cufftPlan"
 )
-# By name without `cu` or `cuda`, and without `_v2` or `_ptsz`.
+# By name without `cu`, `cuda` or `hip`, and without `_v2` or `_ptsz`.
 NOT_PAIRED = {
     "it ends a context, which vendor_contexts.c follows": "DeviceReset DevicePrimaryCtxReset",
     "it hands out functions, which vendor_lookup.c follows": """
@@ -37,9 +37,9 @@ NOT_PAIRED = {
         ModuleGetGlobal ModuleGetTexRef StreamGetCaptureInfo StreamGetCtx StreamGetGreenCtx
         SurfRefGetArray TexRefGetAddress TexRefGetArray TexRefGetMipmappedArray cublasGetStream
         cudnnGetAttnDescriptor cudnnGetCallback cudnnGetDropoutDescriptor cudnnGetMultiHeadAttnWeights
-        cudnnGetRNNDescriptor cudnnGetRNNWeightParams cudnnGetStream""",
+        cudnnGetRNNDescriptor cudnnGetRNNWeightParams cudnnGetStream TexRefGetMipMappedArray""",
     "a node ends with its graph, and allocates when the graph runs": """
-        GraphAddMemAllocNode GraphAddMemFreeNode GraphDestroyNode""",
+        DrvGraphAddMemFreeNode GraphAddMemAllocNode GraphAddMemFreeNode GraphDestroyNode""",
     "its references move to graphs, which drop them unseen": """
         GraphReleaseUserObject GraphRetainUserObject UserObjectCreate UserObjectRelease UserObjectRetain""",
     "the headers have no function that undoes it": "DevResourceGenerateDesc cublasLtLoggerOpenFile",
@@ -56,35 +56,38 @@ NOT_PAIRED = {
         MemPrefetchBatchAsync MemRangeGetAttributes MemcpyBatchAsync PointerGetAttributes
         SignalExternalSemaphoresAsync WaitExternalSemaphoresAsync cudnnDropoutGetReserveSpaceSize
         cudnnGetBatchNormalizationTrainingExReserveSpaceSize
-        cudnnGetNormalizationTrainingReserveSpaceSize cufftResetPlanProperty""",
+        cudnnGetNormalizationTrainingReserveSpaceSize cufftResetPlanProperty DrvLaunchKernelEx
+        DrvPointerGetAttributes ExtLaunchKernel ModuleLaunchCooperativeKernel ModuleLaunchKernel""",
 }
 # These exact spellings take 32-bit addresses. No header since CUDA 3.2 lets a program call them.
 NARROW = {"cuMemAlloc", "cuMemAllocPitch", "cuMemFree", "cuMemAllocHost", "cuArrayCreate", "cuArray3DCreate"}
+# HIP has contexts only for CUDA's sake. They are deprecated, and own nothing.
+HIP_CONTEXTS = {"hipCtxCreate", "hipCtxDestroy", "hipDevicePrimaryCtxRetain", "hipDevicePrimaryCtxRelease"}
 # The names of one type in the runtime and in the driver differ in more than their prefix.
 ALIASES = {"deviceptr": "void*", "pitchedptr": "void*", "memorypool": "mempool", "device": "int"}
 ALIASES |= {"texobject": "textureobject", "surfobject": "surfaceobject"}
 
 
 def short(name):
-    return re.sub(r"^cu(da)?(?=[A-Z])|(_v\d)?(_ptsz|_ptds)?$", "", name)
+    return re.sub(r"^(cu|cuda|hip)(?=[A-Z])|(_v\d)?(_ptsz|_ptds|_spt)?$", "", name)
 
 
 def type_at(function, where):
     """The type of the value at a `Location`, the same for the runtime and the driver."""
-    ctype = nvidia_headers.functions()[function][where.index][0]
+    ctype = vendor_headers.functions()[function][where.index][0]
     if where.indirect:
         ctype = ctype.removesuffix("*") if ctype.endswith("*") else "no pointer"
-    ctype = re.sub("^(cuda|CU)|_t$", "", ctype).lower()
+    ctype = re.sub("^(cuda|CU|hip)|_t$", "", ctype).lower()
     return ALIASES.get(ctype, ctype)
 
 
 def declared(pairs):
-    return [pair for pair in pairs if pair.create in nvidia_headers.functions()]
+    return [pair for pair in pairs if pair.create in vendor_headers.functions()]
 
 
 def unpaired(pairs):
     """The functions that may create or destroy something, and are in none of `pairs`."""
-    functions = nvidia_headers.functions()
+    functions = vendor_headers.functions()
     handles = {functions[d][p.destroy_handle.index][0] for p in declared(PAIRS) for d in p.destroy}
     outputs = {f"{handle}*" for handle in handles - {"int", "CUdevice"}}
     outputs |= {handle for handle in handles if handle.endswith("Connection*")}
@@ -93,7 +96,12 @@ def unpaired(pairs):
         for name, parameters in functions.items()
         if VERBS.search(name) or any(ctype in outputs for ctype, _ in parameters)
     }
-    return suspects - NARROW - {symbol for pair in pairs for symbol in (pair.create, *pair.destroy)}
+    return (
+        suspects
+        - NARROW
+        - HIP_CONTEXTS
+        - {symbol for pair in pairs for symbol in (pair.create, *pair.destroy)}
+    )
 
 
 def mistakes(pair):
@@ -102,12 +110,15 @@ def mistakes(pair):
     found = [destroy for destroy in pair.destroy if type_at(destroy, pair.destroy_handle) != made]
     if (made in ("int", "logicalendpointid", "cuffthandle")) != (pair.handle.bits == 32):
         found.append("bits")
-    parameters = nvidia_headers.functions()[pair.create]
-    if isinstance(pair.size, str):
-        model = nvidia_headers.functions().get(f"{pair.size}_v2", nvidia_headers.functions()[pair.size])
+    parameters = vendor_headers.functions()[pair.create]
+    if isinstance(pair.size, str) and pair.create.startswith("hip"):
+        if len(parameters) < len(vendor_headers.functions()[pair.size]):
+            found.append("size")
+    elif isinstance(pair.size, str):
+        model = vendor_headers.functions().get(f"{pair.size}_v2", vendor_headers.functions()[pair.size])
         if any(ours[0] != theirs[0] for ours, theirs in zip(parameters[1:], model[1:], strict=False)):
             found.append("size")
-    elif pair.size is not None and parameters[pair.size][1] not in ("size", "bytesize"):
+    elif pair.size is not None and parameters[pair.size][1] not in ("size", "bytesize", "sizeBytes"):
         found.append("size")
     return found
 
@@ -124,9 +135,9 @@ def test_a_missing_pair_is_noticed(missing):
 
 
 def test_every_pair_of_these_libraries_is_declared():
-    ours = {s for pair in PAIRS for s in (pair.create, *pair.destroy) if s.startswith("cu")}
+    ours = {s for pair in PAIRS for s in (pair.create, *pair.destroy) if re.match("cu|hip[A-Z]", s)}
     # CUDA 11.8's headers have it.
-    assert ours - nvidia_headers.functions().keys() == {"cudaCreateTextureObject_v2"}
+    assert ours - vendor_headers.functions().keys() == {"cudaCreateTextureObject_v2"}
 
 
 def test_handles_and_sizes_are_where_the_pairs_say():

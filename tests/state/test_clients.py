@@ -89,7 +89,7 @@ def test_a_managed_heap(command, advice):
 
 @pytest.mark.parametrize("version", ["1.15.1", "1.32.0"])
 def test_a_device_arena_is_no_part_of_rss(version):
-    preloaded = [build.compile_library("state/device_memory.c")]
+    preloaded = []
     if version == "1.32.0":
         command, env = native("cuda", runtime=providers.cuda().runtime), providers.cuda().env
         preloaded.append(providers.cuda().runtime)  # by its real path, beside which it looks for providers
@@ -99,6 +99,10 @@ def test_a_device_arena_is_no_part_of_rss(version):
     memory = inspected(command, env=env | {"LD_PRELOAD": ":".join(map(str, preloaded))})
     assert memory["device"]["end"] >= memory["device"]["arena_used"] == near(DENSE_BYTES)
     assert memory["end"]["parts"]["weights"] < DENSE_BYTES / 10
+    assert (causes(memory)["weights"]["on_device"], causes(memory)["weights"]["bytes"]) == (
+        True,
+        near(DENSE_BYTES),
+    )
     # The driver's memory on the host cannot be told from the program's.
     assert (
         memory["end"]["parts"]["application"] == 0

@@ -22,7 +22,7 @@ class Groups:
         return Group(Site(resource, "malloc", call=self.made_in, native=((self.owner, 0),)), **self.fields)
 
     def traits(self, keys):
-        return Traits(*[np.zeros(len(keys), bool)] * 6, *[np.zeros(len(keys), np.int64)] * 4)
+        return Traits(*[np.zeros(len(keys), bool)] * 7, *[np.zeros(len(keys), np.int64)] * 4)
 
     def call(self, id_):
         return None

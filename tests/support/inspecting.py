@@ -76,7 +76,7 @@ def inspect(target, *flags, folder):
     for memory in (result["memory"] for result in done.results):
         parts, rss = memory["end"]["parts"], memory["end"]["rss"]
         assert sum(parts.values()) == rss and min(parts.values()) >= 0
-        assert sum(cause["bytes"] for cause in memory["causes"]) <= rss
+        assert sum(cause["bytes"] for cause in memory["causes"] if not cause["on_device"]) <= rss
     return done
 
 

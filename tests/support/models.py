@@ -31,6 +31,11 @@ def relu(shape=(4,)):
     return serialize([node], [tensor("x", shape)], [tensor("y", shape)], metadata={"author": "nobody"})
 
 
+def sine():
+    """One node that no provider runs in place, on a vector of any length."""
+    return serialize([helper.make_node("Sin", ["x"], ["y"])], [tensor("x", ["n"])], [tensor("y", ["n"])])
+
+
 def matmul(rows=1, size=64, batch=()):
     """y = relu(x @ w) @ w for x of `rows` by `size`, with intermediate tensors. `rows` may be a name."""
     return _matmul([*batch, rows, size], _weights(size))

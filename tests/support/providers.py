@@ -58,7 +58,7 @@ def tensorrt():
 
 @functools.cache
 def cuda_package(version):
-    """The interpreter and environment in which `import onnxruntime` is onnxruntime-gpu 1.14.1 or 1.15.1."""
+    """The interpreter and environment in which `import onnxruntime` is this old onnxruntime-gpu."""
     pin = f"onnxruntime-gpu-{version}"
     standing_in = _search_path(_standins(pin, ["cuda"], {"libcurand.so.10": "curand[A-Z][A-Za-z0-9_]+"}))
     return clients.python("3.10"), clients.packages("3.10", pin) | standing_in

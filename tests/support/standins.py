@@ -1,7 +1,8 @@
-"""Stand-ins for NVIDIA's libraries, so that real providers and fixtures run on a machine with no GPU.
+"""Stand-ins for NVIDIA's and AMD's libraries, so that real providers and fixtures run with no GPU.
 
-Handles and device memory are host memory, and every other function returns 0. Kernels do nothing, so a
-model's outputs are meaningless, but the caller's own handling of resources is real.
+Handles are host memory. Device memory is as a driver's: addresses that cannot be read, each with a note on
+the library's heap. Every other function returns 0. Kernels and copies to the device do nothing, so a model's
+outputs are meaningless, but the caller's own handling of resources is real.
 
 The calling conventions here are written from the vendors' signatures, not read from cdefs/, so that they can
 expose a mistake there.
@@ -34,6 +35,11 @@ class Call:
     undo: str = "h"
     style: str = "block"
 
+    @property
+    def is_on_device(self):
+        """Whether the block is device memory instead."""
+        return bool(re.fullmatch(r"(cuda|cuMem|cublas|hip)Free(Async)?(_\w+)?", self.destroy or ""))
+
 
 SIZE = 4096
 OBJECT_OFFSET = 0x228  # where TensorRT 11.4 has the public part of its runtime
@@ -59,6 +65,10 @@ def _cuda(creates, arguments, destroy, undo="h", style="block"):
     ]
 
 
+def _hip(creates, arguments, destroy, undo="h", style="block"):
+    return [Call("amdhip64", f"hip{c}", arguments, f"hip{destroy}", undo, style) for c in creates.split()]
+
+
 # ZEROS is a descriptor or an out-parameter that the test does not care about.
 CALLS = (
     *_cuda("cudaMalloc cudaMallocManaged", "&h, SIZE", "cudaFree"),
@@ -70,7 +80,8 @@ CALLS = (
     *_cuda("cudaMallocAsync_ptsz cudaMallocFromPoolAsync_ptsz", "&h, SIZE", "cudaFreeAsync_ptsz"),
     *_cuda("cuMemAllocAsync cuMemAllocFromPoolAsync", "&h, SIZE", "cuMemFreeAsync"),
     *_cuda("cuMemAllocAsync_ptsz cuMemAllocFromPoolAsync_ptsz", "&h, SIZE", "cuMemFreeAsync_ptsz"),
-    *_cuda("*MemPoolImportPointer *ExternalMemoryGetMappedBuffer", "&h", "cudaFree"),
+    *_cuda("cudaMemPoolImportPointer cudaExternalMemoryGetMappedBuffer", "&h", "cudaFree"),
+    *_cuda("cuMemPoolImportPointer cuExternalMemoryGetMappedBuffer", "&h", "cuMemFree_v2"),
     *_cuda("cudaMallocHost cudaHostAlloc", "&h, SIZE", "cudaFreeHost"),
     *_cuda("cuMemAllocHost_v2 cuMemHostAlloc", "&h, SIZE", "cuMemFreeHost"),
     *_cuda("cudaHostRegister", "h, SIZE", "cudaHostUnregister", style="given"),
@@ -123,6 +134,42 @@ CALLS = (
     *_cuda("*LogsRegisterCallback", "0, 0, &h", "*LogsUnregisterCallback"),
     *_cuda("cuCoredumpRegisterStartCallback", "0, 0, &h", "cuCoredumpDeregisterStartCallback"),
     *_cuda("cuCoredumpRegisterCompleteCallback", "0, 0, &h", "cuCoredumpDeregisterCompleteCallback"),
+    *_hip("Malloc ExtMallocWithFlags MallocManaged", "&h, SIZE", "Free"),
+    *_hip("MallocPitch MemAllocPitch", "&h, ZEROS, 8, 8", "Free"),
+    *_hip("Malloc3D MemPoolImportPointer ExternalMemoryGetMappedBuffer", "&h", "Free"),
+    *_hip("MallocAsync MallocFromPoolAsync", "&h, SIZE", "FreeAsync"),
+    *_hip("HostMalloc HostAlloc", "&h, SIZE", "HostFree"),
+    *_hip("MallocHost", "&h, SIZE", "FreeHost"),
+    *_hip("MemAllocHost", "&h, SIZE", "Free"),
+    *_hip("HostRegister", "h, SIZE", "HostUnregister", style="given"),
+    *_hip("IpcOpenMemHandle", "&h", "IpcCloseMemHandle"),
+    *_hip("MemPoolCreate MemPoolImportFromShareableHandle", "&h", "MemPoolDestroy"),
+    *_hip("MallocArray Malloc3DArray", "&h, ZEROS", "FreeArray"),
+    *_hip("ArrayCreate Array3DCreate", "&h, ZEROS", "ArrayDestroy"),
+    *_hip("MallocMipmappedArray ExternalMemoryGetMappedMipmappedArray", "&h, ZEROS", "FreeMipmappedArray"),
+    *_hip("MipmappedArrayCreate", "&h, ZEROS", "MipmappedArrayDestroy"),
+    *_hip("MemMap", "h, SIZE", "MemUnmap", "h, SIZE", "given"),
+    *_hip("MemCreate MemImportFromShareableHandle MemRetainAllocationHandle", "&h", "MemRelease"),
+    *_hip("MemAddressReserve", "&h, SIZE", "MemAddressFree", "h, SIZE"),
+    *_hip("StreamCreate StreamCreateWithFlags StreamCreateWithPriority", "&h", "StreamDestroy"),
+    *_hip("ExtStreamCreateWithCUMask", "&h", "StreamDestroy"),
+    *_hip("EventCreate EventCreateWithFlags IpcOpenEventHandle", "&h", "EventDestroy"),
+    *_hip("GraphCreate GraphClone", "&h", "GraphDestroy"),
+    *_hip("StreamEndCapture StreamEndCapture_spt", "0, &h", "GraphDestroy"),
+    *_hip("GraphInstantiate GraphInstantiateWithFlags GraphInstantiateWithParams", "&h", "GraphExecDestroy"),
+    *_hip("CreateTextureObject", "&h", "DestroyTextureObject"),
+    *_hip("TexObjectCreate", "&h", "TexObjectDestroy"),
+    *_hip("CreateSurfaceObject", "&h", "DestroySurfaceObject"),
+    *_hip("ImportExternalMemory", "&h", "DestroyExternalMemory"),
+    *_hip("ImportExternalSemaphore", "&h", "DestroyExternalSemaphore"),
+    *_hip("GraphicsGLRegisterBuffer GraphicsGLRegisterImage", "&h", "GraphicsUnregisterResource"),
+    *_hip("LibraryLoadData LibraryLoadFromFile", "&h, 1, 2, 3, 4, 5, 6, 7", "LibraryUnload"),
+    *_hip("ModuleLoad ModuleLoadData ModuleLoadDataEx ModuleLoadFatBinary", "&h", "ModuleUnload"),
+    *_hip("LinkCreate", "0, 0, 0, &h", "LinkDestroy"),
+    Call("rocblas", "rocblas_create_handle", "&h", "rocblas_destroy_handle"),
+    Call("hipblas", "hipblasCreate", "&h", "hipblasDestroy"),
+    Call("hipblaslt", "hipblasLtCreate", "&h", "hipblasLtDestroy"),
+    *(Call("MIOpen", create, "&h", "miopenDestroy") for create in ("miopenCreate", "miopenCreateWithStream")),
     Call("cublas", "cublasCreate_v2", "&h", "cublasDestroy_v2"),
     Call("cublas", "cublasAlloc", "1, 1, &h", "cublasFree"),
     Call("cublas", "cublasXtCreate", "&h", "cublasXtDestroy"),
@@ -152,15 +199,46 @@ CALLS = (
 )
 
 _PRELUDE = f"""
+#include <pthread.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #define SIZE {SIZE}
 #define OFFSET {OBJECT_OFFSET}
 #define FAILING (getenv("STANDIN_FAIL") != NULL)
 typedef intptr_t word;
 static __attribute__((unused)) int next_number;
 static inline void delete_object(word self) {{ free((char*)self - OFFSET); }}
+"""
+
+# The system calls are direct, so that no hook takes device memory for a mapping.
+_DEVICE = """
+typedef struct note { struct note* next; word start, size; } note;
+static note* notes;
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static inline word device_allocate(word size) {
+    note* new = malloc(sizeof *new);
+    word start = syscall(SYS_mmap, 0, size + 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    pthread_mutex_lock(&mutex);
+    *new = (note){notes, start, size + 1}, notes = new;
+    pthread_mutex_unlock(&mutex);
+    return start;
+}
+static inline int on_device(word address, int release) {
+    pthread_mutex_lock(&mutex);
+    note** at = &notes;
+    while (*at && (size_t)(address - (*at)->start) >= (size_t)(*at)->size) at = &(*at)->next;
+    note* found = *at;
+    if (found && release) syscall(SYS_munmap, found->start, found->size), *at = found->next, free(found);
+    pthread_mutex_unlock(&mutex);
+    return found != NULL;
+}
+static inline void fill(word to, int byte, word size) {
+    if (size && !on_device(to, 0)) memset((void*)to, byte, size);
+}
 """
 
 # Byte offsets in cudaDeviceProp: memory, shared memory, warp size, threads per block, the block and grid
@@ -173,9 +251,13 @@ _PROPERTIES = """
     for (int at = 320; at < 348; at += 4) *(int*)(p + at) = 1024;
     *(int*)(p + 360) = 8, *(int*)(p + 384) = *(int*)(p + 388) = 4;
 """
-_COPY = "if (a2) memmove((void*)a0, (void*)a1, a2);"
-_FILL = "if (a2) memset((void*)a0, (int)a1, a2);"
+_COPY = """
+    if (on_device(a0, 0) || on_device(a1, 0)) fill(a0, 0, a2);
+    else if (a2) memmove((void*)a0, (void*)a1, a2);
+"""
+_FILL = "fill(a0, (int)a1, a2);"
 _BODIES = {
+    "hipDeviceReset": "while (notes) on_device(notes->start, 1);",
     "cudaGetDeviceCount": "*(int*)a0 = 1;",
     "cudaRuntimeGetVersion": "*(int*)a0 = 13000;",
     "cudaGetDevice": "*(int*)a0 = 0;",
@@ -215,7 +297,8 @@ def _create_body(call):
         "small": f"*(int*){out} = next_number++;",
         "counted": f"static char context; *(void**){out} = &context;",
         "given": "",
-    }[call.style]
+        "device": f"*(word*){out} = device_allocate({size});",
+    }["device" if call.is_on_device else call.style]
     # A failed call may leave anything in its out-parameter.
     garbage = "" if call.style == "given" else f"*(int*){out} = 0x7ead00;"
     return f"{intact} if (FAILING) {{ {garbage} return 35; }} {success}"
@@ -224,6 +307,8 @@ def _create_body(call):
 def _destroy_body(call):
     if call.style != "block":
         return ""
+    if call.is_on_device:
+        return "on_device(a0, 1);"
     if call.undo == "&h":
         return "free(*(void**)a0); *(void**)a0 = NULL;"
     return f"free((void*)a{_position(call.undo, 'h')});"
@@ -244,8 +329,13 @@ def library(soname, functions, *, versioned=False):
     """A stand-in that exports `functions`; if `versioned`, with its soname as their symbol version."""
     bodies = _bodies()
     parameters = ", ".join(f"word a{n}" for n in range(8))
-    text = _PRELUDE + "".join(
-        f"word {name}({parameters}) {{ {bodies.get(name, '')} return 0; }}\n" for name in sorted(functions)
+    text = (
+        _PRELUDE
+        + _DEVICE
+        + "".join(
+            f"word {name}({parameters}) {{ {bodies.get(name, '')} return 0; }}\n"
+            for name in sorted(functions)
+        )
     )
     flags = [
         "-Wno-unused-parameter",

@@ -163,7 +163,8 @@ void call_share(call *c) {
 }
 
 static COLD u32 learn_handle_site(u32 of_call, u8 type) {
-    u32 id = site_for(&(site_key){.kind = SITE_HANDLE, .type = type, .call = of_call}, NULL);
+    u16 traits = key_of(of_call)->traits & (TRAIT_ADDRESS | TRAIT_DEVICE | TRAIT_ARENA | TRAIT_REGION);
+    u32 id = site_for(&(site_key){.kind = SITE_HANDLE, .traits = traits, .type = type, .call = of_call}, NULL);
     PUBLISH(site_at(of_call)->last_handle_site, id);
     return id;
 }

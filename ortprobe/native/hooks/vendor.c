@@ -10,6 +10,7 @@
 #include "hooks/vendor_sizes.h"
 #include "ledger/heap_table.h"
 #include "linker/got_patch.h"
+#include "ort/arena.h"
 #include "ort/handles.h"
 #include "ort/refcounts.h"
 
@@ -30,7 +31,7 @@ typedef struct side {
     int size; /* the argument that holds a byte count */
     context_effect effect;
     /* Of a create. */
-    int success, ends_with_block, in_context;
+    int success, ends_with_block, in_context, traits;
     size_formula formula;
     /* Of a destroy. */
     struct side *next; /* the same function, for another type. Published last, since hooks read it without a lock */
@@ -50,10 +51,16 @@ static u64 read_size(frame *f, const side *s) {
     return s->size == NO_ARGUMENT ? 0 : *argument(f, s->size);
 }
 
-static void leave_vendor(UNUSED const bool *mark) { self.in_vendor_call = false; }
+static void leave_vendor(const word *arena) {
+    self.in_vendor_call = false;
+    self.arena = *arena;
+}
 
+/* What a driver takes for itself while an arena grows is none of the arena's regions or tables. */
 static word forward(frame *f, const binding *b, const side *s) {
-    ON_LEAVING(leave_vendor) UNUSED const bool mark = self.in_vendor_call = true;
+    ON_LEAVING(leave_vendor) const word arena = self.arena;
+    self.in_vendor_call = true;
+    self.arena = 0;
     return s->effect ? s->effect(f, b->original) : arch_forward(f, b->original);
 }
 
@@ -67,7 +74,9 @@ static word on_create(frame *f, const binding *b) {
     const side *s = (const side *)b->data;
     /* A library may forward to another that exports the same name. */
     if (!recording() || self.in_vendor_call) return pass_through(f, b);
+    bool is_region = s->traits & TRAIT_ADDRESS && self.arena;
     ON_LEAVING(call_leave) call c = {.from = &f->from, .function = s->name};
+    c.traits = (u16)(s->traits | (is_region ? TRAIT_ARENA | TRAIT_REGION : 0));
     call_enter(&c, false);
     word result = forward(f, b, s);
     bool made = s->success == SUCCESS_ZERO ? !(int)result : s->success == SUCCESS_ALWAYS || result >= LOWEST_POINTER;
@@ -78,6 +87,8 @@ static word on_create(frame *f, const binding *b) {
     if (!key) storage_mark(STATUS_UNFOLLOWED);
     else if (s->counted) references_add(&c, s->type, key);
     else handles_create(call_creation(&c), s->type, key, read_size(f, s), false);
+    creation region = key && is_region ? handles_creation(call_creation(&c), s->type) : (creation){0};
+    if (region.site) arena_add_region(handle, read_size(f, s), region);
     return result;
 }
 
@@ -133,7 +144,8 @@ static bool hook(side s) {
 
 static bool read_create(const char *text, side *s) {
     int formula;
-    if (sscanf(text, "%d %d %d %d", &s->success, &s->ends_with_block, &s->in_context, &formula) != 4) return false;
+    if (sscanf(text, "%d %d %d %d %d", &s->success, &s->ends_with_block, &s->in_context, &formula, &s->traits) != 5)
+        return false;
     s->formula = vendor_size_formula(formula);
     return true;
 }

@@ -25,7 +25,8 @@ bool capture_hands_back(word handle) {
 
 bool vendor_hook_captures(void) {
     static const char *const symbols[] = {"cudaStreamBeginCaptureToGraph", "cudaStreamBeginCaptureToGraph_ptsz",
-                                          "cuStreamBeginCaptureToGraph", "cuStreamBeginCaptureToGraph_ptsz"};
+                                          "cuStreamBeginCaptureToGraph", "cuStreamBeginCaptureToGraph_ptsz",
+                                          "hipStreamBeginCaptureToGraph"};
     for (size_t i = 0; i < LENGTH(symbols); i++)
         if (!imports_add(symbols[i], FRAMED(on_begin), 0, HOOK_BY_DLSYM)) return false;
     return true;

@@ -134,5 +134,7 @@ const context_function context_functions[] = {
     {"cuDevicePrimaryCtxReset_v2", reset_given_device},
     {"cudaDeviceReset", reset_current_device},
     {"cudaThreadExit", reset_current_device},
+    /* HIP is not asked for its current device, so a reset ends what was made on any. */
+    {"hipDeviceReset", reset_current_device},
     {0},
 };

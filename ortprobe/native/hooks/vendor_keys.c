@@ -2,13 +2,14 @@
 
 #include "ort/handles.h"
 
-enum { HANDLE_BITS = 48, TYPE_SHIFT = 54, TAG_SHIFT = 62, BATCH = 128 };
+enum { HANDLE_BITS = VENDOR_HANDLE_BITS, TYPE_SHIFT = 54, TAG_SHIFT = 62, BATCH = 128 };
 
 /* For each type, a bit for each scope that has had one. Atomic, and bits are only ever set. */
 static u64 scopes_used[UINT8_MAX + 1];
 
 static u64 key_in(u8 type, u8 scope, word handle) {
-    u64 number = handle >> HANDLE_BITS ? mix(0, handle) >> (64 - HANDLE_BITS) : handle;
+    /* A hash is odd, so that the scan does not take it for a block's address. */
+    u64 number = handle >> HANDLE_BITS ? mix(0, handle) >> (64 - HANDLE_BITS) | 1 : handle;
     return KEY_VENDOR | (u64)type << TYPE_SHIFT | (u64)scope << HANDLE_BITS | number;
 }
 

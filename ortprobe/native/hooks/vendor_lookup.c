@@ -72,6 +72,9 @@ bool vendor_hook_lookups(void) {
         {"cudaGetDriverEntryPoint_ptsz", 0},
         {"cudaGetDriverEntryPointByVersion", TAKES_VERSION},
         {"cudaGetDriverEntryPointByVersion_ptsz", TAKES_VERSION},
+        {"hipGetProcAddress", 0},
+        {"hipGetDriverEntryPoint", 0},
+        {"hipGetDriverEntryPoint_spt", 0},
     };
     for (size_t i = 0; i < LENGTH(lookups); i++)
         if (!imports_add(lookups[i].symbol, FRAMED(on_lookup), lookups[i].traits, HOOK_BY_DLSYM)) return false;

@@ -81,9 +81,11 @@ enum {
     TRAIT_PROFILED = 128,      /* of a session: its profiling was ended */
     TRAIT_ONCE = 256,          /* of a call or a resource: made while a static was being initialised */
     TRAIT_LENT = 512,          /* of a misuse: the handle was borrowed */
-    TRAIT_ARENA = 1024,        /* of a heap block: an arena took it, as a region or for its own tables */
-    TRAIT_REGION = 2048,       /* of a heap block: an arena hands out buffers from it */
+    TRAIT_ARENA = 1024,        /* of a block: an arena took it, as a region or for its own tables */
+    TRAIT_REGION = 2048,       /* of a block: an arena hands out buffers from it */
     TRAIT_CLIENT = 8192,       /* of a heap block: a client took it outside any call, so it may be sampled */
+    TRAIT_ADDRESS = 16384,     /* of a vendor's call and its handles: each is the address of a block of its size */
+    TRAIT_DEVICE = 32768,      /* the same, and of an arena's buffer: it is memory on a device */
     TRAIT_PYTHON = 4096,       /* of a call: a method of the Python package, whose handles are Python objects */
 };
 
@@ -189,6 +191,7 @@ enum { BLOCK_LEVEL_SHIFT = 31 };
 #define KEY_VENDOR 0x4000000000000000u
 #define KEY_ORPHAN 0x8000000000000000u
 #define KEY_REFERENCE 0xc000000000000000u
+enum { VENDOR_HANDLE_BITS = 48 }; /* the lowest of its key */
 
 enum { HANDLE_LIVE = 1, HANDLE_SHARED, HANDLE_BORROWED, HANDLE_GIVEN, HANDLE_RELEASED };
 enum {
@@ -226,6 +229,9 @@ typedef struct {
 } system_record;
 
 enum { SYSTEM_KIND_SHIFT = 56 };
+
+/* Which of a session's arenas have given a region back. */
+enum { SHRANK_ON_HOST = 1, SHRANK_ON_DEVICE = 2 };
 
 /* A stack's models are numbered from 1. The last number stands for all further ones. */
 enum { MODEL_SHIFT = 24, MOST_MODELS = 16 };
@@ -383,7 +389,8 @@ typedef struct {
     u32 parked;                  /* how many threads stand still, for REQUEST_EXIT */
     u32 forked_at;               /* the epoch of its latest fork, plus 1 */
     u32 inherits_from;           /* the id of its nearest ancestor that had used ORT before the fork */
-    u8 padding[40];
+    u32 unhooked_arena;          /* a text: the mangled name of its class, for STATUS_NO_ARENA */
+    u8 padding[36];
     u32 inherited_releases[MAX_TYPES]; /* how many handles from before the fork it has released, by type */
     char answer[8192];                 /* the watcher's, to a question */
     runtime_entry runtimes[MAX_RUNTIMES];

@@ -75,9 +75,11 @@ static void note_block(word address, u64 packed, u64 process) {
     site_at(block_site(packed))->noted[noting].kilobytes += kilobytes(resident_in_block(address, packed, process));
 }
 
+static bool is_hosts_region(const site_key *key) { return (key->traits & (TRAIT_REGION | TRAIT_DEVICE)) == TRAIT_REGION; }
+
 static void note_site(site *s) {
     const site_key *key = (const site_key *)(s + 1);
-    bool is_measured = key->traits & TRAIT_REGION || key->kind == SITE_APPLICATION || key->kind == SITE_SHARED;
+    bool is_measured = is_hosts_region(key) || key->kind == SITE_APPLICATION || key->kind == SITE_SHARED;
     s->noted[noting] = (noted_amount){LOAD(s->live_count), is_measured ? 0 : kilobytes(LOAD(s->live_bytes))};
 }
 
@@ -89,7 +91,7 @@ static void note(int which, moment now) {
     /* Much of a region may never have been touched. */
     shard *system = system_lock();
     FOR_EACH_RECORD(system_record, r, system)
-        if (system_kind(r) == SITE_ARENA)
+        if (system_kind(r) == SITE_ARENA && is_hosts_region(key_of(r->site)))
             site_at(r->site)->noted[which].kilobytes += kilobytes(resident_bytes(system_number(r), r->size));
     system_unlock();
     for (shard *s = ledger->application; s < ledger->application + SHARDS; s++) {

@@ -35,7 +35,7 @@ static void add_in_node(tally *t, word node, int64_t bytes) {
 
 void tally_add(u16 traits, int64_t bytes) {
     tally *t = self.tally;
-    if (traits & TRAIT_REGION && bytes < 0) t->shrank = true;
+    if (traits & TRAIT_REGION && bytes < 0) t->shrank |= traits & TRAIT_DEVICE ? SHRANK_ON_DEVICE : SHRANK_ON_HOST;
     if (traits & (TRAIT_ARENA | TRAIT_ONCE | TRAIT_CLIENT)) return;
     t->now += bytes;
     if (t->now > t->most) t->most = t->now;

@@ -21,7 +21,7 @@ typedef struct tally {
     /* Of a run. `site` is its call, and `together` is shared by the session's runs in progress. */
     u32 site;
     int64_t *together, most_together;
-    bool shrank;
+    u8 shrank; /* as in session_record */
 
     /* Of a load. A session starts its threads before it reads its model, so `pools` is all taken until then. */
     bool is_load;

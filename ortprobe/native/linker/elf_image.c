@@ -105,21 +105,6 @@ u32 image_access(word address) {
     return access;
 }
 
-/* A vtable is a zero, a pointer to the type's information, then functions. That information's second word is the name.
- */
-word *image_vtable(const module *m, const char *type_name) {
-    for (const Elf64_Phdr *s = m->segments; s < m->segments + m->segment_count; s++) {
-        word *start = (word *)((m->base + s->p_vaddr + 7) & ~(word)7), *end = start + s->p_memsz / sizeof *start - 1;
-        for (word *at = start; s->p_type == PT_GNU_RELRO && at + 2 < end; at++) {
-            const word *type = (const word *)at[1];
-            if (at[0] || type < start || type + 1 >= end || at[1] % sizeof(word)) continue;
-            if (image_access(at[2]) & PF_X && image_access(type[1]) && !strcmp((const char *)type[1], type_name))
-                return at + 2;
-        }
-    }
-    return NULL;
-}
-
 bool image_write(word *where, word value) {
     u32 access = image_access((word)where);
     if (!access || access & PF_W) {
@@ -154,4 +139,18 @@ void image_write_all(const image_patch *patches, size_t count) {
     }
     pthread_mutex_unlock(&mutex);
     errno = saved;
+}
+
+bool image_write_code(void *where, const void *code, size_t size) {
+    word start = (word)where & ~((word)getpagesize() - 1), length = (word)where + size - start;
+    int saved = errno;
+    pthread_mutex_lock(&mutex);
+    bool ok = mprotect((void *)start, length, PROT_READ | PROT_WRITE | PROT_EXEC) == 0;
+    if (ok) {
+        memcpy(where, code, size);
+        mprotect((void *)start, length, PROT_READ | PROT_EXEC);
+    }
+    pthread_mutex_unlock(&mutex);
+    errno = saved;
+    return ok;
 }

@@ -14,9 +14,6 @@ bool image_imports(const module *m, const char *prefix);
 /* The segment's PF_ flags at `address` as they stand after relocation; 0 outside every library. */
 u32 image_access(word address);
 
-/* The first virtual function's slot in the class with this mangled name, or NULL. */
-word *image_vtable(const module *m, const char *type_name);
-
 /* Stores one word, in read-only pages too. */
 bool image_write(word *where, word value);
 typedef struct {
@@ -24,5 +21,7 @@ typedef struct {
 } image_patch;
 /* The same for many words of one segment, in ascending order, with one change of protection. */
 void image_write_all(const image_patch *patches, size_t count);
+/* Overwrites code. */
+bool image_write_code(void *where, const void *code, size_t size);
 /* In a forked child. */
 void image_restart(void);

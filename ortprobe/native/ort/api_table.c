@@ -106,8 +106,14 @@ static const char *hook(const api_base *base, int minor, int runtime) {
     return ok ? NULL : "its function table could not be written to";
 }
 
+static void attach_provider(const module *provider) {
+    kernels_hook(provider);
+    FOR_EACH_MODULE(m)
+        if (m->flags & MODULE_RUNTIME) arena_hook_streams(m);
+}
+
 void runtimes_attach(module *m) {
-    if (!(m->flags & MODULE_RUNTIME) && m->flags & MODULE_OWNED && image_defines(m, "GetProvider")) kernels_hook(m);
+    if (!(m->flags & MODULE_RUNTIME) && m->flags & MODULE_OWNED && image_defines(m, "GetProvider")) attach_provider(m);
     if (!(m->flags & MODULE_RUNTIME) || !m->id) return;
     int runtime = 0;
     while (runtime < MAX_RUNTIMES && ledger->runtimes[runtime].module && ledger->runtimes[runtime].module != m->id)

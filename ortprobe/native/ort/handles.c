@@ -1,8 +1,10 @@
 #include "ort/handles.h"
 
 #include "ledger/heap_table.h"
+#include "ledger/tally.h"
 #include "linker/modules.h"
 #include "ort/allocator_struct.h"
+#include "ort/arena.h"
 #include "ort/refcounts.h"
 #include "ort/release_order.h"
 #include "ort/rules.h"
@@ -51,6 +53,8 @@ INLINE void create(creation of_call, u8 type, u64 key, u64 size, bool maybe_seen
     bool is_block = type == TYPE_ALLOCATOR_BLOCK;
     u64 block_size = 0, largest = !is_block ? UINT64_MAX : size ? size + PADDING : LONGEST_NAME;
     bool backed = key < KEY_VENDOR && mark(type, key, largest, &block_size);
+    /* A reading of the memory has only what is counted. */
+    u8 flags = backed ? HANDLE_BACKED : key >= KEY_VENDOR && size ? HANDLE_COUNTED : 0;
     shard *s = shard_for(ledger->handles, key);
     spin_lock(&s->lock);
     handle_record *found = handles_prepare(s, key), old;
@@ -68,7 +72,7 @@ INLINE void create(creation of_call, u8 type, u64 key, u64 size, bool maybe_seen
 
                                      .type = type,
                                      .state = HANDLE_LIVE,
-                                     .flags = backed ? HANDLE_BACKED : 0});
+                                     .flags = flags});
     handles_unlock(key, true);
     if (LIKELY(!taken || same)) return;
     if (old.type == TYPE_ALLOCATOR_BLOCK && !(old.flags & HANDLE_BACKED)) keep_as_orphan(old);
@@ -124,7 +128,12 @@ void handles_end(u64 key) {
         handles_erase(key, found);
     }
     handles_unlock(key, true);
-    if (was.state == HANDLE_LIVE) note_end(&was);
+    if (was.state != HANDLE_LIVE) return;
+    note_end(&was);
+    u16 traits = key_of(was.site)->traits;
+    if (!(traits & TRAIT_REGION)) return;
+    if (self.tally) tally_add(traits, -(int64_t)was.size);
+    arena_remove_region(key & (((u64)1 << VENDOR_HANDLE_BITS) - 1), was.size);
 }
 
 /* Its block was freed, and nothing lives there now. If something does, the record has no more to say. */

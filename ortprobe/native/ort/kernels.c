@@ -1,9 +1,8 @@
 #include "ort/kernels.h"
 
-#include <string.h>
-
 #include "calls/call_context.h"
 #include "calls/nodes.h"
+#include "linker/classes.h"
 #include "linker/elf_image.h"
 #include "linker/stubs.h"
 #include "ort/run_log.h"
@@ -13,7 +12,7 @@
 enum { COMPUTE_SLOT = 2 };
 /* Node names are an extra, so they leave this many stubs to the hooks that a verdict needs. */
 enum { SPARED_STUBS = 8192 };
-enum { BATCH = 256, DEEPEST_CLASS = 16 };
+enum { BATCH = 256 };
 
 typedef word (*callback)(word, word, word);
 
@@ -56,41 +55,6 @@ void kernels_hook_constructor(word *member) {
     if (b) image_write(member, stub_address(b));
 }
 
-/* The library's data that is read-only after relocation, where vtables and type information lie. */
-typedef struct {
-    word *start, *end;
-} span;
-
-static bool holds(span data, word address, size_t words) {
-    return address % sizeof(word) == 0 && address >= (word)data.start && address <= (word)(data.end - words);
-}
-
-/* Type information is a vtable pointer, the name, then the bases. */
-static bool is_named(const word *type, const char *name) {
-    return image_access((word)&type[1]) && image_access(type[1]) && !strcmp((const char *)type[1], name);
-}
-
-static bool is_kind(const word *type, const char *kind) {
-    const word *vtable = (const word *)type[0];
-    return type[0] % sizeof(word) == 0 && image_access((word)(vtable - 1)) && is_named((const word *)vtable[-1], kind);
-}
-
-/* Whether objects of the class begin with a `base`, and so have its slots in their first vtable. */
-static bool begins_with(span data, word address, word base, int depth) {
-    const word *type = (const word *)address;
-    if (address == base) return true;
-    if (depth == DEEPEST_CLASS || !holds(data, address, 3)) return false;
-    if (is_kind(type, "N10__cxxabiv120__si_class_type_infoE")) return begins_with(data, type[2], base, depth + 1);
-    size_t count = is_kind(type, "N10__cxxabiv121__vmi_class_type_infoE") ? type[2] >> 32 : 0;
-    /* Each base is followed by its offset above 8 bits of flags, of which the lowest says that it is virtual. */
-    for (const word *at = type + 3; count-- && holds(data, (word)at, 2); at += 2)
-        if (!(at[1] >> 8) && !(at[1] & 1) && begins_with(data, at[0], base, depth + 1)) return true;
-    return false;
-}
-
-/* A class's first vtable is a zero, the type information, then the slots. */
-static bool may_be_vtable(span data, const word *at) { return !at[0] && holds(data, at[1], 2); }
-
 static bool is_pure(word function) {
     const module *m = module_at(function);
     return m && image_defines(m, "__cxa_pure_virtual") == function;
@@ -125,10 +89,4 @@ static void hook_classes(const module *m, span data) {
     image_write_all(patches, count);
 }
 
-void kernels_hook(const module *m) {
-    for (const Elf64_Phdr *s = m->segments; s < m->segments + m->segment_count; s++) {
-        word start = m->base + s->p_vaddr;
-        if (s->p_type == PT_GNU_RELRO)
-            hook_classes(m, (span){(word *)((start + 7) & ~(word)7), (word *)((start + s->p_memsz) & ~(word)7)});
-    }
-}
+void kernels_hook(const module *m) { hook_classes(m, class_data(m)); }

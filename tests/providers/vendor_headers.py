@@ -1,4 +1,4 @@
-"""The functions that NVIDIA's pinned headers declare, under every spelling that a program can call."""
+"""The functions that the vendors' pinned headers declare, under every spelling that a program can call."""
 
 import functools
 import re
@@ -14,6 +14,10 @@ HEADERS = (
     *("cublas_v2.h", "cublasLt.h", "cublasXt.h", "cufft.h", "curand.h"),
     *("cudnn.h", "cudnn_gnn_ops.h", "cudnn_subquadratic_ops.h"),
 )
+_HIP = """#define __HIP_PLATFORM_AMD__
+#include <hip/hip_runtime_api.h>
+#include <hip/amd_detail/amd_hip_gl_interop.h>
+"""
 # They are included, but nothing of theirs is needed to preprocess.
 _EMPTY = ("GL/gl.h", "EGL/egl.h", "EGL/eglext.h", "vdpau/vdpau.h", "nv/target", "cuda_fp16.h", "cuda_bf16.h")
 # The last one makes the driver's headers declare the spellings of earlier releases.
@@ -30,6 +34,7 @@ def folders():
         downloads.find("nvidia-headers-cufft", "cufft.h").parent,
         downloads.find("nvidia-headers-curand", "curand.h").parent,
         downloads.find("nvidia-cudnn", "cudnn.h").parent,
+        downloads.find("hip-headers", "hip_runtime_api.h").parents[1],
     ]
 
 
@@ -44,10 +49,11 @@ def functions():
         current = "".join(f"#include <{header}>\n" for header in HEADERS)
         includes = [f"-I{folder}" for folder in (empty, *folders())]
         # The first cuBLAS interface refuses to be included beside the second.
-        for source, mode in [*((current, mode) for mode in _MODES), ("#include <cublas.h>\n", [])]:
+        apart = [("#include <cublas.h>\n", []), (_HIP, [])]
+        for source, mode in [*((current, mode) for mode in _MODES), *apart]:
             command = ["cc", "-E", "-P", "-xc", "-D__attribute__(x)=", *includes, *mode, "-"]
             text = " ".join(subprocess.check_output(command, input=source, text=True).split())
-            for name, parameters in re.findall(r"[\w*] (cu\w+) ?\(([^;{}]*)\) ?;", text):
+            for name, parameters in re.findall(r"[\w*] ((?:cu|hip)\w+) ?\(([^;{}]*)\) ?;", text):
                 whole = [each for each in parameters.split(",") if not each.strip().startswith(_FLOATS)]
                 found.setdefault(name, [_parameter(each) for each in whole])
     return found
@@ -56,4 +62,4 @@ def functions():
 def _parameter(text):
     text = re.sub(r"\b(const|struct|enum)\b", "", text).strip()
     ctype, name = re.fullmatch(r"(.*?)(\w*)(?:\[\w*\])?", text).groups()
-    return ctype.replace(" ", "").replace("cudaGraphicsResource*", "cudaGraphicsResource_t"), name
+    return ctype.replace(" ", "").replace("GraphicsResource*", "GraphicsResource_t"), name
