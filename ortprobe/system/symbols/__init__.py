@@ -19,7 +19,8 @@ import numpy as np
 from ortprobe.system.elf import UNREADABLE, Elf, string_at
 from ortprobe.system.executables import readable_path
 from ortprobe.system.symbols.demangle import readable
-from ortprobe.system.symbols.lines import SourceLine, debug_lines, go_lines
+from ortprobe.system.symbols.go_lines import go_lines
+from ortprobe.system.symbols.lines import SourceLine, debug_lines
 from ortprobe.system.symbols.methods import VirtualMethods
 
 __all__ = ["CodeLocation", "method_name", "symbolize"]

@@ -1,17 +1,14 @@
-"""Finds the file, the line and the inlined calls of addresses: in DWARF, or in a Go program's own table."""
+"""Finds the file, the line and the inlined calls of addresses in DWARF."""
 
 from __future__ import annotations
 
 import os
 import re
-import struct
 import subprocess
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
-
-from ortprobe.system.elf import Elf, string_at
 
 # The faster first. Both answer in addr2line's format.
 _PROGRAMS = (("llvm-symbolizer", "--output-style=GNU", "--no-demangle"), ("addr2line",))
@@ -25,13 +22,6 @@ _PLACE_LINES = re.compile(r"([^\n]*)\n(.*?):(\d+|\?)(?: \(discriminator \d+\))?\
 
 _FUNCTION, _INLINED, _NAMESPACE = "DW_TAG_subprogram", "DW_TAG_inlined_subroutine", "DW_TAG_namespace"
 _SCOPES = (_FUNCTION, _INLINED, _NAMESPACE, "DW_TAG_lexical_block", "DW_TAG_try_block", "DW_TAG_catch_block")
-
-_GO_SECTIONS = (".gopclntab", ".data.rel.ro.gopclntab")
-_GO_MAGICS = (0xFFFFFFF0, 0xFFFFFFF1)
-_GO_TEXT_IN_MODULE = 22 * 8
-_GO_HEADER = struct.Struct("<I2xBx8Q")
-# A function's name, its tables of files and lines, and its compilation unit.
-_GO_FUNCTION = struct.Struct("<4xi12xII4xI")
 
 
 class SourceLine(NamedTuple):
@@ -198,70 +188,3 @@ def _between(addresses: list[int], low: int, high: int) -> list[int]:
 def _value(entry: Any, name: str) -> Any:
     attribute = entry.attributes.get(name)
     return None if attribute is None else attribute.value
-
-
-def go_lines(elf: Elf, addresses: list[int]) -> dict[int, list[SourceLine]]:
-    """The lines from the table that Go keeps for its own tracebacks, which even a stripped program has.
-
-    An inlined call has its own line, under the name of the function that it was inlined into.
-    """
-    data = b"".join(map(elf.contents, _GO_SECTIONS))
-    if not data:
-        return {}
-    table = _GoTable(data, elf.contents(".go.module"))
-    return {address: [line] for address in addresses if (line := table.line(address))}
-
-
-class _GoTable:
-    """Go's pclntab, in the layout of Go 1.18 and later."""
-
-    def __init__(self, data: bytes, module: bytes) -> None:
-        self._data = data
-        magic, self._step, count, _, self._text, *offsets = _GO_HEADER.unpack_from(data)
-        if module and not self._text:
-            # From Go 1.26 only the runtime's `moduledata` says where the code starts.
-            (self._text,) = struct.unpack_from("<Q", module, _GO_TEXT_IN_MODULE)
-        if magic not in _GO_MAGICS or not self._text:
-            raise ValueError("another layout")
-        self._names, self._units, self._files, self._values, self._functions = offsets
-        # One more entry than functions: the last is where the code ends.
-        pairs = struct.unpack_from(f"<{2 * count + 1}I", data, self._functions)
-        self._entries, self._records = pairs[::2], pairs[1::2]
-
-    def _number(self, at: int) -> tuple[int, int]:
-        """A varint, and where it ends."""
-        value = shift = 0
-        while True:
-            byte = self._data[at]
-            value, shift, at = value | (byte & 0x7F) << shift, shift + 7, at + 1
-            if byte < 0x80:
-                return value, at
-
-    def _value(self, table: int, distance: int) -> int:
-        """The value at `distance` into a function. Each step changes it, and says how far it holds."""
-        at, value = self._values + table, -1
-        while distance >= 0:
-            change, at = self._number(at)
-            length, at = self._number(at)
-            value += ~(change >> 1) if change & 1 else change >> 1
-            distance -= max(length, 1) * self._step
-        return value
-
-    def line(self, address: int) -> SourceLine | None:
-        index = bisect_right(self._entries, address - self._text) - 1
-        if not 0 <= index < len(self._records):
-            return None
-        name, files, lines, unit = _GO_FUNCTION.unpack_from(
-            self._data, self._functions + self._records[index]
-        )
-        if not (files and lines):
-            return None
-        distance = address - self._text - self._entries[index]
-        (file,) = struct.unpack_from(
-            "<I", self._data, self._units + 4 * (unit + self._value(files, distance))
-        )
-        return SourceLine(
-            string_at(self._data, self._names + name),
-            string_at(self._data, self._files + file),
-            self._value(lines, distance),
-        )
