@@ -91,6 +91,8 @@ def test_a_leak_in_a_junit_test_names_that_test():
 def test_a_server_under_natural_garbage_collection():
     command = managed.java("Program.java", "-Xmx32m")
     assert_clean(managed.watch_server(command, "healthy", 600))
-    finding = only_fault(managed.watch_server(command, "forgets", 600), resource="OrtValue", fails=True)
-    assert finding["count"] == 600
+    done = managed.watch_server(command, "forgets", 600)
+    finding = only_fault(done, resource="OrtValue", fails=True)
+    # The count of what is lost is an estimate, which depends on when garbage was last collected.
+    assert done.results[0]["counts"]["OrtValue"]["outstanding"] == 600
     assert line("forgets") in places(finding)
