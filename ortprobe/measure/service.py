@@ -27,6 +27,7 @@ _WAIT, _SHORT_WAIT = 100, 10
 # Memory has risen when it is this many times what it was, which bounds the error of the peak.
 _RISEN = 1.05
 # A later measurement that comes this near to the peak replaces it, since it knows more about the parts.
+# One with fewer processes must have risen.
 _NEAR_PEAK = 0.98
 # Sharing less than this, beyond programs and libraries, is not worth a reading of the state.
 _NOTABLE_BYTES = 8_000_000
@@ -62,6 +63,16 @@ class _Member:
         return self.rss - self.private
 
     @property
+    def inherited(self) -> int:
+        """The anonymous memory that it shares."""
+        return max(self.anonymous - self.private, self.anonymous - self.anonymous_pss)
+
+    @property
+    def saving(self) -> float:
+        """The fraction of that which is charged to the others."""
+        return (self.anonymous - self.anonymous_pss) / max(self.inherited, 1)
+
+    @property
     def shares_data(self) -> bool:
         """Whether it shares more than code: pages from before a fork, mapped weights or shared memory."""
         mapped = self.mapped - self.usage.parts["files"] if self.usage else 0
@@ -70,11 +81,13 @@ class _Member:
 
 @dataclass(frozen=True)
 class _Sharing:
-    """The fraction of a family's savings that is in each part, for anonymous and for mapped pages.
+    """What a family shares: so many bytes of `weights`, and each part's fraction of the other anonymous pages
+    and of the mapped ones. Weights stay shared while the other pages are written to one by one.
 
     It was read when one of the family had `shared` bytes.
     """
 
+    weights: float
     anonymous: Mapping[str, float]
     mapped: Mapping[str, float]
     shared: int = 0
@@ -89,16 +102,19 @@ def _guessed_sharing(parent: _Member) -> _Sharing:
     """Without a reading of the state, all of the parent's anonymous memory is taken to be shared alike."""
     parts = parent.usage.parts if parent.usage else {}
     anonymous = {name: size for name, size in parts.items() if name not in _MAPPED_PARTS}
-    return _Sharing(_fractions(anonymous), {"files": 1.0})
+    weights = anonymous.pop("weights", 0)
+    return _Sharing(weights, _fractions(anonymous), {"files": 1.0})
 
 
-def _sharing_in(state: State, shared: int) -> _Sharing:
+def _sharing_in(state: State, member: _Member) -> _Sharing:
     saved: dict[str, float] = {name: max(size - state.shares[name], 0) for name, size in state.parts.items()}
     of_files = sum(session.mapped_weights for session in state.sessions) / max(state.parts["weights"], 1)
     mapped = {name: saved.pop(name) for name in _MAPPED_PARTS}
     mapped["weights"] = saved["weights"] * min(of_files, 1)
-    saved["weights"] -= mapped["weights"]
-    return _Sharing(_fractions(saved), _fractions(mapped), shared)
+    weights = (saved.pop("weights") - mapped["weights"]) / (member.saving or 1)
+    return _Sharing(
+        min(weights, state.parts["weights"]), _fractions(saved), _fractions(mapped), member.shared
+    )
 
 
 def _family_of(pid: int) -> bytes:
@@ -137,15 +153,15 @@ def _parts(member: _Member, sharing: _Sharing) -> dict[str, int]:
         if member.usage
         else {name: member.mapped * part for name, part in sharing.mapped.items()}
     )
-    anonymous_saved = member.anonymous - member.anonymous_pss
-    mapped_saved = member.rss - member.pss - anonymous_saved
-    # A process without a ledger has no parts, but still has its share of those that it inherited.
-    inherited = max(member.anonymous_pss - member.private, 0)
+    weights = min(sharing.weights, member.inherited)
+    inherited = {name: (member.inherited - weights) * part for name, part in sharing.anonymous.items()}
+    inherited["weights"] = weights
+    mapped_saved = member.mapped - (member.pss - member.anonymous_pss)
     known = {}
     for name in dict.fromkeys(("files", *PARTS)):
-        anonymous, mapped = sharing.anonymous.get(name, 0), sharing.mapped.get(name, 0)
-        left = own.get(name, 0) - anonymous_saved * anonymous - mapped_saved * mapped
-        known[name] = int(max(left, inherited * anonymous))
+        # A process without a ledger has no parts, but still has those that it inherited.
+        size = max(own.get(name, 0) - mapped_saved * sharing.mapped.get(name, 0), inherited.get(name, 0))
+        known[name] = int(size - inherited.get(name, 0) * member.saving)
     rest = "other" if own.get("other", 0) > own.get("application", 0) else "application"
     del known[rest]
     return balanced(member.pss, known, rest)
@@ -175,7 +191,7 @@ class ServiceMeter:
         wait = _SHORT_WAIT if is_rising else _WAIT
         if not usages or time.monotonic() < self._ended_at + wait * self._cost:
             return
-        began, families = time.process_time(), self._families()
+        began, families = time.process_time(), self._families(usages)
         is_wanted = has_several or len(_users(families, usages)) > 1
         members = self._members(families, usages) if is_wanted else []
         # What a process shared passes to the others as it ends, and could count twice too.
@@ -186,23 +202,26 @@ class ServiceMeter:
             service = self._service(members, usages, may_read=time.monotonic() >= self._state_due)
             # The share of files changes with what else runs on the machine.
             size = service.pss - service.parts["files"]
-            if size >= _NEAR_PEAK * self._highest:
+            has_fewer = self.peak and (service.processes or 0) < (self.peak.processes or 0)
+            if size >= (_RISEN if has_fewer else _NEAR_PEAK) * self._highest:
                 self.peak, self._highest = replace(service, at_peak=True), max(size, self._highest)
         self._ended_at = time.monotonic()
 
     def now(self, usages: Mapping[int, Usage | None], *, only_these: bool = False) -> Service | None:
         """None unless there are several. With `only_these`, the other processes are left out."""
         families = {
-            pid: family for pid, family in self._families().items() if pid in usages or not only_these
+            pid: family for pid, family in self._families(usages).items() if pid in usages or not only_these
         }
         if len(_users(families, usages)) < 2:
             return None
         self._ended_at = 0.0  # so that the peak is no lower than what has been shown
         return self._service(self._members(families, usages), usages, may_read=True)
 
-    def _families(self) -> dict[int, bytes]:
-        pids = linux.descendants(self._root, without=os.getpid())
-        return {pid: family for pid in pids if linux.name_of(pid) != KEEPER and (family := _family_of(pid))}
+    def _families(self, usages: Mapping[int, Usage | None]) -> dict[int, bytes]:
+        """A keeper counts only in the place of a process that has ended."""
+        below = linux.descendants(self._root, without=os.getpid())
+        pids = (pid for pid in below if pid in usages or linux.name_of(pid) != KEEPER)
+        return {pid: family for pid in pids if (family := _family_of(pid))}
 
     def _members(self, families: Mapping[int, bytes], usages: Mapping[int, Usage | None]) -> list[_Member]:
         found = {
@@ -242,7 +261,7 @@ class ServiceMeter:
             state = read_state(memory, shares=True)
             # Otherwise the processes that it shared with have ended meanwhile.
             if state.rss - sum(state.shares.values()) >= (1 - _CHANGED) * (member.rss - member.pss):
-                self._sharing[member.family] = _sharing_in(state, member.shared)
+                self._sharing[member.family] = _sharing_in(state, member)
         linux.return_free_memory()
         self._state_due = time.monotonic() + _SHORT_WAIT * (time.process_time() - began)
 

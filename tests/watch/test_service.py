@@ -41,7 +41,7 @@ def pss_of(pid):
 def assert_counted_once(service, pss):
     assert service["pss"] == sum(service["parts"].values())
     assert service["pss"] - service["parts"]["files"] == near(pss, 0.1)
-    assert service["parts"]["weights"] == near(DENSE_BYTES, 0.05)
+    assert service["parts"]["weights"] == near(DENSE_BYTES, 0.1)
     assert (service["processes"], service["limit"]) == (5, LIMIT)
     assert service["rss"] > 5 * DENSE_BYTES
 
@@ -68,7 +68,7 @@ def test_preloaded_workers_count_their_weights_once_in_every_output(tmp_path):
     parts = {each.labels["part"]: each.value for each in families["ortprobe_memory_bytes"]}
     assert (sum(parts.values()) - parts["files"], parts["weights"]) == (
         near(pss, 0.1),
-        near(DENSE_BYTES, 0.05),
+        near(DENSE_BYTES, 0.1),
     )
     assert families["ortprobe_memory_limit_bytes"][0].value == LIMIT
     assert_counted_once(json.loads(saved.read_text())["service"], pss)

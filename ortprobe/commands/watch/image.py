@@ -99,12 +99,18 @@ class Image:
         return not (ledger and ledger.name == self.ledger.path.name)
 
     @property
+    def holder(self) -> int:
+        """The id of the process that has its memory: its own, or after its end the keeper's."""
+        return int(self.ledger.header["keeper"]) if linux.has_ended(self.pid) else self.pid
+
+    @property
     def usage(self) -> Usage | None:
         """Its memory when that was last read."""
         return self._memory.usage if self._memory else None
 
     def read_usage(self) -> Usage | None:
-        self._read_memory(MemoryLog.read, alive=True)
+        if not self.has_ended:
+            self._read_memory(MemoryLog.read, alive=True)
         return self.usage
 
     def sample(self) -> None:

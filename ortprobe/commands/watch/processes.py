@@ -114,10 +114,10 @@ class ProcessTable:
 
     def _usages(self, ledgers: Collection[str] = ()) -> dict[int, Usage | None]:
         wanted = (image for image in self._live if image.ledger.path.name in ledgers or not ledgers)
-        return {image.pid: image.usage for image in wanted if image.ledger.used and image.holds_memory}
+        return {image.holder: image.usage for image in wanted if image.ledger.used and image.holds_memory}
 
     def _read_usage(self, pid: int) -> Usage | None:
-        return next((image.read_usage() for image in self._live[::-1] if image.pid == pid), None)
+        return next((image.read_usage() for image in self._live[::-1] if image.holder == pid), None)
 
     def _service(self, ledgers: Collection[str] = ()) -> Service | None:
         service = self._meter.now(self._usages(ledgers), only_these=bool(ledgers)) if self._meter else None
@@ -151,6 +151,8 @@ class ProcessTable:
         waiting = sum(image.holds_memory for image in ended) + sum(
             image.ledger.is_waiting for image in self._live
         )
+        if any(image.holds_memory for image in ended):
+            self._service_due = 0.0  # it may have ended at the peak
         for image in self._live:
             self._measure_service()
             if image in ended:
