@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
@@ -63,7 +62,7 @@ def session_memory(sessions: Sequence[Session]) -> SessionMemory:
     """A report's entry for the sessions of one model."""
     path, peaks = sessions[0].path, [arena.peak for session in sessions for arena in session.arenas]
     return SessionMemory(
-        model=path and os.path.basename(path),
+        model=sessions[0].name,
         count=sum(session.alive for session in sessions),
         weights=sum(session.weights for session in sessions),
         arena_used=sum(session.in_arenas("used") for session in sessions),

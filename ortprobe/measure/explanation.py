@@ -8,9 +8,9 @@ from dataclasses import replace
 from ortprobe.judge.account import account, notable
 from ortprobe.judge.remedies import remedies
 from ortprobe.measure.holdings import HoldingsReader
-from ortprobe.measure.reading import Readings
+from ortprobe.measure.reading import Reading, Readings
 from ortprobe.report import causes
-from ortprobe.report.holdings import Holdings, Reason
+from ortprobe.report.holdings import Holdings, Load, Reason
 from ortprobe.report.languages import language_of
 from ortprobe.report.memory import PARTS, DeviceMemory, Memory, MemoryCause
 
@@ -28,13 +28,23 @@ def worded(reasons: Sequence[Reason], process: causes.Process, *, has_threshold:
     return found
 
 
+def _holdings(reading: Reading, readings: Readings, reader: HoldingsReader) -> Holdings:
+    """What malloc had free as a forked worker began is no growth of its own, but left over from loading."""
+    found = reader.holdings(reading)
+    inherited = set() if readings.attached else {each.model for each in readings.earlier_sessions.values()}
+    free = readings.start.usage.parts["allocator-free"]
+    load = Load(freed=free, left_free=free)
+    models = [replace(each, load=load) if each.key in inherited else each for each in found.models]
+    return replace(found, models=models)
+
+
 def explain(readings: Readings, reader: HoldingsReader, *, has_threshold: bool) -> Memory:
-    end = reader.holdings(readings.end)
+    end = _holdings(readings.end, readings, reader)
     highest = readings.working_peak.usage.rss
     has_fallen = highest - readings.end.usage.rss >= notable(highest)
     reasons = account(
         end,
-        peak=reader.holdings(readings.working_peak) if has_fallen else None,
+        peak=_holdings(readings.working_peak, readings, reader) if has_fallen else None,
         start=None if readings.attached else reader.holdings(readings.start, with_stacks=False),
         base=readings.base,
     )

@@ -145,11 +145,12 @@ class Scope:
 
     def memory(self, readings: Readings | None, seen: Observation) -> dict[str, Any]:
         """A result's fields on its memory and its model. Call `findings` first."""
-        records = list(self.ledger.session_records().values())
-        models = {model_name(self.ledger, record) for record in records}
-        reader = readings and HoldingsReader(
-            self.ledger, self.causes, seen, name_addresses, readings.earlier_sessions
-        )
+        by_key, earlier = self.ledger.session_records(), readings.earlier_sessions if readings else {}
+        records = list(by_key.values())
+        models = {
+            earlier[key].name if key in earlier else model_name(self.ledger, by_key[key]) for key in by_key
+        }
+        reader = readings and HoldingsReader(self.ledger, self.causes, seen, name_addresses, earlier)
         has_threshold = self.ledger.has(layout.STATUS_MMAP_THRESHOLD)
         return {
             "memory": readings and reader and explain(readings, reader, has_threshold=has_threshold),

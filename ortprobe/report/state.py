@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -69,6 +70,10 @@ class Session:
     run_bytes: int = 0
     earlier_tensors: list[LiveTensors] = field(default_factory=list)
     earlier_bytes: int = 0
+
+    @property
+    def name(self) -> str | None:
+        return self.path and os.path.basename(self.path)
 
     @property
     def model(self) -> tuple[bool, str]:

@@ -67,7 +67,7 @@ def test_what_workers_inherit_is_weights():
     with serving(python("preloaded"), watch=[]) as server:
         done = run_ortprobe("snapshot", server.process.pid, "--json", server.folder / "all.json")
         os.killpg(server.process.pid, signal.SIGKILL)
-    assert len(done.results) == 5
+    assert [result["model"] for result in done.results] == ["dense.onnx"] * 5
     for memory in (result["memory"] for result in done.results):
         assert [memory["end"]["parts"]["weights"], causes(memory)["weights"]["bytes"]] == [
             near(DENSE_BYTES)
@@ -75,3 +75,4 @@ def test_what_workers_inherit_is_weights():
         assert [(each["model"], each["count"]) for each in memory["sessions"]] == [("dense.onnx", 1)]
         assert sessions(memory)["dense.onnx"]["weights"] == near(DENSE_BYTES)
         assert memory["end"]["parts"]["application"] < 60e6
+        assert {each["when"] for each in memory["causes"] if each["cause"] != "application"} == {"load"}

@@ -114,8 +114,13 @@ def test_each_attach_counts_only_what_it_saw():
             assert [found["count"] for found in faults(result)] == [dropped] * bool(dropped)
             assert result["verdict"] == ("failed" if dropped else "clean")
             end = result["memory"]["end"]
-            assert (end["parts"]["other"], sum(end["parts"].values())) == (0, end["rss"])
-            assert end["parts"]["application"] > 30e6
+            assert sum(end["parts"].values()) == end["rss"]
+            # In a busy server, an arena may change as it is read. The rest is then `other`.
+            assert end["parts"]["application"] + end["parts"]["other"] > 30e6
+            (session,) = (
+                each for each in result["memory"]["sessions"] if not each["tensors"] or each["count"]
+            )
+            assert (session["model"], session["count"]) == ("matmul.onnx", 1) and session["largest_input"]
         assert server.finish() == 0
 
 
