@@ -276,8 +276,16 @@ def _total(reasons: Iterable[Reason]) -> int:
     return sum(reason.bytes for reason in reasons)
 
 
+def _added_up(some: Sequence[Reason]) -> Reason:
+    """One reason for several with one cause. The largest speaks for them, if it has most."""
+    first, total = some[0], _total(some)
+    if first.bytes >= COVERED * total:
+        return replace(first, bytes=total)
+    return Reason(first.cause, first.when, total, smaller=some)
+
+
 def _ranked(reasons: Sequence[Reason], least: float) -> list[Reason]:
-    """Small reasons with one cause are added up. If much is left over even then, that is said."""
+    """Small reasons with one cause are added up. If much is left over even then, smaller ones count too."""
 
     def is_notable(reason: Reason) -> bool:
         return reason.bytes >= max(least, STARTUP_BYTES * _is_startup(reason))
@@ -287,11 +295,13 @@ def _ranked(reasons: Sequence[Reason], least: float) -> list[Reason]:
     for reason in sorted(reasons, key=lambda reason: -reason.bytes):
         if reason.bytes > 0 and not is_notable(reason):
             small[reason.cause, reason.when].append(reason)
-    sums = [Reason(cause, when, _total(some), smaller=some) for (cause, when), some in small.items()]
+    sums = [_added_up(some) for some in small.values()]
     listed += filter(is_notable, sums)
     left_out = [each for each in sums if not is_notable(each) and not _is_startup(each)]
     grown = [each for each in left_out if each.when == "growth"]
     still_there = _total(each for each in listed if each.when != "peak")
     if _total(grown) >= least and still_there < COVERED * (still_there + _total(grown)):
-        listed.append(Reason("unknown", "growth", _total(grown), smaller=grown))
+        listed += [each for each in grown if 2 * each.bytes >= least]
+        rest = sorted((each for each in grown if 2 * each.bytes < least), key=lambda each: -each.bytes)
+        listed += [Reason("unknown", "growth", _total(rest), smaller=rest)] * (2 * _total(rest) >= least)
     return sorted(listed, key=lambda reason: -reason.bytes)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 from bisect import bisect
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from ortprobe.ledger.reader import Ledger
 from ortprobe.state import is_shared_memory
 from ortprobe.state.classes import modules
 from ortprobe.state.managed import RUNTIMES, ManagedHeap, managed_heap
+from ortprobe.system import elf
 from ortprobe.system.glibc_heap import GlibcHeap, other_malloc
 from ortprobe.system.process import PAGE, Mapping, ProcessMemory
 
@@ -57,6 +60,14 @@ class Residency:
     sites: Counter[int] = field(default_factory=Counter)
     shrinkable: Counter[int] = field(default_factory=Counter)
     small_regions: Counter[int] = field(default_factory=Counter)
+
+
+@cache
+def _thread_locals(path: str) -> int:
+    """What the loader allocates in each thread for a library. The tracer does not see that."""
+    with suppress(*elf.UNREADABLE):
+        return sum(each.size_in_memory for each in elf.Elf(path).segments if each.type == elf.PT_TLS)
+    return 0
 
 
 class ResidencyReader:
@@ -136,7 +147,7 @@ class ResidencyReader:
         return [each for each in measured if is_shared_memory(each) and each not in managed], list(managed)
 
     def _stack(self, mappings: list[Mapping]) -> int:
-        """glibc keeps a thread's descriptor at the top of its stack."""
+        """With its thread-local variables. glibc keeps a thread's descriptor at the top of its stack."""
         tops = [
             at for live in self._ledger.tables.ranges(layout.SITE_THREAD) for at in (~live.inverted).tolist()
         ]
@@ -145,7 +156,10 @@ class ResidencyReader:
             mapping = mappings[bisect(mappings, top, key=lambda each: each.start) - 1]
             if mapping.start <= top < mapping.end:
                 sizes.append(self._memory.resident_bytes(max(mapping.start, top - (1 << 26)), top + PAGE))
-        return sum(sizes) // max(len(sizes), 1)
+        if not sizes:
+            return 0
+        used = (info.path for info, is_used, _ in self._ledger.runtimes() if is_used)
+        return sum(sizes) // len(sizes) + max(map(_thread_locals, used), default=0)
 
     def _add_mappings(self, sites: Counter[int]) -> None:
         for live in self._ledger.tables.ranges(layout.SITE_MAPPING):

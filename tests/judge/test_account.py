@@ -96,10 +96,12 @@ def test_what_any_program_takes_as_it_starts_is_not_listed(size, is_listed):
     assert listed(moment, start=moment, base={}) == [("application", "load", size)] * is_listed
 
 
-@pytest.mark.parametrize(("weights", "is_unexplained"), [(67, True), (69, False)])
-def test_many_small_amounts_are_stated_as_unexplained(weights, is_unexplained):
-    end = holdings(Model(1, weights=weights * MB), weights=weights, application=6, shared_memory=6)
-    assert listed(end) == [("weights", "load", weights), *[("unknown", "growth", 12)] * is_unexplained]
+@pytest.mark.parametrize(("weights", "is_short"), [(67, True), (69, False)])
+def test_smaller_causes_are_listed_if_the_large_ones_cover_too_little(weights, is_short):
+    model = Model(1, weights=weights * MB)
+    end = holdings(model, weights=weights, application=6, shared_memory=3, allocator_free=3)
+    more = [("application", "growth", 6), ("unknown", "growth", 6)]
+    assert listed(end) == [("weights", "load", weights), *more * is_short]
 
 
 def test_a_peak_counts_only_as_far_as_memory_has_fallen():
