@@ -177,6 +177,7 @@ class HoldingsReader:
                     runs.distinct_shapes,
                     runs.most_at_once,
                     path,
+                    arena_peak=_arena_peak(now, runs),
                     threads=now.threads,
                 )
             )
@@ -500,6 +501,12 @@ class HoldingsReader:
                 place.resize(place.holder.bytes - taken)
                 left -= taken
         return found
+
+
+def _arena_peak(now: SessionBytes, runs: Runs) -> int | None:
+    """None without an arena. The tracer knows the most that runs had at once, and what is in use now."""
+    has_arena, alive = now.arena_tables or now.arena_free or now.buffers, max(now.alive, 1)
+    return now.arena_weights // alive + max(runs.together, now.buffers // alive) if has_arena else None
 
 
 def _take_from(size: int, sessions: Sequence[SessionBytes]) -> None:

@@ -97,7 +97,7 @@ class SessionMemory:
     `largest_input` reads like "input_ids [16, 384]", and `largest_run` is the stack of that run.
     `most_runs` is how many runs were in progress at once.
 
-    The rest is read from the process's state. `path` is the model's, as the program gave it. `arena_peak` is
+    `tensors` need the process's state. `path` is the model's, as the program gave it. `arena_peak` is
     the most that an arena of theirs ever had in use. `threads` counts those in their pools.
     """
 

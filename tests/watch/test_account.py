@@ -129,6 +129,8 @@ def test_the_causes_cover_the_growth_and_each_is_said_once(watched):
     assert 0.85 * grown <= sum(cause["bytes"] for cause in memory["causes"]) <= 1.05 * grown
     assert [done.stderr.count(cause["explanation"][0]) for cause in memory["causes"]] == [1, 1, 1]
     assert done.stderr.count("memory grew") == 1
+    peaks = sorted(session["arena_peak"] for session in memory["sessions"])
+    assert peaks == [pytest.approx(size, rel=0.05) for size in (60 * 2**20, SCORES)]
     assert "through numpy" in largest(memory, "application")["explanation"][0]
     assert {session["model"]: session["count"] for session in memory["sessions"]} == {
         "attention.onnx": 1,
