@@ -10,6 +10,7 @@ Exits with 0 if all is as expected, 1 if not, and 2 if it cannot run here.
 from __future__ import annotations
 
 import argparse
+import ctypes
 import importlib.util
 import json
 import os
@@ -273,6 +274,10 @@ def main() -> int:
     runtime, nvcc = parser.parse_args().runtime or installed_runtime(), shutil.which("nvcc")
     if not nvcc:
         refuse("nvcc is not on PATH", "install the CUDA toolkit, on a machine with an NVIDIA GPU")
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        refuse("no NVIDIA driver (libcuda.so.1 was not found)", "run this on a machine with an NVIDIA GPU")
     if not (runtime and runtime.is_file()):
         refuse("no ONNX Runtime library", "pass its path, or install one: pip install onnxruntime")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
