@@ -300,6 +300,7 @@ def _share_load(
         live = session.alive / max(int(record["made"]), 1)
         session.threads = round(live * record["threads"])
         pools[key] = min(live * record["pools"], _MOST_FOR_A_THREAD * session.threads)
+        # One byte for each session gives a model with no weights its share too.
         taken[key] = max(live * int(record["taken"].astype(np.int64)), pools[key]) + session.alive
         mapped[key] = session.alive * int(record["mapped"])
     whole, present = sum(taken.values()), amounts.heap + amounts.buffers
@@ -308,7 +309,7 @@ def _share_load(
     for key, (session, _) in models.items():
         session.arena_weights = int(shares[key] * amounts.buffers)
         session.mapped_weights = amounts.mapped * mapped[key] // max(sum(mapped.values()), 1)
-        private = max(int(scale * (taken[key] - pools[key])), session.arena_weights)
+        private = max(int(scale * (taken[key] - pools[key] - session.alive)), session.arena_weights)
         session.weights = private + session.mapped_weights
         session.graph = max(int(shares[key] * present - scale * pools[key]) - private, 0)
         session.pools = int(scale * pools[key]) + stack * session.threads

@@ -21,6 +21,8 @@ from ortprobe.system.process import ProcessMemory
 _WAIT = 100
 # A reading is also due when RSS is this many times the highest one read, which bounds the error of the peak.
 _NEW_PEAK = 1.05
+# A reading for a report is taken up to this many times. A busy process may never stand still.
+_ATTEMPTS = 3
 
 
 Sample = TypeVar("Sample", Point, Usage)
@@ -93,10 +95,10 @@ class MemoryLog:
         if self._has_past:
             with suppress(OSError, ValueError):
                 self._accounts.earlier.refresh_if_due(for_report=for_report)
-        began = time.process_time()
+        began, attempts = time.process_time(), _ATTEMPTS if for_report and not has_ended else 1
         with suppress(OSError, ValueError):
-            before = self._memory.resident()[0]
-            reading = self._latest = self._accounts.read(at, has_ended=has_ended)
+            reading, is_steady = self._steady_reading(at, attempts, has_ended=has_ended)
+            self._latest = reading
             self._timeline.add(reading.usage)
             if reading.device:
                 self._device_peak = _highest([self._device_peak, reading.device])
@@ -104,12 +106,20 @@ class MemoryLog:
             if is_start or not self._start:
                 self._start = reading
             self._peak = _highest([self._peak, reading])
-            # Memory that came or went during the reading would be in the wrong part.
-            sizes = (before, reading.usage.rss, self._memory.resident()[0])
-            if max(sizes) < _NEW_PEAK * min(sizes) and not reading.is_loading:
+            if is_steady and not reading.is_loading:
                 self._working_peak = _highest([self._working_peak, reading])
             self._look_for_moments(at)
         self._due = time.monotonic() + _WAIT * (time.process_time() - began)
+
+    def _steady_reading(self, at: float, attempts: int, *, has_ended: bool) -> tuple[Reading, bool]:
+        """Also says whether RSS stood still. Memory that comes or goes meanwhile lands in the wrong part."""
+        before = self._memory.resident()[0]
+        reading = self._accounts.read(at, has_ended=has_ended)
+        sizes = (before, reading.usage.rss, self._memory.resident()[0])
+        is_steady = max(sizes) < _NEW_PEAK * min(sizes)
+        if is_steady or attempts == 1:
+            return reading, is_steady
+        return self._steady_reading(at, attempts - 1, has_ended=has_ended)
 
     def _look_for_moments(self, at: float) -> None:
         for moment, rss in enumerate(self._ledger.header["moments"]["resident"].tolist()):
