@@ -226,7 +226,7 @@ class Accounts:
 
 def _loading_is_work(records: Mapping[int, Any]) -> bool:
     """Whether sessions come and go. A peak during a load is then one of the work, and not of starting up."""
-    return any(int(record["made"]) - int(record["alive"]) >= RISES for record in records.values())
+    return any(int(record["made"]) - int(record["most_alive"]) >= RISES for record in records.values())
 
 
 def _is_measured(ledger: Ledger, sites: Ids) -> Any:

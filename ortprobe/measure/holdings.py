@@ -332,6 +332,14 @@ class HoldingsReader:
         places: dict[Hashable, _Place] = {}
         for row in rows:
             role, finding = roles[row.call], self._findings.get(row.site)
+            # What rises with each load, and is not lost, belongs to the sessions that were loaded.
+            if (
+                finding
+                and role.loads
+                and row.kind != layout.SITE_HANDLE
+                and not _is_leak(finding, self._seen)
+            ):
+                finding = None
             is_orts = row.kind in (layout.SITE_HEAP, layout.SITE_ARENA) and (row.call or self._is_owned(row))
             if row.kind in (layout.SITE_APPLICATION, layout.SITE_SHARED):
                 place = self._of_sample(row)
@@ -534,7 +542,8 @@ def _fit(parts: Mapping[str, int], places: Sequence[_Place], sessions: Sequence[
     _shrink([each for each in places if each.is_buffers], parts["arena-used"])
     on_heap = [each for each in places if not each.is_buffers and each.holder.kind in _ON_ORTS_HEAP]
     by_sessions = sum(each.graph + each.pools + each.arena_tables for each in sessions)
-    _shrink(on_heap, max(parts["ort-heap"] - by_sessions, 0))
+    leaked_weights = max(parts["weights"] - sum(each.weights for each in sessions), 0)
+    _shrink(on_heap, max(parts["ort-heap"] - by_sessions, 0) + leaked_weights)
     for session in sessions if by_sessions > parts["ort-heap"] else ():
         for name in ("graph", "pools", "arena_tables"):
             setattr(session, name, getattr(session, name) * parts["ort-heap"] // by_sessions)

@@ -22,6 +22,6 @@ def test_a_missed_cause_a_wrong_size_and_a_false_cause_are_mistakes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [1, 2, 6])
+@pytest.mark.parametrize("seed", [6, 2075, 2088])
 def test_each_planted_cause_is_found_with_its_size(seed, tmp_path):
     assert memory.run_seed(seed, tmp_path) == []
