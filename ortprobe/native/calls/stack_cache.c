@@ -124,7 +124,7 @@ u32 site_for(const site_key *key, const caller *from) {
     return look_up(key, pcs, unwind(key, from, pcs, places));
 }
 
-INLINE u32 first_of_pair(u64 tag) { return (u32)(tag >> (64 - STACK_BITS)) * 2; }
+INLINE u32 first_of_set(u64 tag) { return (u32)(tag >> (64 - STACK_SET_BITS)) * STACK_WAYS; }
 
 static const known_stack *follows_now(u32 index) {
     self.scratch->stacks[self.scratch->latest].next = (u16)index;
@@ -132,8 +132,9 @@ static const known_stack *follows_now(u32 index) {
 }
 
 __attribute__((noinline)) const known_stack *site_recall_unexpected(u64 tag, const caller *from) {
-    for (u32 first = first_of_pair(tag), index = first; index < first + 2; index++) {
+    for (u32 first = first_of_set(tag), index = first; index < first + STACK_WAYS; index++) {
         const known_stack *known = &self.scratch->stacks[index];
+        if (!known->tag) break;
         if (known->tag == tag && stack_matches(known, from)) return follows_now(index);
     }
     return NULL;
@@ -144,8 +145,10 @@ u32 site_learn(const site_key *key, const caller *from, u64 tag) {
     int depth = unwind(key, from, pcs, places);
     u32 id = look_up(key, pcs, depth);
     if (!self.scratch || !tag || !depth || !places[0] || places[depth - 1] > UINT16_MAX) return id;
-    known_stack *pair = &self.scratch->stacks[first_of_pair(tag)];
-    known_stack *known = !pair[0].tag ? &pair[0] : !pair[1].tag ? &pair[1] : &pair[self.scratch->turn++ >> 1 & 1];
+    known_stack *set = &self.scratch->stacks[first_of_set(tag)], *known = set;
+    if (set[STACK_WAYS - 1].tag) known = &set[(self.scratch->turn++ >> 1) % STACK_WAYS];
+    else
+        while (known->tag) known++;
     known->tag = tag;
     known->site = id;
     if (depth < CALL_FRAMES) known->places[depth - 1] = 0;

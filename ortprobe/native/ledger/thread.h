@@ -25,7 +25,9 @@ typedef struct {
 
 /* Deep enough to get from an unoptimised std::vector or Ort:: wrapper to the user's code. */
 enum { RESOURCE_FRAMES = 14, CALL_FRAMES = 20 };
-enum { STACK_BITS = 10 };
+/* Stacks that differ only in their outer frames have one tag, as the kernels that call one allocator do. A set of the
+ * cache must hold them all, or each run would unwind them again. */
+enum { STACK_SET_BITS = 8, STACK_WAYS = 8 };
 
 /* A stack that this thread has had: where its return addresses beyond the first lay, and their low halves. */
 typedef struct {
@@ -38,12 +40,12 @@ typedef struct {
 
 /* Caches that belong to one thread at a time, and so need no lock. */
 typedef struct {
-    known_stack stacks[2 << STACK_BITS]; /* in pairs */
-    u32 latest, expected;                /* indices of stacks */
+    known_stack stacks[STACK_WAYS << STACK_SET_BITS];
+    u32 latest, expected; /* indices of stacks */
 
     checked_handle checked[16];
     u64 ticked[512]; /* a bit for each site whose ticks it has added to */
-    u8 turn;         /* which of a pair of stacks to replace */
+    u8 turn;         /* which stack of a set to replace */
 } thread_scratch;
 
 typedef struct {
