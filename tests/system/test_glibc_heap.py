@@ -37,12 +37,16 @@ threading.Thread(target=work).start() if sys.argv[1] == "thread" else work()
 """
 
 
+# Debian's Python is no PIE, so its heap lies at a low address.
+@pytest.mark.parametrize(
+    "python",
+    [sys.executable, pytest.param("/usr/bin/python3", marks=pytest.mark.downloads)],
+    ids=["own", "low"],
+)
 @pytest.mark.parametrize("heap", ["sound", "thread", "scattered", "torn", "circle"])
-def test_freed_blocks_are_free_and_no_others(monkeypatch, heap):
+def test_freed_blocks_are_free_and_no_others(monkeypatch, heap, python):
     monkeypatch.setattr(glibc_heap, "_BATCH", 4096 if heap == "circle" else 10)
-    with subprocess.Popen(
-        [sys.executable, "-S", "-c", PROGRAM, heap], stdin=-1, stdout=-1, text=True
-    ) as program:
+    with subprocess.Popen([python, "-S", "-c", PROGRAM, heap], stdin=-1, stdout=-1, text=True) as program:
         blocks = np.array(json.loads(program.stdout.readline()))
         program.stdout.readline()
         with closing(ProcessMemory(program.pid)) as memory:

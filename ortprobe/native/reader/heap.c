@@ -56,6 +56,18 @@ EXPORT size_t ortprobe_walk_heap(const view *v, range *rest, u16 *index, range *
     return found;
 }
 
+/* From glibc 2.32 a link is mixed with its own address. */
+static word unmixed_link(const view *v, word chunk) { return view_word(v, chunk + HEADER) ^ (chunk + HEADER) >> 12; }
+
+/* In a heap at a low address, as in a program that is no PIE, mixing moves a link so little that both readings may
+ * lead to a chunk of this size. So where they do, it takes the mixed one only if that goes on for some steps. */
+static bool has_mixed_link(const view *v, word chunk, word size) {
+    if (size_of(v, view_word(v, chunk + HEADER)) != size) return true;
+    for (int steps = 0; steps < 8 && (chunk = unmixed_link(v, chunk)); steps++)
+        if (chunk % HEADER || size_of(v, chunk) != size) return false;
+    return true;
+}
+
 /* Follows a fastbin, whose chunks of `size` look in use to the walk. `*chunk` moves on, and is 0 at the end. */
 EXPORT size_t ortprobe_follow_fastbin(const view *v, word *chunk, word size, range *out, size_t room) {
     size_t found = 0;
@@ -65,10 +77,9 @@ EXPORT size_t ortprobe_follow_fastbin(const view *v, word *chunk, word size, ran
         if (*chunk == landmark && landmark) return *chunk = 0;
         if (*chunk % HEADER || size_of(v, *chunk) != size) return *chunk = 0, found;
         if (!(found & (found - 1))) landmark = *chunk;
-        word block = *chunk + HEADER, link = view_word(v, block);
+        word block = *chunk + HEADER;
         out[found] = (range){block, *chunk + size};
-        /* From glibc 2.32 a link is mixed with its own address. */
-        *chunk = size_of(v, link) == size ? link : link ^ block >> 12;
+        *chunk = has_mixed_link(v, *chunk, size) ? unmixed_link(v, *chunk) : view_word(v, block);
     }
     return found;
 }
