@@ -181,9 +181,11 @@ def _of_arena(model: Model) -> Iterator[Reason]:
     """Free space, and what the runs in progress have in use. That is free space a moment later."""
     free, runs = model.arena_free, model.runs
     # Older releases load weights into the arena, and free them there once they are prepacked.
-    if 2 * min(free - runs.together, model.arena_weights) > free:
-        yield Reason("freed-not-returned", "load", free, model)
-        free = 0
+    # Without a history, that shows only as far more free space than runs have needed.
+    is_unused = 2 * min(free - runs.together, model.arena_weights) > free and not model.left_in_arena
+    by_loading = free if is_unused else min(free, model.left_in_arena)
+    yield Reason("freed-not-returned", "load", by_loading, model)
+    free -= by_loading
     # An arena that outlives its session is kept by nothing but its outputs.
     by_outputs = min(max(free - runs.together, 0), model.past_outputs) if model.alive else free
     yield Reason("outputs-kept", "growth", by_outputs, model)

@@ -261,6 +261,7 @@ def _sessions(
         for key, share in shares.items():
             session = sessions[key]
             session.arena_free += int(share * amounts.regions)
+            session.load_regions += int(share * amounts.regions) * role.loads
             session.arena_tables += int(share * amounts.tables)
             session.shrinkable += int(share * amounts.shrinkable)
             session.small_regions += int(share * amounts.small_regions)

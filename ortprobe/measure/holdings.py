@@ -261,6 +261,7 @@ class HoldingsReader:
             pools=total("pools"),
             threads=total("threads"),
             arena_free=total("arena_free") + for_free_space,
+            left_in_arena=max(total("load_regions") - total("arena_weights"), 0),
             shrinkable=min(total("shrinkable"), total("arena_free")),
             small_regions=total("small_regions"),
             in_runs=in_runs,

@@ -15,7 +15,7 @@ class SessionBytes:
     """Of the sessions that one stack makes from one model. Most names are those of report/holdings.py.
 
     `buffers` is what their runs have in use, of which `arena_used` is resident. `arena_tables` is the heap in
-    which their arenas keep their own books.
+    which their arenas keep their own books. `load_regions` are the regions that loading took.
     """
 
     alive: int = 0
@@ -29,6 +29,7 @@ class SessionBytes:
     arena_used: int = 0
     arena_free: int = 0
     arena_tables: int = 0
+    load_regions: int = 0
     shrinkable: int = 0
     small_regions: int = 0
 

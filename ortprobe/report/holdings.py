@@ -64,6 +64,7 @@ class Model:
     `finding` is the verdict on them, if they pile up or are lost. `weights` includes the `mapped_weights` and
     the `arena_weights`. `graph` is the rest of what loading took, apart from the thread `pools`.
 
+    Of `arena_free`, up to `left_in_arena` was free as soon as they had loaded.
     Shrinkage would give back the `shrinkable` part of `arena_free`. Of that, malloc would keep the
     `small_regions`. `past_outputs` is the most that outputs held at once, beyond those that are left.
     """
@@ -85,6 +86,7 @@ class Model:
     threads: int = 0
     arena_users: int = 1
     arena_free: int = 0
+    left_in_arena: int = 0
     shrinkable: int = 0
     small_regions: int = 0
     in_runs: int = 0

@@ -104,6 +104,14 @@ def test_smaller_causes_are_listed_if_the_large_ones_cover_too_little(weights, i
     assert listed(end) == [("weights", "load", weights), *more * is_short]
 
 
+def test_what_loading_left_free_in_an_arena_is_no_growth():
+    model = Model(1, arena_free=100 * MB, left_in_arena=70 * MB, runs=RUNS)
+    assert listed(holdings(model, arena_free=100)) == [
+        ("freed-not-returned", "load", 70),
+        ("larger-input", "growth", 30),
+    ]
+
+
 def test_a_peak_counts_only_as_far_as_memory_has_fallen():
     running = Model(1, in_runs=100 * MB, runs=RUNS)
     peak, end = holdings(running, ort_heap=100), holdings(Model(1, runs=RUNS), allocator_free=70)
