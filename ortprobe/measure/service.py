@@ -7,13 +7,11 @@ which parts those savings are in takes a reading of the state. Forks share the s
 from __future__ import annotations
 
 import os
-import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from ortprobe.report.memory import PARTS, Service, Usage
 from ortprobe.report.state import State
@@ -35,7 +33,6 @@ _NOTABLE_BYTES = 8_000_000
 _CHANGED = 0.25
 
 _MAPPED_PARTS = ("files", "shared-memory")
-_FIELD = re.compile(rb"^(\w+): +(\d+) kB$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -117,17 +114,9 @@ def _sharing_in(state: State, member: _Member) -> _Sharing:
     )
 
 
-def _family_of(pid: int) -> bytes:
-    """The kernel fills in auxv at each exec, with random addresses. Empty if the process has gone."""
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/auxv").read_bytes()
-    return b""
-
-
 def _member(pid: int, family: bytes, usage: Usage | None) -> _Member | None:
     with suppress(OSError, KeyError):
-        rollup = Path(f"/proc/{pid}/smaps_rollup").read_bytes()
-        size = {name.decode(): 1024 * int(number) for name, number in _FIELD.findall(rollup)}
+        size = linux.memory_totals(pid)
         # Linux has Pss_Anon from 5.3, and Pss_Dirty from 6.0. Dirty mapped pages are mostly the ledger's.
         anonymous_pss = size.get("Pss_Anon", min(anonymous := size["Anonymous"], size["Pss"]))
         private = max(size["Private_Dirty"] - max(size.get("Pss_Dirty", 0) - anonymous_pss, 0), 0)
@@ -195,7 +184,7 @@ class ServiceMeter:
         is_wanted = has_several or len(_users(families, usages)) > 1
         members = self._members(families, usages) if is_wanted else []
         # What a process shared passes to the others as it ends, and could count twice too.
-        is_sound = all(_family_of(member.pid) == member.family for member in members)
+        is_sound = all(linux.family_of(member.pid) == member.family for member in members)
         self._has_newcomers = not self._listed.issuperset(families)
         self._listed, self._rss, self._cost = set(families), rss, time.process_time() - began
         if members and is_sound:
@@ -221,7 +210,7 @@ class ServiceMeter:
         """A keeper counts only in the place of a process that has ended."""
         below = linux.descendants(self._root, without=os.getpid())
         pids = (pid for pid in below if pid in usages or linux.name_of(pid) != KEEPER)
-        return {pid: family for pid in pids if (family := _family_of(pid))}
+        return {pid: family for pid in pids if (family := linux.family_of(pid))}
 
     def _members(self, families: Mapping[int, bytes], usages: Mapping[int, Usage | None]) -> list[_Member]:
         found = {

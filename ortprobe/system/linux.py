@@ -155,6 +155,22 @@ def status_field(task: int | str, name: str) -> str | None:
     return found[1].decode() if found else None
 
 
+def memory_totals(pid: int) -> dict[str, int]:
+    """The kernel's sums over all of a process's mappings, such as Rss and Pss, in bytes."""
+    rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    return {name: 1024 * int(size) for name, size in re.findall(r"^(\w+): +(\d+) kB$", rollup, re.MULTILINE)}
+
+
+def family_of(pid: int) -> bytes:
+    """A key that a process shares with its forks, or nothing if it has gone.
+
+    The kernel fills in auxv at each exec, with random addresses.
+    """
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/auxv").read_bytes()
+    return b""
+
+
 def reset_peak() -> None:
     """Makes this process's VmHWM begin again at its present size."""
     Path("/proc/self/clear_refs").write_text("5")
