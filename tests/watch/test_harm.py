@@ -6,8 +6,10 @@ import os
 import platform
 import shutil
 import signal
+import sys
 from contextlib import suppress
 
+import numpy
 import psutil
 import pytest
 from support.cli import run_ortprobe
@@ -15,6 +17,7 @@ from support.processes import wait_until
 from support.serving import ORTPROBE, attaching, serving
 from support.watching import assert_clean, faults, linked, only_fault, watch
 
+from ortprobe.ledger import layout
 from ortprobe.ledger.file import LedgerFile
 from ortprobe.ledger.folder import ledger_of
 from ortprobe.ledger.requests import snapshot
@@ -73,6 +76,32 @@ def test_looking_needs_no_ptrace_and_interrupts_no_system_call():
         only_fault(server.snapshot(), evidence="lost", count=100)
         assert server.finish() == 1
         assert server.process.stdout.read() == "done\n"
+
+
+def test_a_server_under_a_filter_survives_its_runs_and_only_touched_pages_count():
+    script = """
+import numpy, onnxruntime
+kept = numpy.empty(80_000_000, numpy.uint8)
+kept[:30_000_000] = 1
+session = onnxruntime.InferenceSession("batched.onnx")
+(given,) = session.get_inputs()
+session.run(None, {given.name: numpy.ones((4096, given.shape[1]), numpy.float32)})
+"""
+    assert_clean(done := watch(*program("sandboxed", "fixed", sys.executable, "-c", script)))
+    causes = {each["cause"]: each["bytes"] for each in done.results[-1]["memory"]["causes"]}
+    assert 25e6 < causes["application"] < 45e6
+
+
+def test_a_child_survives_a_parent_whose_ledger_grows_during_the_fork():
+    assert_clean(watch(linked("harm.c", "-DEARLY_HANDLER"), "slow-child", "fixed"))
+
+
+def test_a_programs_own_stacks_do_not_fill_the_ledger():
+    with serving(program("many-stacks"), watch=[]) as server:
+        with open(ledger_of(server.pid), "rb") as file:
+            header = numpy.fromfile(file, layout.LEDGER_HEADER, 1)[0]
+        assert int(header["log_used"]) * layout.LOG_UNIT - layout.LEDGER_HEADER.itemsize < 4e6
+        assert server.finish() == 0
 
 
 def test_a_signal_does_not_wait_for_the_watcher():

@@ -7,6 +7,8 @@
 #include <unistd.h>
 
 #include "arch/arch.h"
+#include "arch/seccomp.h"
+#include "calls/valgrind.h"
 
 /* No more than a page, so that what is readable at both ends is readable throughout. */
 enum { LONGEST = 4096 };
@@ -27,16 +29,20 @@ static bool is_readable_as_signal_set(word address) {
     return arch_system_call(SYS_rt_sigprocmask, (word)-1, address & ~(word)7, 0, sizeof(word)) == -EINVAL && address > 7;
 }
 
+static bool has_readable_ends(word start, size_t size) {
+    return is_readable_as_signal_set(start) && is_readable_as_signal_set(start + size - 1);
+}
+
 static bool can_read(const void *start, size_t size, bool trusted) {
     if (trusted) return true;
+    if (has_seccomp_filter() && !valgrind_listens) return has_readable_ends((word)start, size);
     char bytes[2];
     struct iovec to = {bytes, 2}, ends[2] = {{(void *)start, 1}, {(char *)start + size - 1, 1}};
     int saved = errno;
     ssize_t got = process_vm_readv(getpid(), &to, 1, ends, 2, 0);
     bool readable = got == 2;
     /* A sandbox may lack that call. The other way is second, because valgrind objects to it. */
-    if (got < 0 && errno != EFAULT)
-        readable = is_readable_as_signal_set((word)start) && is_readable_as_signal_set((word)start + size - 1);
+    if (got < 0 && errno != EFAULT) readable = has_readable_ends((word)start, size);
     errno = saved;
     return readable;
 }

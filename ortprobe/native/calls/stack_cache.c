@@ -87,25 +87,26 @@ static u32 make(const site_key *key, const word *pcs, int depth) {
     return intern(&full.key, origin);
 }
 
-static COLD u32 search(const site_key *key, const word *pcs, int depth, u64 hash) {
+static COLD u32 search(const site_key *key, const word *pcs, int depth, u64 hash, bool may_add) {
     size_t home = hash % CACHE_SIZE, free_way = home ^ (hash >> 20) % WAYS;
     for (size_t way = WAYS; way--;) {
         u64 entry = OBSERVE(cache[home ^ way]);
         if (!((entry ^ hash) >> ID_BITS)) return entry & ((1 << ID_BITS) - 1);
         if (!entry) free_way = home ^ way;
     }
-    u32 id = make(key, pcs, depth);
+    u32 id = may_add ? make(key, pcs, depth) : 0;
     if (id) PUBLISH(cache[free_way], hash >> ID_BITS << ID_BITS | id);
     return id;
 }
 
-static u32 look_up(const site_key *key, const word *pcs, int depth) {
+static u32 look_up(const site_key *key, const word *pcs, int depth, bool may_add) {
     u64 hash =
         mix(LOAD(site_salt) + key->kind + ((u64)key->traits << 8) + ((u64)key->type << 24), (u64)key->function << 32);
     hash = mix(mix(hash, (u64)key->call << 32 | key->subject), (u64)key->place << 32 | key->runtime);
     for (int i = 0; i < depth; i++) hash = mix(hash, pcs[i]);
     u64 entry = OBSERVE(cache[hash % CACHE_SIZE]);
-    u32 id = LIKELY(!((entry ^ hash) >> ID_BITS)) ? entry & ((1 << ID_BITS) - 1) : search(key, pcs, depth, hash);
+    bool is_first_way = !((entry ^ hash) >> ID_BITS);
+    u32 id = LIKELY(is_first_way) ? entry & ((1 << ID_BITS) - 1) : search(key, pcs, depth, hash, may_add);
     return id == IGNORED ? 0 : id;
 }
 
@@ -121,7 +122,12 @@ static int unwind(const site_key *key, const caller *from, word *pcs, word *plac
 
 u32 site_for(const site_key *key, const caller *from) {
     word pcs[CALL_FRAMES] = {0}, places[CALL_FRAMES];
-    return look_up(key, pcs, unwind(key, from, pcs, places));
+    return look_up(key, pcs, unwind(key, from, pcs, places), true);
+}
+
+u32 site_if_known(const site_key *key, const caller *from) {
+    word pcs[CALL_FRAMES] = {0}, places[CALL_FRAMES];
+    return look_up(key, pcs, unwind(key, from, pcs, places), false);
 }
 
 INLINE u32 first_of_set(u64 tag) { return (u32)(tag >> (64 - STACK_SET_BITS)) * STACK_WAYS; }
@@ -143,7 +149,7 @@ __attribute__((noinline)) const known_stack *site_recall_unexpected(u64 tag, con
 u32 site_learn(const site_key *key, const caller *from, u64 tag) {
     word pcs[CALL_FRAMES], places[CALL_FRAMES];
     int depth = unwind(key, from, pcs, places);
-    u32 id = look_up(key, pcs, depth);
+    u32 id = look_up(key, pcs, depth, true);
     if (!self.scratch || !tag || !depth || !places[0] || places[depth - 1] > UINT16_MAX) return id;
     known_stack *set = &self.scratch->stacks[first_of_set(tag)], *known = set;
     if (set[STACK_WAYS - 1].tag) known = &set[(self.scratch->turn++ >> 1) % STACK_WAYS];

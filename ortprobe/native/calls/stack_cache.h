@@ -10,6 +10,8 @@
 /* `key` has no frames yet; `from` is NULL for a site that has none. Returns 0 if the ledger is full, and
  * for heap, anonymous mappings and threads that are Python's own. */
 u32 site_for(const site_key *key, const caller *from);
+/* The same, but 0 for a stack that is new. */
+u32 site_if_known(const site_key *key, const caller *from);
 
 extern u64 site_salt;
 

@@ -15,7 +15,7 @@ u64 application_seed(void) { return mix(mix(0, ADD(seeds, 1)), (word)&self); }
 
 /* A large program has stacks without end, and the log must not fill up with them. Each further thousand halves a new
  * stack's chance, so one that takes much memory still gets its site. */
-bool application_may_add_site(void) {
+static bool may_add_site(void) {
     enum { SITES_PER_HALVING = 1024, FREE_HALVINGS = 3 };
     int halvings = (int)(LOAD(sites) / SITES_PER_HALVING) - FREE_HALVINGS;
     if (halvings > 0 && ADD(refusals, 1) % (1u << halvings)) return false;
@@ -32,18 +32,20 @@ static void count(word address, u64 packed, int sign) {
     ADD(s->live_count, (u32)sign * block_weight(packed));
 }
 
-static u32 site_here(u8 kind, const caller *from) {
+static u32 site_here(u8 kind, u64 size, const caller *from) {
     u32 (*find)(void) = LOAD(application_find_place), place = find ? find() : 0;
     site_key key = {.kind = kind, .place = place & ~(u32)PLACE_IMPORTING};
     /* What an import takes is that line's, whichever library asks. */
     if (place & PLACE_IMPORTING) key.traits = TRAIT_ONCE, from = NULL;
-    return site_for(&key, from);
+    u32 known = site_if_known(&key, from);
+    /* A large block may be the only one from its stack. */
+    return known || !(size >= MEASURED_BLOCK || may_add_site()) ? known : site_for(&key, from);
 }
 
 void application_add(u8 kind, word address, u64 size, const caller *from) {
     if (!address || size > BLOCK_LARGEST) return;
     INSIDE_TRACER;
-    u32 site = site_here(kind, from), level = application_level(size);
+    u32 site = site_here(kind, size, from), level = application_level(size);
     if (!site) return;
     u64 packed = (u64)site << BLOCK_SITE_SHIFT | size | (level ? BLOCK_IS_SAMPLED | (u64)level << BLOCK_LEVEL_SHIFT : 0);
     shard *s = shard_for(ledger->application, address);

@@ -43,9 +43,6 @@ INLINE void application_forget(word address) {
 /* The site of the block that has all of this range, or 0. Slow. */
 u32 application_site_around(word start, u64 size);
 
-/* Whether the log has room for one more of its sites. */
-bool application_may_add_site(void);
-
 /* Gives the text of the thread's Python frames, plus PLACE_IMPORTING. It must be safe inside malloc. */
 extern u32 (*application_find_place)(void);
 enum { PLACE_IMPORTING = 1 << 28 };

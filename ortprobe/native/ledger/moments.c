@@ -8,6 +8,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "arch/seccomp.h"
 #include "ledger/handle_table.h"
 #include "ledger/os_table.h"
 
@@ -52,7 +53,24 @@ static moment read_kernel(void) {
 
 static u32 kilobytes(u64 bytes) { return (int64_t)bytes < 0 ? 0 : (u32)((bytes + 512) >> 10); }
 
+/* Slower than mincore. A process that has changed its user may not read this file, and then all of the range counts. */
+static u64 resident_by_page_map(word start, u64 size) {
+    static u64 entries[2048];
+    int fd = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return size;
+    word page = (word)getpagesize(), end = (start + size) / page;
+    u64 pages = 0;
+    for (word at = start / page; at < end; at += LENGTH(entries)) {
+        word count = end - at < LENGTH(entries) ? end - at : LENGTH(entries);
+        ssize_t got = pread(fd, entries, count * sizeof *entries, (off_t)(at * sizeof *entries));
+        for (ssize_t i = 0; i < got / (ssize_t)sizeof *entries; i++) pages += entries[i] >> 63;
+    }
+    close(fd);
+    return pages * page;
+}
+
 static u64 resident_bytes(word start, u64 size) {
+    if (has_seccomp_filter()) return resident_by_page_map(start, size);
     static unsigned char present[4096];
     word page = (word)getpagesize(), end = start + size;
     u64 pages = 0;

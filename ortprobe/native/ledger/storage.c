@@ -233,6 +233,8 @@ bool storage_detach(void) {
     copy->log_used = OBSERVE(ledger->log_used);
     if ((size_t)copy->log_used * LOG_UNIT > log_reserved)
         log_reserved = ((size_t)copy->log_used * LOG_UNIT / LOG_STEP + 1) * LOG_STEP;
+    /* What the parent has opened since the fork is still closed here. */
+    if (mprotect(ledger, log_reserved, PROT_READ | PROT_WRITE) != 0) return false;
     memcpy(copy + 1, ledger + 1, (size_t)copy->log_used * LOG_UNIT - sizeof *copy);
     if (mremap(copy, LOG_END, LOG_END, MREMAP_MAYMOVE | MREMAP_FIXED, ledger) == MAP_FAILED) return false;
     in_file = is_preparing = false;
