@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortprobe.judge.evidence import Site
-from ortprobe.ledger import layout
+from ortprobe.ledger import layout, run_folder
 from ortprobe.ledger.reader import Ledger
 from ortprobe.ledger.sites import DamagedError, Log
 from ortprobe.report.frames import Node
@@ -79,8 +79,9 @@ def _log_of(copy: Any) -> Log:
 
 def copied_runs(path: Path) -> Iterator[RecordedRun]:
     """The runs in one process's file. Raises OSError or ValueError if it cannot be read."""
-    if not path.is_file() or path.stat().st_size != layout.MOST_RUNS * layout.RUN_COPY.itemsize:
-        raise DamagedError("it has the wrong size")
-    copies = np.fromfile(path, layout.RUN_COPY)
+    with run_folder.open_file(path) as file:
+        if os.fstat(file.fileno()).st_size != layout.MOST_RUNS * layout.RUN_COPY.itemsize:
+            raise DamagedError("it has the wrong size")
+        copies = np.fromfile(file, layout.RUN_COPY, layout.MOST_RUNS)
     for copy in copies[copies["run"]["call"] != 0]:
         yield _run(copy["run"], _log_of(copy))
