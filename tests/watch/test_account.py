@@ -95,6 +95,10 @@ EXPECTED = {
     "already-shrinking": {"larger-input": ("peak", SCORES, "larger", [])},
     "large-first-run": {"larger-input": ("growth", 400_000 * 64 * 4, "first", ["no-arena"])},
     "shared-memory": {"shared-memory": ("growth", 90 * MB, "shared", [])},
+    "outputs-copied": {
+        "outputs-kept": ("growth", 60 * 2**20, "copied", []),
+        "application": ("growth", 60 * MB, "beside", []),
+    },
     "outputs-dropped": {"outputs-kept": ("growth", 100 * 2**20, "dropped", [])},
 }
 # What else may be listed. The input of the large first run is the program's own.

@@ -1,5 +1,6 @@
 #include "python/objects.h"
 
+#include "hooks/application.h"
 #include "ledger/heap_table.h"
 #include "ort/handles.h"
 #include "ort/rules.h"
@@ -32,6 +33,7 @@ static void adopt_array(call *c, object *array) {
     } else if (!strcmp(python_type(base), "NoneType") && size >= SMALLEST_FREED) {
         word data = python_first_member(array);
         u32 site = site_for(&(site_key){.kind = SITE_HEAP, .function = malloc_text, .call = c->site}, NULL);
+        if (site) application_forget(data); /* it was sampled as numpy's, and must not count twice */
         if (site) blocks_insert(data, (u64)site << BLOCK_SITE_SHIFT | (u64)size, LOAD(ledger->epoch), c->tick, true);
         adopt_block(c, array_type, data, (u64)size);
     }
