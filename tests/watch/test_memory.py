@@ -142,6 +142,12 @@ def test_each_cause_in_c(folder, cause):
     assert memory_of(fixed)["cause"] is None
 
 
+def test_the_arena_of_a_session_that_is_released_at_the_end_keeps_its_cause(folder):
+    done = run_ortprobe("watch", "--", linked("growing.c"), "released", "faulty", cwd=folder)
+    first = memory_of(done)["causes"][0]
+    assert (first["cause"], first["when"], first["bytes"]) == ("larger-input", "peak", near(SCORES))
+
+
 @pytest.mark.slow
 def test_check_gives_the_parts_for_a_model(folder):
     (result,) = run_ortprobe("check", "layers.onnx", "--only", "inference", cwd=folder).results

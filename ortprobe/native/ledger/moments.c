@@ -166,7 +166,7 @@ COLD void moments_look_for_peak(word address, u64 packed) {
     moment now = read_kernel();
     if (now.resident > ledger->moments[MOMENT_PEAK].resident) {
         note(MOMENT_PEAK, now);
-        if (!(key_of(block_site(packed))->traits & TRAIT_REGION)) note_block(address, packed, now.resident);
+        if (packed && !(key_of(block_site(packed))->traits & TRAIT_REGION)) note_block(address, packed, now.resident);
     }
     pthread_mutex_unlock(&mutex);
 }

@@ -18,6 +18,7 @@ void moments_restart_peak(void);
 /* What malloc holds free. It takes time in proportion to the free chunks. */
 u64 moments_malloc_free(void);
 
+/* `packed` is the record of the block that is about to be freed, or 0. */
 void moments_look_for_peak(word address, u64 packed);
 
 /* This block has left its site's amount, and is about to be freed. Memory falls only as blocks are freed, so a

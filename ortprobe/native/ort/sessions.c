@@ -110,6 +110,8 @@ void sessions_note_model(call *c, word session, const char *path, const void *by
 }
 
 void sessions_note_end(const handle_record *session) {
+    /* Its memory goes only after this. A peak that was first seen then would have an arena and no session. */
+    moments_look_for_peak(0, 0);
     session_record *record = lock(key_for(session));
     if (record && record->alive) record->alive--;
     unlock();
