@@ -54,14 +54,14 @@ def label(verdict: Verdict, results: Sequence[Result]) -> str:
     return "passed" if piles or _has_leak(results) else NO_LEAK
 
 
-def what_grew(results: Sequence[Result]) -> str:
+def what_grew(results: Sequence[Result], *, with_memory: bool = True) -> str:
     """Such as "OrtValue grew to 300 (315 MB) and memory grew by 320 MB". Empty if nothing did."""
     parts = []
     if rising := _rising(results):
         parts.append(_finding_grew(rising[0]))
     if refusals := sum(result.killed.refusals for result in results if result.killed):
         parts.append(f"{plural(refusals, 'run')} ran out of memory")
-    elif grown := _grown(results):
+    elif with_memory and (grown := _grown(results)):
         memory = max(grown, key=lambda memory: memory.growth)
         if memory.grown_device:
             parts.append(_device_change(memory.grown_device))
@@ -86,12 +86,15 @@ def _finding_grew(finding: Finding) -> str:
     return f"{name} grew to {finding.count:,}" + (f" ({round_size(finding.bytes)})" if finding.bytes else "")
 
 
-def sentence(report: Report) -> str:
-    """The verdict alone, or such as "no leak, but memory grew by 478 MB"."""
+def sentence(report: Report, *, with_memory: bool = True) -> str:
+    """The verdict alone, or such as "no leak, but memory grew by 478 MB".
+
+    It is not `with_memory` where a headline has said that already.
+    """
     if report.inspected:
         return "inspected"
     word = label(report.verdict, report.results)
-    grew = what_grew(report.results)
+    grew = what_grew(report.results, with_memory=with_memory)
     return f"{word}, but {grew}" if grew and word != report.verdict else word
 
 

@@ -160,7 +160,7 @@ def refused_or_usable(folder, contents):
         finding.kind == "retained" and finding.fails for finding in report.findings
     )
     lines = terminal.render(report, verbose=True, width=30, sources=Sources())
-    assert lines[-1].plain.startswith((report.verdict, "no leak, but", "passed, but"))
+    assert lines[-1].plain.startswith((report.verdict, "no leak", "passed"))
     pages = (page.render(report, Sources()) for page in (html, markdown))
     for text in (str(report), *pages, *(other.render(report) for other in (junit, sarif, toml))):
         assert "\x1b" not in text.encode().decode()

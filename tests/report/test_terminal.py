@@ -138,13 +138,13 @@ def test_memory_that_grew_is_explained_and_never_called_clean():
     assert shown(report).splitlines() == [
         "no leak  python service.py (pid 42)  ended by SIGTERM",
         "",
-        "memory grew from 170 MB to 648 MB",
+        "no leak, but memory grew from 170 MB to 648 MB",
         "  it is free space in the arena",
         "    it grew for input_ids [16, 384]",
         "    shrink the arena after each run",
         "  note: jemalloc is in use",
         "",
-        "no leak, but memory grew by 478 MB: 1 process; ONNX Runtime 1.32.0",
+        "no leak: 1 process; ONNX Runtime 1.32.0",
     ]
 
 
@@ -184,7 +184,8 @@ def test_probes_of_one_model_share_an_answer():
 
     same = [probe("inference", 100), probe("run-async", 300), result("session", memory=reports.flat_memory())]
     lines = words(Report(same))
-    assert [line for line in lines if "grew from" in line] == ["memory grew from 170 MB to 470 MB"]
+    headlines = [line for line in lines if "grew from" in line]
+    assert headlines == ["no leak, but memory grew from 170 MB to 470 MB"]
     assert "seen in run-async (the figures above), inference" in lines
     assert "3 probes (2 growing, 1 clean)" in lines[-1]
     for other in (probe("other", 100, model="b.onnx"), probe("other", 100, cause="new-shapes")):

@@ -37,7 +37,7 @@ def memory_blocks(report: Report, builds: Builds, verbose: bool) -> Iterator[lis
     ]
     most = _MOST_ANSWERS_VERBOSE if verbose else _MOST_ANSWERS
     for answer in answers[:most]:
-        block = [Text(outcome.memory_headline(answer.memory, answer.results[0]), "bold")]
+        block = [Text(answer.headline, "bold")]
         block += _causes(answer.memory, verbose)
         block += [line for note in answer.memory.notes for line in labelled("  note: ", note)]
         if len(report.results) > 1:

@@ -68,7 +68,8 @@ def render(
     blocks.append(list(_notes(report, builds, verbose or watched, said)))
     closing = [] if verbose else list(_hidden(report, len(found) - len(wanted) - len(left_open), watched))
     style = STYLES[verdict_cell(report.verdict, report.results).tone]
-    verdict = Text.assemble((outcome.sentence(report), style), ": ", summary.conclusion(report, found))
+    said_last = outcome.sentence(report, with_memory=False)
+    verdict = Text.assemble((said_last, style), ": ", summary.conclusion(report, found))
     blocks.append([*closing, verdict])
     return [Text()] * streamed + separated(blocks)
 
