@@ -12,8 +12,9 @@ from ortprobe.report.memory import Cause, When
 
 # A cause is listed from this size, and from this share of the process. Less is any program's warming up.
 NOTABLE_BYTES, NOTABLE_SHARE = 8_000_000, 0.02
-# Up to this much code and data is what starting any program with ORT takes, numpy's import included.
-STARTUP_BYTES = 32_000_000
+# Up to this much data, and this much code, is what starting any program with ORT takes. The code of ORT's
+# Python package and of the numpy that it imports comes to 33 MB.
+STARTUP_BYTES, STARTUP_CODE_BYTES = 32_000_000, 48_000_000
 # If the listed causes cover less than this share of the gain, the rest is listed as unexplained.
 COVERED = 0.85
 # A sample of the application's blocks that comes this near to the kernel's figure is scaled to it.
@@ -203,12 +204,17 @@ def is_ordinary(model: Model) -> bool:
     return 2 * model.runs.like_largest > model.runs.count
 
 
+def is_one_node(model: Model) -> bool:
+    """Whether one node takes most of what its run needs."""
+    runs = model.runs
+    return bool(runs.node and runs.node_bytes > MOST_OF_A_RUN * runs.node_need)
+
+
 def _cause_of_runs(model: Model) -> Cause:
     runs = model.runs
     if runs.together >= OVERLAP * runs.need > 0:
         return "concurrent-runs"
-    is_one_node = runs.node and runs.node_bytes > MOST_OF_A_RUN * runs.node_need
-    return "large-tensor" if is_one_node and is_ordinary(model) else "larger-input"
+    return "large-tensor" if is_one_node(model) and is_ordinary(model) else "larger-input"
 
 
 def _outputs_as_runs(peak: Holdings) -> Holdings:
@@ -251,11 +257,14 @@ def _with_peak(at_end: list[Reason], at_peak: list[Reason], gone: int) -> list[R
         if not (kept and reason.cause == "sessions-kept"):
             when: When = "load" if reason.when == "load" else "peak"
             more = reason.bytes - kept
-            extras.append(replace(reason, when=when, bytes=more, is_more=kept >= max(more, NOTABLE_BYTES)))
+            is_more = kept >= max(more, NOTABLE_BYTES)
+            extras.append(replace(reason, when=when, bytes=more, is_more=is_more, is_gone=True))
     found = list(at_end)
     # What has a name comes first. At a peak, the rest of a part is known less well.
     named = [reason for reason in extras if not _is_remainder(reason)]
     freed = sum(reason.bytes for reason in named) - gone
+    # The weights of a released session, as far as malloc keeps them, are among what loading has left.
+    named = _without_weights(named, min(freed, _left_by_loading(at_end) - _left_by_loading(at_peak)))
     for some in (named, [r for r in extras if _is_remainder(r) and r.cause != "files"]):
         total = sum(reason.bytes for reason in some)
         found += [replace(r, bytes=r.bytes * min(gone, total) // total) for r in some if r.bytes]
@@ -268,6 +277,20 @@ def _with_peak(at_end: list[Reason], at_peak: list[Reason], gone: int) -> list[R
         else r
         for r in found
     ]
+
+
+def _left_by_loading(reasons: Iterable[Reason]) -> int:
+    return _total(r for r in reasons if (r.cause, r.when, r.model) == ("freed-not-returned", "load", None))
+
+
+def _without_weights(reasons: Iterable[Reason], size: int) -> list[Reason]:
+    """The reasons, with up to `size` bytes taken out of the weights."""
+    found = []
+    for reason in reasons:
+        taken = min(max(size, 0), reason.bytes) if reason.cause == "weights" else 0
+        found.append(replace(reason, bytes=reason.bytes - taken))
+        size -= taken
+    return found
 
 
 def _is_startup(reason: Reason) -> bool:
@@ -290,7 +313,8 @@ def _ranked(reasons: Sequence[Reason], least: float) -> list[Reason]:
     """Small reasons with one cause are added up. If much is left over even then, smaller ones count too."""
 
     def is_notable(reason: Reason) -> bool:
-        return reason.bytes >= max(least, STARTUP_BYTES * _is_startup(reason))
+        usual = STARTUP_CODE_BYTES if reason.cause == "files" else STARTUP_BYTES
+        return reason.bytes >= max(least, usual * _is_startup(reason))
 
     listed = [reason for reason in reasons if is_notable(reason)]
     small: dict[tuple[Cause, When], list[Reason]] = defaultdict(list)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from ortprobe.judge.account import footprint, is_ordinary, notable
+from ortprobe.judge.account import footprint, is_one_node, is_ordinary, notable
 from ortprobe.report.frames import is_python, is_standard
 from ortprobe.report.holdings import Holder, Model, Reason
 
@@ -79,13 +79,14 @@ def remedies(reason: Reason, *, can_lower_threshold: bool = True, on_device: boo
 
 def _remedies(reason: Reason, threshold: tuple[Setting, ...]) -> Iterator[Remedy]:
     size, model, holder = reason.bytes, reason.example.model, reason.example.holder
+    is_left = reason.when != "peak" and not reason.is_gone
     match reason.cause:
         case "larger-input" | "large-tensor" | "concurrent-runs" if model:
             yield from _of_runs(reason, model, threshold)
         case "freed-not-returned" if model:
-            yield from _of_idle_arena(size, model, threshold) if reason.when != "peak" else []
+            yield from _of_idle_arena(size, model, threshold) if is_left else []
         case "freed-not-returned":
-            yield from [Remedy(("trim",), "idle", size)] if reason.when != "peak" else []
+            yield from [Remedy(("trim",), "idle", size)] if is_left else []
             # Free blocks that are too small for the next ones stay resident beside them.
             if threshold and reason.when != "load" and 2 * reason.at_peak >= size:
                 yield Remedy(threshold, "peak", reason.at_peak)
@@ -164,8 +165,9 @@ def _of_runs(reason: Reason, model: Model, threshold: tuple[Setting, ...]) -> It
         yield from (*for_peak, Remedy(("change-node",), "peak", min(size, runs.node_bytes)))
         return
     # A shape's second run takes one block for all its tensors, on top of what the first has left free.
+    # If that is nearly all one tensor, the second run takes as much again with no pattern too.
     by_patterns = min(runs.pattern, excess)
-    if runs.has_patterns and 4 * by_patterns >= size:
+    if runs.has_patterns and not is_one_node(model) and 4 * by_patterns >= size:
         for_peak.append(Remedy(("no-patterns",), "peak", by_patterns))
     for_idle = [] if reason.when == "peak" else list(_of_idle_arena(size, model, threshold))
     yield from (*for_peak, *for_idle) if is_ordinary(model) else (*for_idle, *for_peak)

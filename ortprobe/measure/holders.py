@@ -245,6 +245,7 @@ class HolderFinder:
             kind = "outputs" if holder.kind != "application" else holder.kind
             count = holder.count or head.amount.number
             holder = replace(holder, kind=kind, count=count, resource=head.site.resource)
+            holder = replace(holder, finalized=head.evidence == "finalized")
         is_leak = _is_leak(finding, self._seen)
         if is_leak:
             holder = replace(holder, count=head.amount.number, resource=head.site.resource)

@@ -143,7 +143,7 @@ def _name(model: Model, process: Process) -> str:
 
 
 def _explanation(reason: Reason, process: Process) -> Iterator[str]:
-    size, verb = round_size(reason.bytes), "was" if reason.when == "peak" else "is"
+    size, verb = round_size(reason.bytes), "was" if reason.when == "peak" or reason.is_gone else "is"
     size += " on the GPU" * process.on_device
     if reason.cause == "unknown" and reason.smaller:
         names = ", ".join(f"{each.cause} {round_size(each.bytes)}" for each in reason.smaller[:_MOST_SHAPES])
@@ -166,6 +166,8 @@ def _evidence(reason: Reason, process: Process) -> Iterator[str]:
         yield from _of_holder(reason, reason.holder, name, process)
     elif reason.model:
         yield from _of_model(reason, reason.model, name)
+    elif reason.when == "load" and reason.is_gone:
+        yield "left over from loading, until malloc used it again or gave it back"
     elif reason.when == "load":
         yield "left over from loading: it has been freed, and malloc keeps it for reuse"
     else:
@@ -248,7 +250,8 @@ def _of_holder(reason: Reason, holder: Holder, name: str, process: Process) -> I
             yield from _of_tensors(holder.tensors, model, name)
         case "outputs-kept":
             what = messages.amount(holder.resource, holder.count, None) if holder.count else "outputs"
-            yield f"held by {what}{of_model} that the program keeps{_at(holder.stack, ', made at')}"
+            fate = "leaves to the garbage collector" if holder.finalized else "keeps"
+            yield f"held by {what}{of_model} that the program {fate}{_at(holder.stack, ', made at')}"
         case "new-shapes" if model and model.runs.count:
             are_patterns = model.runs.has_patterns and not (holder.in_kernel or holder.library)
             what = (

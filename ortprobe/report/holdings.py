@@ -118,7 +118,7 @@ class Holder:
     It is `count` of `resource`, if those are known. `library` took it, and `model` is a `Model.key`.
     `leaked`: a finding says so. `in_kernel`: a graph's node took it. `once`: an import or a static did.
     `by_binding`: ORT's own binding took it on the interpreter's heap. `estimated`: it is from a sample.
-    `profiling`: its session keeps a profile.
+    `profiling`: its session keeps a profile. `finalized`: the program leaves it to a garbage collector.
     """
 
     kind: HolderKind
@@ -136,6 +136,7 @@ class Holder:
     by_binding: bool = False
     profiling: bool = False
     estimated: bool = False
+    finalized: bool = False
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,7 @@ class Reason:
 
     It is about a `model` or a `holder`, or stands for the `smaller` reasons that are too small to list.
     `is_more`: it is what a larger reason had in addition at the peak.
+    `is_gone`: only the peak had it, which `when` does not say of what came with loading.
     For memory that has been freed, `formerly` is what held most of it at the peak, and `at_peak` how much
     of it malloc held free even then.
     """
@@ -170,6 +172,7 @@ class Reason:
     formerly: Reason | None = None
     is_more: bool = False
     at_peak: int = 0
+    is_gone: bool = False
 
     @property
     def example(self) -> Reason:

@@ -243,6 +243,9 @@ def run_session(session, output_names, input_feed, run_options=None, *, plain=Se
         return plain(session, output_names, input_feed, run_options{ours})
 {refused}{after}Session.run = run_session
 """
+_SHARED = """\
+shared_options = onnxruntime.RunOptions()  # a run that is given options of its own needs the entry on those
+"""
 _REFUSED = """\
     except Exception as error:
         if run_options or "arena based allocator" not in str(error):
@@ -265,7 +268,7 @@ def patch(changes: Sequence[Change]) -> list[str]:
     if before or after:
         text += _CREATE.format(before=before, after=after)
     if shared or block("idle", 2):
-        text += shared and f"shared_options = onnxruntime.RunOptions()\n{shared}"
+        text += shared and _SHARED + shared
         after = block("idle", 2) and f"    finally:\n{block('idle', 2)}"
         text += _RUN.format(ours=shared and " or shared_options", refused=shared and _REFUSED, after=after)
     opening = [

@@ -6,6 +6,7 @@ import pytest
 
 from ortprobe.judge.account import account
 from ortprobe.judge.remedies import remedies
+from ortprobe.report.causes import Process, worded
 from ortprobe.report.frames import Frame, Node
 from ortprobe.report.holdings import Holder, Holdings, Load, Model, Runs
 from ortprobe.report.memory import PARTS
@@ -54,6 +55,7 @@ def test_why_an_arena_grew(runs, cause):
         (ONE_NODE, 154, 154, ["no-arena"]),
         (replace(RUNS, pattern=100 * MB), 200, 200, ["no-patterns", "shrinkage"]),
         (replace(RUNS, pattern=100 * MB, has_patterns=False), 200, 200, ["shrinkage"]),
+        (replace(ONE_NODE, pattern=100 * MB, like_largest=1), 200, 200, ["shrinkage"]),
         (replace(RUNS, unfinished=True), 100, 100, []),
     ],
 )
@@ -117,6 +119,33 @@ def test_a_peak_counts_only_as_far_as_memory_has_fallen():
     peak, end = holdings(running, ort_heap=100), holdings(Model(1, runs=RUNS), allocator_free=70)
     assert listed(end, peak=peak) == [("freed-not-returned", "growth", 70), ("larger-input", "peak", 30)]
     assert account(end, peak=peak)[0].formerly.cause == "larger-input"
+
+
+def test_weights_that_malloc_keeps_take_nothing_from_the_other_causes_of_a_peak():
+    model = Model(1, weights=50 * MB, arena_free=100 * MB, load=Load(size=50 * MB), runs=RUNS)
+    peak = holdings(model, weights=50, arena_free=100)
+    end = holdings(replace(model, alive=0, weights=0, arena_free=0), allocator_free=50)
+    assert listed(end, peak=peak) == [("larger-input", "peak", 100), ("freed-not-returned", "load", 50)]
+
+
+def test_outputs_that_wait_for_a_collector_are_not_called_kept():
+    waiting = Holder("outputs", 50 * MB, 1, count=50, resource="OrtValue", finalized=True)
+    (reason,) = account(holdings(waiting, arena_used=50))
+    assert worded(reason, Process(), [], []).explanation[0].endswith("leaves to the garbage collector")
+
+
+def test_what_loading_left_is_trimmed_only_if_it_is_still_there():
+    model = Model(1, load=Load(freed=60 * MB, left_free=60 * MB))
+    loaded = holdings(model, allocator_free=60)
+    (left,), (gone,) = account(loaded), account(holdings(model), peak=loaded)
+    assert (left.when, gone.when) == ("load", "load")
+    assert [each.settings for each in remedies(left)] == [["trim"]] and not remedies(gone)
+    assert worded(gone, Process(), [], []).explanation[0].startswith("60 MB was left over")
+
+
+@pytest.mark.parametrize(("files", "causes"), [(47, []), (48, [("files", "load", 48)])])
+def test_the_code_that_any_program_starts_with_is_no_cause(files, causes):
+    assert listed(holdings(files=files), base={}) == causes
 
 
 def test_malloc_keeps_only_so_much_of_sessions_that_come_and_go():
