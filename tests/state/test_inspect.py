@@ -90,7 +90,8 @@ def test_preloaded_workers_share_their_weights():
     assert service["pss"] == sum(service["parts"].values()) == near(sum(each.pss for each in after), 0.1)
     assert service["parts"]["weights"] == near(DENSE_BYTES)
     assert 4 * 20e6 < service["parts"]["application"] < 4 * 20e6 + 40e6
-    assert "5 processes: " in done.stdout and done.stdout.count("is the weights of dense.onnx") == 1
+    # The workers are shown as one. Their parent is apart if loading left more free than it has of its own.
+    assert "5 processes: " in done.stdout and done.stdout.count("is the weights of dense.onnx") in (1, 2)
     # Reading has ended the sharing of no page.
     assert [each.data for each in after] == [each.data for each in before]
     assert all(new.uss < old.uss + 35e6 for new, old in zip(after, before, strict=True))
