@@ -176,9 +176,15 @@ class ProcessMemory:
         """How much of a range is in memory."""
         if self._estimate:
             return self._estimate.resident_bytes(start, end)
-        present = self._pages(start, end) & _PRESENT != 0
+        pages = self._pages(start, end)
+        present = pages & _PRESENT != 0
         if not len(present):
             return 0
+        # A page that was only read, as by gcore, is the kernel's page of zeros. It looks like a shared one.
+        if (pages[present] & _NOT_SHARED == 0).any() and self._skips_holes:
+            base = start - start % PAGE
+            for first, last in self._scanned(base, base + len(pages) * PAGE, 0, _IS_ZERO):
+                present[(first - base) // PAGE : (last - base) // PAGE] = False
         return int(present.sum() * PAGE - present[0] * (start % PAGE) - present[-1] * (-end % PAGE))
 
     def written(self, wanted: Callable[[Mapping], bool]) -> Iterator[tuple[int, int]]:
@@ -218,12 +224,14 @@ class ProcessMemory:
 
     def _listed(self, mapping: Mapping) -> Iterator[tuple[int, int]]:
         unwanted = _IS_ZERO | (_IS_FILE if mapping.access[3] == "p" else 0)
-        ranges, start = (ctypes.c_uint64 * (3 * _RANGES_AT_ONCE))(), mapping.start
-        while start < mapping.end:
-            where = (start, mapping.end, 0, ctypes.addressof(ranges), _RANGES_AT_ONCE, _PAGES_AT_ONCE)
-            request = bytearray(
-                struct.pack("<12Q", 96, 0, *where, unwanted, unwanted, _IS_PRESENT | _IS_SWAPPED, 0)
-            )
+        return self._scanned(mapping.start, mapping.end, unwanted, _IS_PRESENT | _IS_SWAPPED)
+
+    def _scanned(self, start: int, end: int, unwanted: int, wanted: int) -> Iterator[tuple[int, int]]:
+        """The ranges of pages that are of one of the `wanted` kinds, and of none of the `unwanted`."""
+        ranges = (ctypes.c_uint64 * (3 * _RANGES_AT_ONCE))()
+        while start < end:
+            where = (start, end, 0, ctypes.addressof(ranges), _RANGES_AT_ONCE, _PAGES_AT_ONCE)
+            request = bytearray(struct.pack("<12Q", 96, 0, *where, unwanted, unwanted, wanted, 0))
             count = fcntl.ioctl(self._pagemap, _PAGEMAP_SCAN, request)
             yield from ((ranges[3 * index], ranges[3 * index + 1]) for index in range(count))
             if not count:
