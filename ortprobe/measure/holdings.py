@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -106,6 +106,13 @@ class HoldingsReader:
     def sessions(self, reading: Reading) -> list[SessionMemory]:
         """One for each stack and model, largest first."""
         found = list(self._earlier_sessions(reading))
+        # The state tells a tensor's model, and not which stack made its session.
+        holding = Counter(each.path for each in found if each.tensors)
+        holding.update(
+            model_path(self._ledger, self._records[key])
+            for key, now in reading.sessions.items()
+            if now.buffers and key in self._records and key not in self._earlier
+        )
         for key, record in self._records.items():
             if key in self._earlier:
                 continue
@@ -125,6 +132,7 @@ class HoldingsReader:
                     runs.most_at_once,
                     path,
                     arena_peak=_arena_peak(now, runs),
+                    tensors=reading.tensors.get(path, []) if now.buffers and holding[path] == 1 else [],
                     threads=now.threads,
                 )
             )

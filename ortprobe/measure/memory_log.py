@@ -6,15 +6,20 @@ import time
 from bisect import insort_left
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Generic, TypeVar
 
+from ortprobe.judge.account import NOTABLE_BYTES
 from ortprobe.ledger import layout
 from ortprobe.ledger.reader import Ledger
 from ortprobe.measure.accounts import Accounts
 from ortprobe.measure.reading import Reading, Readings
 from ortprobe.measure.residency import Residency
 from ortprobe.report.data import Point
-from ortprobe.report.memory import Usage
+from ortprobe.report.memory import LiveTensors, Usage
+from ortprobe.report.state import merged_tensors
+from ortprobe.state import read_state
+from ortprobe.system import linux
 from ortprobe.system.process import ProcessMemory
 
 # After each reading, wait this many times as long as it took: 1% of one core.
@@ -59,10 +64,13 @@ def _highest(readings: Iterable[Reading | None]) -> Reading:
 
 
 class MemoryLog:
-    """`has_past`: the process had used ORT before its ledger began."""
+    """`has_past`: the process had used ORT before its ledger began. `with_tensors` is for `watch`."""
 
-    def __init__(self, ledger: Ledger, memory: ProcessMemory, *, has_past: bool = False) -> None:
+    def __init__(
+        self, ledger: Ledger, memory: ProcessMemory, *, has_past: bool = False, with_tensors: bool = False
+    ) -> None:
         self._ledger, self._memory = ledger, memory
+        self._with_tensors = with_tensors and not ledger.has(layout.STATUS_SANITIZER)
         # Under a sanitizer the ledger has no heap, so nothing tells what is earlier.
         self._has_past = has_past and not ledger.has(layout.STATUS_SANITIZER)
         self._accounts = Accounts(ledger, memory)
@@ -98,6 +106,10 @@ class MemoryLog:
         began, attempts = time.process_time(), _ATTEMPTS if for_report and not has_ended else 1
         with suppress(OSError, ValueError):
             reading, is_steady = self._steady_reading(at, attempts, has_ended=has_ended)
+            if for_report and self._with_tensors:
+                listing = time.process_time()
+                reading = replace(reading, tensors=self._tensors(reading))
+                began += time.process_time() - listing  # the timeline need not wait for this
             self._latest = reading
             self._timeline.add(reading.usage)
             if reading.device:
@@ -120,6 +132,23 @@ class MemoryLog:
         if is_steady or attempts == 1:
             return reading, is_steady
         return self._steady_reading(at, attempts - 1, has_ended=has_ended)
+
+    def _tensors(self, reading: Reading) -> dict[str | None, list[LiveTensors]]:
+        """Only the state has their shapes. Reading it takes time, so the outputs must be notable."""
+        is_call = self._ledger.column("kind", reading.sites.keys) == layout.SITE_CALL
+        buffers = (
+            own.buffers for key, own in reading.sessions.items() if key not in reading.earlier.sessions
+        )
+        if sum(buffers) - reading.sites.sizes[is_call].sum() < NOTABLE_BYTES:
+            return {}
+        try:
+            sessions = [each for each in read_state(self._memory).sessions if each.alive]
+        except (OSError, ValueError):
+            return {}
+        finally:
+            linux.return_free_memory()
+        paths = {each.path for each in sessions}
+        return {path: merged_tensors([each for each in sessions if each.path == path]) for path in paths}
 
     def _look_for_moments(self, at: float) -> None:
         for moment, rss in enumerate(self._ledger.header["moments"]["resident"].tolist()):

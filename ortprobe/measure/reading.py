@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 
 from ortprobe.judge.evidence import Snapshot
 from ortprobe.report.languages import Language
-from ortprobe.report.memory import Usage
+from ortprobe.report.memory import LiveTensors, Usage
 from ortprobe.report.state import Session
 
 
@@ -66,6 +66,7 @@ class Reading:
     `sites` has the heap, the arenas' buffers and the application's sample; and for a run's call, what its
     runs in progress have in use. `is_loading`: a session was being made.
     `device` is the same for the memory on GPUs, if there is any. Its `rss` is all that has been taken there.
+    `tensors` are the live ones, by their model's path, if the state was read for them.
     """
 
     usage: Usage
@@ -75,6 +76,7 @@ class Reading:
     device: Reading | None = None
     on_device: bool = False
     earlier: Earlier = Earlier()
+    tensors: dict[str | None, list[LiveTensors]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

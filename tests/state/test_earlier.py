@@ -76,3 +76,13 @@ def test_what_workers_inherit_is_weights():
         assert sessions(memory)["dense.onnx"]["weights"] == near(DENSE_BYTES)
         assert memory["end"]["parts"]["application"] < 60e6
         assert {each["when"] for each in memory["causes"] if each["cause"] != "application"} == {"load"}
+
+
+@pytest.mark.slow
+def test_the_tensors_of_sessions_that_were_seen_being_made():
+    with serving(python("grown"), watch=[]) as server:
+        done = run_ortprobe("snapshot", server.process.pid, "--json", server.folder / "now.json")
+        os.killpg(server.process.pid, signal.SIGKILL)
+    kept = {"element_type": "float32", "shape": [4096, 64], "count": 100, "bytes": 100 * 2**20}
+    found = {model: each["tensors"] for model, each in sessions(done.results[0]["memory"]).items()}
+    assert found == {"negate.onnx": [kept], "attention.onnx": [], "dense.onnx": []}

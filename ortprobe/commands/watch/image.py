@@ -131,7 +131,9 @@ class Image:
         with suppress(ScanError, UsageError), self.ledger.reading():  # judging reports either
             memory = self._keeper.memory(alive=alive)
             has_past = self._attached or bool(self.ledger.header["inherits_from"])
-            self._memory = self._memory or MemoryLog(self.ledger, memory, has_past=has_past)
+            self._memory = self._memory or MemoryLog(
+                self.ledger, memory, has_past=has_past, with_tensors=True
+            )
             read(self._memory, self._clock())
 
     def answer(self, suppressions: Sequence[Suppression], *, in_a_hurry: bool) -> None:
