@@ -146,7 +146,9 @@ class Inventory:
             )
         )
         found = (self._objects.find(vtables, piece)[0].tolist() for piece in self._pieces_of(stacks))
-        self._frames = sorted({*self._frames, *chain(*found)})
+        # A process that reads itself leaves words in its heap that look like a frame.
+        anywhere = [] if self._view.space.is_own else self._frames
+        self._frames = sorted({*anywhere, *chain(*found)})
         running = [set(read_frame(self._objects, frame)[0]) for frame in self._frames]
         for read, session in self._sessions:
             session.runs = sum(read.states[0] in frame for frame in running)

@@ -37,7 +37,9 @@ class Tensors(NamedTuple):
 def in_values(objects: Objects, controls: Words, vtables: Words) -> Words:
     """What the OrtValues with these control blocks hold, for those that still have an owner."""
     rows = objects.view.gather(controls, 4)
-    return rows[:, 3][among(rows[:, 0], vtables) & (rows[:, 1] & 0xFFFFFFFF > 0)]
+    # No weak_ptr is made of a value, so its weak count is 1. A stray copy of the vtable pointer lacks that.
+    owners, weak = rows[:, 1] & 0xFFFFFFFF, rows[:, 1] >> 32
+    return np.asarray(rows[among(rows[:, 0], vtables) & (owners > 0) & (weak == 1), 3])
 
 
 def read_tensors(objects: Objects, addresses: Words) -> Tensors:

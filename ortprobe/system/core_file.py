@@ -26,7 +26,7 @@ class CoreFile:
     """
 
     def __init__(self, path: str, root: str = "") -> None:
-        self.root = root
+        self.root, self.is_own = root, False
         try:
             core = elf.Elf(path)
             if core.type != elf.ET_CORE:

@@ -38,6 +38,7 @@ class AddressSpace(Protocol):
 
     descriptor: int
     root: str
+    is_own: bool
 
     def offset_of(self, address: int) -> int: ...
 

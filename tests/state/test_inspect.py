@@ -14,12 +14,14 @@ import pytest
 from support.cli import run_ortprobe
 from support.inspecting import (
     DENSE_BYTES,
+    FIXTURES,
     LAYERS_BYTES,
     MATRIX_BYTES,
     assert_grown,
     causes,
     inspect,
     inspected,
+    model_folder,
     native,
     near,
     python,
@@ -226,6 +228,12 @@ def test_a_library_that_exists_only_in_another_mount_namespace(deleted):
         if deleted:
             os.remove(f"/proc/{server.pid}/root/mnt/renamed.so")
         assert_grown(inspect(server.pid, folder=server.folder).results[0]["memory"])
+
+
+@pytest.mark.parametrize("kind", ["value", "frame"])
+def test_what_a_reading_leaves_in_the_heap_changes_no_count(kind):
+    command = [sys.executable, FIXTURES / "stray.py", model_folder() / "negate.onnx", kind]
+    assert subprocess.check_output(command, text=True) == "10\n"
 
 
 def test_a_process_reads_itself_twice():
