@@ -16,7 +16,7 @@ import multiprocessing
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
@@ -31,6 +31,7 @@ from ortprobe.runtime import Runtime
 
 # Models to a process: enough to make its start-up negligible, and few enough to rerun after a crash.
 BATCH = 60
+BRIEF_ITERATIONS = 8
 FATAL = 4
 ONNX_TYPE_SEQUENCE = 2
 
@@ -72,6 +73,12 @@ def input_value(ort: Runtime, stack: ExitStack, declared: onnx.TypeProto, data: 
     return tensor_value(ort, stack, onnx.TensorProto.FromString(data))
 
 
+def probe(ort: Runtime, step: Callable[[], object]) -> ortprobe.Report:
+    """Probes briefly, and in full only if something rose. A full probe repeats a cheap step 500 times."""
+    report = ort.probe(step, iterations=BRIEF_ITERATIONS)
+    return report if report.verdict == "clean" else ort.probe(step)
+
+
 def probe_model(ort: Runtime, env: Any, model: Path) -> Iterator[ortprobe.Report]:
     """Raises `OrtError` if the runtime cannot load or run the model."""
     api, graph = ort.api, onnx.load(model).graph
@@ -83,7 +90,7 @@ def probe_model(ort: Runtime, env: Any, model: Path) -> Iterator[ortprobe.Report
         api.DisableCpuMemArena(options)  # so that every lost block is a heap block with a stack
         session = api.CreateSession(env, model, options)
         stack.callback(api.ReleaseSession, session)
-        yield ort.probe(lambda: api.ReleaseSession(api.CreateSession(env, model, options)))
+        yield probe(ort, lambda: api.ReleaseSession(api.CreateSession(env, model, options)))
 
         constants = {initializer.name for initializer in graph.initializer}
         feeds = {}
@@ -98,7 +105,7 @@ def probe_model(ort: Runtime, env: Any, model: Path) -> Iterator[ortprobe.Report
                 api.ReleaseValue(output)
 
         run()
-        yield ort.probe(run)
+        yield probe(ort, run)
 
 
 def judge_model(ort: Runtime, env: Any, model: Path) -> Outcome:
