@@ -65,7 +65,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(dest="subcommand", metavar="COMMAND")
-    for module in (check, run, inspect, watch, snapshot, report, tune, profile, sweep, include_dir):
+    for module in (check, run, watch, inspect, snapshot, report, tune, profile, sweep, include_dir):
         module.add_parser(subparsers)
 
     args, extra = parser.parse_known_args(arguments)
