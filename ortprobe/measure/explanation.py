@@ -94,9 +94,7 @@ def _device_causes(readings: Readings, reader: HoldingsReader, host: causes.Proc
         reader.holdings(reading.device) if reading.device else Holdings(dict.fromkeys(PARTS, 0))
         for reading in (readings.start, readings.end)
     )
-    # A process that never had a session ready may have been read only once, as it ended.
-    has_start = readings.start is not readings.end
     peak = reader.holdings(readings.device_peak)
-    reasons = account(end, peak=peak, start=start if has_start else None, base={})
+    reasons = account(end, peak=peak, start=start if readings.has_set_up else None, base={})
     reasons = [each for each in reasons if not (readings.frees_on_purpose and each.cause in _OF_FREEING)]
     return worded(reasons, causes.Process(host.models, host.language, on_device=True), has_threshold=True)

@@ -77,6 +77,7 @@ class MemoryLog:
         self._timeline: Timeline[Usage] = Timeline()
         self._due = 0.0
         self._has_ended = False
+        self._has_set_up = has_past
         self._device_peak: Reading | None = None
         self._highest_rss = 0
         self._start: Reading | None = None
@@ -117,6 +118,7 @@ class MemoryLog:
             self._highest_rss = max(self._highest_rss, self._memory.highest())
             if is_start or not self._start:
                 self._start = reading
+                self._has_set_up |= is_start
             self._peak = _highest([self._peak, reading])
             if is_steady and not reading.is_loading:
                 self._working_peak = _highest([self._working_peak, reading])
@@ -202,4 +204,5 @@ class MemoryLog:
             [*residency.notes, *self._latest.earlier.notes],
             residency.managed and residency.managed.language,
             highest_rss=self._highest_rss,
+            has_set_up=self._has_set_up or any(session.alive for session in start.sessions.values()),
         )

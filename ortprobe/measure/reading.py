@@ -86,6 +86,7 @@ class Readings:
     `base` has the parts as ORT was loaded, if the tracer saw that. `notes` say what could not be known.
     `managed` is the language of a garbage-collected heap. `frees_on_purpose`: the work is a built-in probe's,
     which frees sessions and tensors over and over. `attached`: the process had a life before the start.
+    Unless it `has_set_up` a session or a probe, `start` is only the moment at which it was first read.
     """
 
     start: Reading
@@ -100,6 +101,7 @@ class Readings:
     frees_on_purpose: bool = False
     highest_rss: int = 0
     attached: bool = False
+    has_set_up: bool = True
 
     @property
     def earlier_sessions(self) -> dict[int, Session]:

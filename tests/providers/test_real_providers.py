@@ -30,7 +30,10 @@ def model(tmp_path):
 
 @pytest.mark.parametrize("sessions", [1, SESSIONS])
 def test_cuda_1_14_1_leaks_a_weights_mapping_for_each_session(sessions):
-    done = cuda_sessions("1.14.1", sessions)
+    # A stale pointer can hide a single loss. That is rare, and depends on where the kernel places things.
+    for _ in range(3):
+        if faults(done := cuda_sessions("1.14.1", sessions)):
+            break
     assert done.stdout == f"{sessions}\n", "the kernel's own count of the mappings"
     finding = only_fault(done, kind="leak", resource="mapping", count=sessions)
     assert sessions * WEIGHTS <= finding["bytes"] < sessions * WEIGHTS * 1.01

@@ -70,7 +70,10 @@ def test_stored_pairs_read_the_same():
 @pytest.mark.parametrize("run", RUNS)
 @pytest.mark.parametrize(("flag", "suffix"), [("--baseline", "json"), ("--suppress", "toml")])
 def test_a_stored_file_still_excuses_its_program(run, flag, suffix, tmp_path):
-    done = run_ortprobe(*command(run, tmp_path, flag, STORED / f"{run}.{suffix}"), cwd=tmp_path, input="")
+    # A baseline is for one program's name, and the interpreter may be called `python3` here.
+    stored = tmp_path / f"{run}.{suffix}"
+    stored.write_text((STORED / stored.name).read_text().replace("/opt/venv/bin/python", sys.executable))
+    done = run_ortprobe(*command(run, tmp_path, flag, stored), cwd=tmp_path, input="")
     # That release missed the server's reloads, so nothing stored covers them.
     missed = ["OrtSessionOptions"] if run == "server" else []
     assert [finding["resource"] for finding in done.failing] == missed, done.output
