@@ -70,6 +70,9 @@ def test_the_sdist_installs_runs_and_is_typed(dist, tmp_path):
 def test_the_wheel_installs_and_runs(dist, tmp_path, version):
     # pip reads environment markers for its own interpreter, hence tomli by name.
     target = ["--target", tmp_path / "site", "--python-version", version, "--only-binary", ":all:"]
+    # It checks a wheel's Requires-Python against its own version too, and would search for ever.
+    if tuple(map(int, version.split("."))) > sys.version_info[:2]:
+        target.append("--ignore-requires-python")
     run(sys.executable, "-m", "pip", "install", *target, only(dist, "*.whl"), "tomli")
     env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     assert_finds_the_example_leak(clients.python(version), "-m", "ortprobe", cwd=tmp_path, env=env)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from ortprobe.contract.pairs import SIZE_FORMULAS, Location, Pair
-from ortprobe.ledger import layout
 
 _SUCCESS = ("zero", "pointer", "always")
 _NONE = -1  # in place of an argument's index: the return value for a handle, and otherwise nothing
@@ -23,8 +22,14 @@ def _index(argument: int | str | None) -> int:
 
 def _lines(pair: Pair) -> Iterator[str]:
     formula = SIZE_FORMULAS.index(pair.size) + 1 if isinstance(pair.size, str) else 0
-    traits = layout.TRAIT_ADDRESS * pair.is_address | layout.TRAIT_DEVICE * pair.device
-    how = (_SUCCESS.index(pair.success), not pair.destroy, pair.in_context, formula, traits)
+    how = (
+        _SUCCESS.index(pair.success),
+        not pair.destroy,
+        pair.in_context,
+        formula,
+        pair.is_address,
+        pair.device,
+    )
     yield _line("+", pair.create, pair, pair.handle, _index(pair.size), *how)
     if pair.destroy_handle:
         for symbol in pair.destroy:

@@ -143,9 +143,11 @@ static bool hook(side s) {
 }
 
 static bool read_create(const char *text, side *s) {
-    int formula;
-    if (sscanf(text, "%d %d %d %d %d", &s->success, &s->ends_with_block, &s->in_context, &formula, &s->traits) != 5)
+    int formula, is_address, on_device;
+    if (sscanf(text, "%d %d %d %d %d %d", &s->success, &s->ends_with_block, &s->in_context, &formula, &is_address,
+               &on_device) != 6)
         return false;
+    s->traits = (is_address ? TRAIT_ADDRESS : 0) | (on_device ? TRAIT_DEVICE : 0);
     s->formula = vendor_size_formula(formula);
     return true;
 }
