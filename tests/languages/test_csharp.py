@@ -12,7 +12,9 @@ pytestmark = pytest.mark.downloads
 RESULT = 256 * 64 * 4
 CALLERS = [marked("csharp/Program.cs", "run"), marked("csharp/Program.cs", "forgets")]
 # .NET sizes its youngest generation by the processor's cache. These make it large, and small.
-RARE_COLLECTIONS, FREQUENT_COLLECTIONS = {"DOTNET_GCgen0size": "8000000"}, {"DOTNET_GCgen0size": "100000"}
+RARE_COLLECTIONS = {"DOTNET_GCgen0size": "8000000"}
+# Without a maximum, the budget grows after the start, and a short run may end before the next collection.
+FREQUENT_COLLECTIONS = {"DOTNET_GCgen0size": "40000", "DOTNET_GCgen0MaxBudget": "40000"}
 
 
 def program():
@@ -78,7 +80,7 @@ def test_a_program_that_refuses_to_load_code_as_a_trimmed_one_does_is_judged_wit
 def test_an_asp_net_server_under_natural_garbage_collection():
     """SIGTERM makes it return from Main, with its session open."""
     assert_clean(managed.watch_server(program(), "healthy", 2000, env=FREQUENT_COLLECTIONS))
-    done = managed.watch_server(program(), "forgets", 2000, env=FREQUENT_COLLECTIONS)
+    done = managed.watch_server(program(), "forgets", 5000, env=FREQUENT_COLLECTIONS)
     finding = only_fault(done, resource="OrtValue", evidence="finalized", fails=True)
-    assert finding["count"] + (finding["waiting"] or 0) == 2000
+    assert finding["count"] + (finding["waiting"] or 0) == 5000
     assert places(finding)[:2] == CALLERS

@@ -29,9 +29,11 @@ def model(tmp_path):
 
 
 @pytest.mark.parametrize("sessions", [1, SESSIONS])
-def test_cuda_1_14_1_leaks_a_weights_mapping_for_each_session(sessions):
-    # A stale pointer can hide a single loss. That is rare, and depends on where the kernel places things.
-    for _ in range(3):
+def test_cuda_1_14_1_leaks_a_weights_mapping_for_each_session(sessions, monkeypatch):
+    # A stale pointer in a freed Python object can hide a single loss. That depends on the layout of the heap,
+    # which follows the environment.
+    for attempt in range(6):
+        monkeypatch.setenv(f"PADDING_{attempt}", "x" * 37 * attempt)
         if faults(done := cuda_sessions("1.14.1", sessions)):
             break
     assert done.stdout == f"{sessions}\n", "the kernel's own count of the mappings"

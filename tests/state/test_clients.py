@@ -82,7 +82,9 @@ def test_a_managed_heap(command, advice):
     assert sessions(read)["dense.onnx"]["weights"] == near(DENSE_BYTES)
     for memory in (read, watched):
         heap, parts = causes(memory)["managed-heap"], memory["end"]["parts"]
-        assert parts["managed-heap"] >= heap["bytes"] >= 120e6 and advice in " ".join(heap["advice"])
+        # What the heap took before the watcher's first reading may count as loading.
+        assert parts["managed-heap"] >= max(heap["bytes"], 120e6) and heap["bytes"] >= 50e6
+        assert advice in " ".join(heap["advice"])
         assert memory["cause"] == "managed-heap" and parts["other"] == 0
         assert max(parts["application"], parts["files"], parts["shared-memory"]) < 100e6
 
