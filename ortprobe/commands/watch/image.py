@@ -6,7 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 
 import psutil
@@ -28,6 +28,7 @@ from ortprobe.report.data import Phase, Point, Result
 from ortprobe.report.memory import Usage
 from ortprobe.report.suppressions import Suppression
 from ortprobe.system import executables, linux
+from ortprobe.system.symbols.lines import sparing_memory
 from ortprobe.system.out_of_memory import MemoryGroup
 
 # A signal reaches a thread as soon as that runs. One that it has not reached by then is taken to run on.
@@ -254,7 +255,7 @@ class Image:
     def result(self, ending: Ending | None) -> Result:
         """Judges it. Without an `ending` it is still running, and is scanned now."""
         try:
-            with self.ledger.reading():
+            with self.ledger.reading(), sparing_memory() if ending is None else nullcontext():
                 result = self._judge(ending)
         except (
             Exception

@@ -7,11 +7,15 @@ import re
 import subprocess
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 # The faster first. Both answer in addr2line's format.
 _PROGRAMS = (("llvm-symbolizer", "--output-style=GNU", "--no-demangle"), ("addr2line",))
+# llvm-symbolizer takes over 60 MB for any file. What addr2line takes follows the file's size.
+_SMALL_FILE_BYTES = 8_000_000
+_is_sparing = ContextVar("is_sparing", default=False)
 # addr2line needs about a minute for the gigabytes of debug information in a debug build of ORT.
 _TIMEOUT_SECONDS = 180
 # These would let the programs download debug files, change their output, or put them under the tracer.
@@ -32,12 +36,23 @@ class SourceLine(NamedTuple):
     line: int | None
 
 
+@contextmanager
+def sparing_memory() -> Iterator[None]:
+    """Prefers the smaller program to the faster one, for use beside a process that is still running."""
+    token = _is_sparing.set(True)
+    try:
+        yield
+    finally:
+        _is_sparing.reset(token)
+
+
 def debug_lines(path: str, addresses: list[int]) -> dict[int, list[SourceLine]]:
     """The lines of sorted `addresses` from a file's DWARF, innermost inlined call first.
 
     pyelftools is far slower than the programs, but a production container seldom has either of those.
     """
-    for program in _PROGRAMS:
+    is_small = _is_sparing.get() and os.path.getsize(path) <= _SMALL_FILE_BYTES
+    for program in reversed(_PROGRAMS) if is_small else _PROGRAMS:
         if lines := _ask_program(program, path, addresses):
             return lines
     return _read_dwarf(path, addresses)
