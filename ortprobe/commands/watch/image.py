@@ -28,8 +28,8 @@ from ortprobe.report.data import Phase, Point, Result
 from ortprobe.report.memory import Usage
 from ortprobe.report.suppressions import Suppression
 from ortprobe.system import executables, linux
-from ortprobe.system.symbols.lines import sparing_memory
 from ortprobe.system.out_of_memory import MemoryGroup
+from ortprobe.system.symbols.lines import sparing_memory
 
 # A signal reaches a thread as soon as that runs. One that it has not reached by then is taken to run on.
 _PARKING_SECONDS = 0.2
